@@ -1,0 +1,60 @@
+"""Keeps every test away from Google Cloud, and from the user's own files."""
+
+import ipaddress
+import os
+import sys
+
+import pytest
+
+from tests import outside
+
+os.environ.update(
+    NO_GCE_CHECK="true",
+    TPU_SKIP_MDS_QUERY="1",
+    JAX_PLATFORMS="cpu",
+    GCE_METADATA_HOST="127.0.0.1:9",
+    GCE_METADATA_IP="127.0.0.1:9",
+    GCE_METADATA_ROOT="127.0.0.1:9",
+    CLOUDSDK_CORE_CHECK_GCE_METADATA="false",
+    CLOUDSDK_CORE_DISABLE_USAGE_REPORTING="true",
+    CLOUDSDK_COMPONENT_MANAGER_DISABLE_UPDATE_CHECK="true",
+    RAY_USAGE_STATS_ENABLED="0",
+)
+for _name in list(os.environ):
+    if _name.startswith(("TPUKIT_", "GOOGLE_", "GCLOUD_")) or _name == "CLOUDSDK_CORE_PROJECT":
+        del os.environ[_name]
+
+
+def _is_loopback(host):
+    try:
+        return ipaddress.ip_address(host).is_loopback
+    except ValueError:
+        return host in (None, "", "localhost")
+
+
+def _refuse_beyond_loopback(event, args):
+    if event == "socket.getaddrinfo":
+        host = args[0]
+    elif event in ("socket.connect", "socket.sendto") and isinstance(args[1], tuple):
+        host = args[1][0]
+    else:
+        return
+    if not _is_loopback(host.decode() if isinstance(host, bytes) else host):
+        raise ConnectionRefusedError(f"tests stay on loopback, and {host!r} is beyond it")
+
+
+sys.addaudithook(_refuse_beyond_loopback)
+
+
+def pytest_runtest_setup(item):
+    for mark in item.iter_markers("needs"):
+        outside.require(*mark.args)
+
+
+@pytest.fixture(autouse=True)
+def home(tmp_path_factory, monkeypatch):
+    """An empty TPUKIT_HOME, and no gcloud login to find."""
+    folder = tmp_path_factory.mktemp("home")
+    monkeypatch.setenv("TPUKIT_HOME", str(folder / "tpukit"))
+    monkeypatch.setenv("CLOUDSDK_CONFIG", str(folder / "gcloud"))
+    return folder / "tpukit"

@@ -1,0 +1,35 @@
+"""Outside tools and data. A test that lacks one skips on a user's machine and fails in CI."""
+
+import importlib.util
+import os
+import shutil
+from pathlib import Path
+
+import pytest
+
+ROOT = Path(__file__).resolve().parent.parent
+SHARED_DATA = ROOT.parent / "shared" / "data"
+_SEARCH_PATH = os.pathsep.join(
+    [str(ROOT / ".tools" / "bin"), os.environ.get("PATH", ""), "/usr/sbin"]
+)
+
+
+def program(name):
+    """The path of gcloud, sshd, ssh or chromium; one that `.ci/run` installed comes first."""
+    return shutil.which(name, path=_SEARCH_PATH)
+
+
+def _present(what):
+    if what == "shared":
+        return SHARED_DATA.is_dir()
+    if what in ("tensorflow", "ray"):
+        return importlib.util.find_spec(what) is not None
+    return program(what) is not None
+
+
+def require(*wanted):
+    """What the `needs` mark calls."""
+    for what in wanted:
+        if not _present(what):
+            reason = f"needs {'../shared/data' if what == 'shared' else what}"
+            (pytest.fail if os.environ.get("CI") else pytest.skip)(reason)

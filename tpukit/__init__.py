@@ -1,0 +1,1 @@
+"""Get, use and release Google Cloud TPUs from notebooks and scripts."""

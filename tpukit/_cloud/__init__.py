@@ -1,0 +1,1 @@
+"""Calls to Google. The only package that imports ``google.*``."""

@@ -1,0 +1,1 @@
+"""Submit, observe and delete, for each kind of resource."""

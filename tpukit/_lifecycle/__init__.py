@@ -1,0 +1,1 @@
+"""Acquiring, watching and tearing down, written once for every kind of resource."""

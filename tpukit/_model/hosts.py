@@ -1,0 +1,58 @@
+"""What the SSH layer needs to know of a resource's machines, with no word of the cloud."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Protocol
+
+from tpukit.errors import TpukitError
+
+
+@dataclass(frozen=True)
+class Host:
+    """One VM.
+
+    Attributes:
+        worker: Its place among all of the resource's hosts, in slice order.
+        slice_index: The slice that it belongs to.
+        node_id: Google's id for that slice or VM, which a recreated one does not share.
+        port: Where TensorFlow's gRPC server listens on `ip_address`.
+    """
+
+    worker: int
+    slice_index: int
+    node_id: str
+    ip_address: str
+    external_ip: str | None
+    port: int
+
+
+@dataclass(frozen=True)
+class Login:
+    """How to open SSH on a host.
+
+    Attributes:
+        host_keys: Public keys (``TYPE BASE64``) that Google reports for it; may be empty.
+    """
+
+    host: Host
+    user: str
+    ssh_port: int
+    host_keys: tuple[str, ...]
+
+
+class HostSource(Protocol):
+    """A resource that has machines. Every method may block, and may be called from any thread."""
+
+    def hosts(self) -> Sequence[Host]:
+        """The machines, in worker order. Raises if the resource is in no state to run code."""
+
+    def authorize(self, public_key: str) -> Sequence[Login]:
+        """Let that key in, if it is not in already. It may take a while to reach the hosts."""
+
+    def loss(self) -> TpukitError | None:
+        """Ask the cloud whether the machines are gone: the error to raise if it confirms so.
+
+        None means that they still exist, or that the cloud cannot be reached.
+        """

@@ -1,0 +1,1 @@
+"""Sessions, fluent specs and handles: where the layers meet."""

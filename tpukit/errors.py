@@ -1,0 +1,172 @@
+"""Everything that tpukit raises or warns.
+
+::
+
+    TpukitError
+    ├── InvalidSpecError (also ValueError)
+    ├── ManifestError (also ValueError)
+    ├── AuthenticationError
+    ├── PermissionDeniedError
+    ├── ApiDisabledError
+    ├── ZoneUnavailableError
+    ├── CapacityError
+    ├── QuotaError
+    ├── ConflictError
+    ├── NotFoundError
+    ├── PreemptedError
+    ├── WaitTimeoutError (also TimeoutError)
+    ├── TeardownError
+    ├── LedgerError
+    ├── RemoteError
+    └── CloudError
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+
+class TpukitWarning(UserWarning):
+    """Something looks wrong, and tpukit goes ahead."""
+
+
+class TpukitError(Exception):
+    """Says what happened and what to do next.
+
+    Attributes:
+        message: What happened.
+        hint: What to do next.
+        google_message: Google's own words, with the ``[EID: ...]`` that support asks for.
+        attempts: Where several zones or alternatives failed, each one's name and error.
+    """
+
+    def __init__(
+        self,
+        message: str = "",
+        *,
+        hint: str | None = None,
+        google_message: str | None = None,
+        attempts: Sequence[tuple[str, TpukitError]] = (),
+    ) -> None:
+        super().__init__(message)
+        self.message = message
+        self.hint = hint
+        self.google_message = google_message
+        self.attempts = tuple(attempts)
+
+    def __str__(self) -> str:
+        lines = [self.message]
+        if self.google_message:
+            lines.append(f"Google said: {self.google_message}")
+        for where, error in self.attempts:
+            lines.append(f"- {where}: " + str(error).replace("\n", "\n  "))
+        if self.hint:
+            lines.append(self.hint)
+        return "\n".join(lines)
+
+
+class InvalidSpecError(TpukitError, ValueError):
+    """A value, or a combination of values, cannot work."""
+
+
+class ManifestError(TpukitError, ValueError):
+    """A manifest cannot be read or applied."""
+
+
+class AuthenticationError(TpukitError):
+    """Credentials are missing, expired or rejected."""
+
+
+class PermissionDeniedError(TpukitError):
+    """The caller is known but lacks a permission."""
+
+
+class ApiDisabledError(TpukitError):
+    """The API is not enabled in the project."""
+
+
+class ZoneUnavailableError(TpukitError):
+    """The zone is closed to the project, or lacks the type."""
+
+
+class CapacityError(TpukitError):
+    """Google has no such hardware free in the zone just now."""
+
+
+class QuotaError(TpukitError):
+    """The project has reached ``limit`` of ``metric`` in ``location``."""
+
+    def __init__(
+        self,
+        message: str = "",
+        *,
+        metric: str | None = None,
+        limit: int | None = None,
+        location: str | None = None,
+        **details: Any,
+    ) -> None:
+        super().__init__(message, **details)
+        self.metric = metric
+        self.limit = limit
+        self.location = location
+
+
+class ConflictError(TpukitError):
+    """The name is taken, or the resource's owner or state forbids the action."""
+
+
+class NotFoundError(TpukitError):
+    """The resource does not exist."""
+
+
+class PreemptedError(TpukitError):
+    """Google took the resource back."""
+
+
+class WaitTimeoutError(TpukitError, TimeoutError):
+    """The caller's timeout passed first."""
+
+
+class TeardownError(TpukitError):
+    """A delete could not be confirmed, so something may still be billing."""
+
+
+class LedgerError(TpukitError):
+    """The local record of created resources cannot be read or written."""
+
+
+class RemoteError(TpukitError):
+    """A host could not be reached, or what ran there failed.
+
+    Attributes:
+        worker: The first host that failed, where one did.
+        exit_code: That host's exit code, where it was a command.
+        results: What each host gave, where the work got that far.
+    """
+
+    def __init__(
+        self,
+        message: str = "",
+        *,
+        worker: int | None = None,
+        exit_code: int | None = None,
+        results: Sequence[Any] = (),
+        **details: Any,
+    ) -> None:
+        super().__init__(message, **details)
+        self.worker = worker
+        self.exit_code = exit_code
+        self.results = results
+
+
+class CloudError(TpukitError):
+    """Any other failure of a call to Google.
+
+    Attributes:
+        transient: Whether the same call may succeed later.
+    """
+
+    def __init__(self, message: str = "", *, transient: bool = False, **details: Any) -> None:
+        super().__init__(message, **details)
+        self.transient = transient
