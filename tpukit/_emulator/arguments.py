@@ -1,0 +1,57 @@
+"""Checks on what scripts pass in, so that a mistake raises at the call and changes nothing."""
+
+from __future__ import annotations
+
+import math
+import re
+from collections.abc import Mapping
+
+from tpukit.errors import InvalidSpecError
+
+
+def seconds(value: float, name: str) -> float:
+    if not isinstance(value, int | float) or not 0 <= value < math.inf:
+        raise InvalidSpecError(f"{name} is a number of seconds, 0 or more, not {value!r}.")
+    return value
+
+
+def whole(value: int, name: str, least: int = 0, most: float = math.inf) -> int:
+    if not isinstance(value, int) or not least <= value <= most:
+        span = f"{least} or more" if most == math.inf else f"from {least} to {most}"
+        raise InvalidSpecError(f"{name} is a whole number, {span}, not {value!r}.")
+    return value
+
+
+def count(value: int | None, name: str) -> int | None:
+    """A whole number, or None for no limit."""
+    return None if value is None else whole(value, name)
+
+
+def text(value: str, name: str) -> str:
+    if not isinstance(value, str):
+        raise InvalidSpecError(f"{name} is text, not {value!r}.")
+    return value
+
+
+def texts(mapping: Mapping[str, str], name: str) -> dict[str, str]:
+    if not isinstance(mapping, Mapping):
+        raise InvalidSpecError(f"{name} is a mapping of text to text.")
+    return {text(k, f"A key of {name}"): text(v, f"{name}[{k!r}]") for k, v in mapping.items()}
+
+
+def zone(value: str) -> str:
+    if not isinstance(value, str) or not re.fullmatch(r"[a-z0-9]+(-[a-z0-9]+){2,}", value):
+        raise InvalidSpecError(f"A zone looks like 'us-east5-a', not {value!r}.")
+    return value
+
+
+def any_zone(value: str | None) -> str | None:
+    """A zone, or None for all of them."""
+    return None if value is None else zone(value)
+
+
+def pattern(value: str | None) -> re.Pattern[str]:
+    try:
+        return re.compile(value or "")
+    except (re.error, TypeError) as error:
+        raise InvalidSpecError(f"path is a regular expression; {value!r} is not: {error}") from None

@@ -1,0 +1,173 @@
+"""The emulator as its users see it."""
+
+from __future__ import annotations
+
+import asyncio
+import contextlib
+import copy
+import logging
+import os
+import secrets
+import threading
+from pathlib import Path
+from typing import Self
+
+from tpukit._clock import Clock
+from tpukit._emulator import arguments as check
+from tpukit._emulator.compute.project import ProjectService
+from tpukit._emulator.conditions import ConditionScripts
+from tpukit._emulator.gateway import Call, Gateway
+from tpukit._emulator.hosts.farm import Farm
+from tpukit._emulator.http import HttpServer, api_handler
+from tpukit._emulator.incidents import IncidentScripts
+from tpukit._emulator.loop import LOOPBACK, Loop
+from tpukit._emulator.oslogin import OsLoginService
+from tpukit._emulator.rest import Route
+from tpukit._emulator.status import Json
+from tpukit._emulator.tpu import discovery
+from tpukit._emulator.tpu.locations import LocationService
+from tpukit._emulator.tpu.records import NodeHistory
+from tpukit._emulator.tpu.service import TpuService
+from tpukit._emulator.tpu.views import View
+from tpukit._emulator.world import World
+from tpukit.errors import TpukitError
+
+_log = logging.getLogger("tpukit.emulator")
+_TICK_SECONDS = 0.05
+
+
+class EmulatedCloud(ConditionScripts, IncidentScripts):
+    """Google Cloud's TPU service on a loopback port, with an SSH server for each host.
+
+    Everything happens by `clock`. Any project in a URL is served; `project` is the one that
+    `environment` names. Every method may be called from any thread.
+    """
+
+    def __init__(
+        self,
+        *,
+        project: str = "emulated-project",
+        port: int = 0,
+        clock: Clock | None = None,
+        startup_scripts: bool = True,
+    ) -> None:
+        self.project = check.text(project, "project")
+        self.clock = clock or Clock()
+        self.token = secrets.token_hex(24)
+        self._wanted_port = check.whole(port, "port", 0, 65535)
+        self._port = port
+        self._world = World.on(self.clock)
+        self._farm = Farm(self._world, startup_scripts=startup_scripts)
+        self._tpu = TpuService(self._world, self._farm)
+        routes = [
+            *self._tpu.routes,
+            *LocationService(self._world).routes,
+            *ProjectService(self._world).routes,
+            *OsLoginService(self._world).routes,
+            Route("GET", discovery.PATH, lambda _: discovery.document(self.endpoint), public=True),
+        ]
+        self._gateway = Gateway(self._world, self.token, routes)
+        self._switch = threading.Lock()
+        self._running: contextlib.ExitStack | None = None
+        self._pid = os.getpid()
+
+    def __repr__(self) -> str:
+        where = f"at {self.endpoint}" if self._running else "not running"
+        return f"<{type(self).__name__} of {self.project!r}, {where}>"
+
+    def __enter__(self) -> Self:
+        return self.start()
+
+    def __exit__(self, *exception: object) -> None:
+        self.stop()
+
+    def start(self) -> Self:
+        """Start serving, unless it already is."""
+        with self._switch, contextlib.ExitStack() as stack:
+            if self._running:
+                return self
+            loop = Loop()
+            stack.callback(loop.close)
+            self._farm.open(loop)
+            stack.callback(self._farm.close)
+            try:
+                server = HttpServer(loop, api_handler(self._gateway), self._wanted_port)
+            except OSError as error:
+                raise TpukitError(
+                    f"The emulator cannot listen on port {self._wanted_port}: {error.strerror}.",
+                    hint="Choose another port, or 0 for any free one.",
+                ) from error
+            stack.callback(server.close)
+            loop.spawn(self._tick)
+            self._port, self._pid, self._running = server.port, os.getpid(), stack.pop_all()
+        return self
+
+    def stop(self) -> None:
+        """Stop serving, end every process on the hosts and remove `folder`."""
+        # A forked child has a copy of this object, but the hosts are its parent's.
+        if os.getpid() != self._pid:
+            return
+        with self._switch:
+            running, self._running = self._running, None
+            if running:
+                running.close()
+
+    @property
+    def endpoint(self) -> str:
+        """The base URL, which stands for each of Google's hosts."""
+        if not self._port:
+            raise TpukitError("The emulator has no endpoint yet.", hint="Call start() first.")
+        return f"http://{LOOPBACK}:{self._port}"
+
+    @property
+    def folder(self) -> Path:
+        """A temporary folder that exists while the emulator runs."""
+        return self._farm.folder
+
+    @property
+    def calls(self) -> list[Call]:
+        """The latest requests: `time`, `method`, `path`, `query`, `body`, `status`, `reply`."""
+        return self._gateway.calls
+
+    def environment(self) -> dict[str, str]:
+        """The variables that point tpukit and gcloud at the emulator."""
+        return {
+            "TPUKIT_ENDPOINT": self.endpoint,
+            "TPUKIT_TOKEN": self.token,
+            "GOOGLE_CLOUD_PROJECT": self.project,
+            "CLOUDSDK_CORE_PROJECT": self.project,
+            "CLOUDSDK_AUTH_ACCESS_TOKEN": self.token,
+            "CLOUDSDK_API_ENDPOINT_OVERRIDES_TPU": f"{self.endpoint}/",
+            "CLOUDSDK_API_ENDPOINT_OVERRIDES_OSLOGIN": f"{self.endpoint}/",
+            "CLOUDSDK_API_ENDPOINT_OVERRIDES_COMPUTE": f"{self.endpoint}/compute/v1/",
+        }
+
+    def nodes(self) -> list[Json]:
+        """Every project's nodes, as the v2 API shows them."""
+        with self._world.current():
+            return [View().message("Node", n.fields) for n in self._tpu.nodes.by_name.values()]
+
+    def queued_resources(self) -> list[Json]:
+        """Every project's queued requests, each as the API version that made it shows it."""
+        with self._world.current():
+            requests = self._tpu.queue.by_name.values()
+            return [View(r.version).message("QueuedResource", r.fields) for r in requests]
+
+    def history(self) -> list[NodeHistory]:
+        """A record of each node that ever existed, oldest first.
+
+        It has `name`, `project`, `zone`, `accelerator_type`, `labels` and `chips`, and the
+        clock times `created`, `ready` and `deleted`.
+        """
+        with self._world.current():
+            return copy.deepcopy(self._tpu.nodes.history)
+
+    async def _tick(self) -> None:
+        """Startup scripts must start, and deadlines pass, while nobody is asking."""
+        while True:
+            await asyncio.sleep(_TICK_SECONDS)
+            try:
+                with self._world.current():
+                    pass
+            except Exception:
+                _log.exception("A scheduled step of the emulator failed")

@@ -1,0 +1,200 @@
+"""The scripting calls that set the conditions for later requests."""
+
+from __future__ import annotations
+
+import math
+import random
+from collections.abc import Mapping, Sequence
+
+from tpukit._catalog.accelerators import parse_accelerator
+from tpukit._emulator import arguments as check
+from tpukit._emulator.faults import Chaos, Fault, LostReply, Rule
+from tpukit._emulator.hosts.farm import Farm
+from tpukit._emulator.status import ApiError, Code, Json
+from tpukit._emulator.tpu.service import TpuService
+from tpukit._emulator.world import World
+from tpukit._emulator.zones import LateFailure
+from tpukit.errors import InvalidSpecError
+
+
+class ConditionScripts:
+    """Part of `EmulatedCloud`. Where a zone is optional, leaving it out means every zone."""
+
+    _world: World
+    _tpu: TpuService
+    _farm: Farm
+
+    def delay(
+        self,
+        *,
+        create: float | None = None,
+        delete: float | None = None,
+        queue: float | None = None,
+        update: float | None = None,
+        zone: str | None = None,
+    ) -> None:
+        """Set how many clock seconds later steps take. All start at 0.
+
+        `create` is a node's time in CREATING and a request's in PROVISIONING, `queue` a
+        request's wait before that, and `update` the time to stop, start or patch.
+        """
+        steps = {"create": create, "delete": delete, "queue": queue, "update": update}
+        delays = {
+            (step, check.any_zone(zone)): check.seconds(seconds, step)
+            for step, seconds in steps.items()
+            if seconds is not None
+        }
+        with self._world.current():
+            self._world.zones.delays.update(delays)
+
+    def stockout(
+        self,
+        zone: str | None = None,
+        accelerator_type: str | None = None,
+        *,
+        duration: float | None = None,
+    ) -> None:
+        """Run out of capacity, for `duration` seconds or until `restock`.
+
+        A direct create is accepted and then fails with code 8; a queued request waits.
+        """
+        name = None if accelerator_type is None else parse_accelerator(accelerator_type).name
+        seconds = math.inf if duration is None else check.seconds(duration, "duration")
+        with self._world.current():
+            self._world.zones.stock_out(check.any_zone(zone), name, seconds)
+
+    def restock(self, zone: str | None = None) -> None:
+        """End stockouts, and grant the requests that were waiting on them."""
+        with self._world.current():
+            self._world.zones.restock(check.any_zone(zone))
+
+    def offer(self, zone: str, accelerator_type: str) -> None:
+        """Add a type to a zone where the catalogue lacks it. A future generation will do."""
+        accelerator = parse_accelerator(accelerator_type)
+        with self._world.current():
+            offers = self._world.zones.offers.setdefault(check.zone(zone), {})
+            offers[accelerator.name] = accelerator
+
+    def quota(self, limit: int | None, *, zone: str | None = None) -> None:
+        """Limit a project's use of a zone, in the units of a type's name; None lifts it.
+
+        Each generation has its own quota, and so does its Spot and preemptible tier.
+        """
+        with self._world.current():
+            self._world.zones.quotas[check.any_zone(zone)] = check.count(limit, "limit")
+
+    def rate_limit(self, creates_per_minute: int | None) -> None:
+        """Refuse a project's creates beyond this many in any minute; None lifts it."""
+        with self._world.current():
+            limit = check.count(creates_per_minute, "creates_per_minute")
+            self._tpu.limits.creates_per_minute = limit
+
+    def close_zone(self, zone: str) -> None:
+        """Refuse every call on a zone with 403 LOCATION_POLICY_VIOLATED, until `heal`."""
+        with self._world.current():
+            self._world.zones.closed.add(check.zone(zone))
+
+    def unreachable(self, *zones: str) -> None:
+        """Make exactly these zones answer 503, and appear as `unreachable` in lists."""
+        with self._world.current():
+            self._world.zones.unreachable = {check.zone(zone) for zone in zones}
+
+    def page_size(self, n: int) -> None:
+        """Serve at most this many items in a page of any list."""
+        with self._world.current():
+            self._world.largest_page = check.whole(n, "The page size", 1)
+
+    def project_metadata(self, mapping: Mapping[str, str]) -> None:
+        """Replace the project-wide metadata, such as ``ssh-keys`` and ``enable-oslogin``."""
+        with self._world.current():
+            self._world.project_metadata = check.texts(mapping, "The metadata")
+
+    def add_network(self, name: str, subnetworks: Mapping[str, str] | None = None) -> None:
+        """Add a VPC network with a subnetwork for each region given, or else in auto mode."""
+        by_region = check.texts(subnetworks or {}, "subnetworks")
+        with self._world.current():
+            self._world.networks[check.text(name, "A network's name")] = by_region
+
+    def bare_hosts(self) -> None:
+        """Give later nodes no ready-made Python environment, like a fresh TPU VM."""
+        with self._world.current():
+            self._farm.bare = True
+
+    def deny_service_account(self, name: str, *, zone: str | None = None) -> None:
+        """Answer 403 to the token of a node's hosts, until `heal`. It need not exist yet."""
+        with self._world.current():
+            self._tpu.nodes.denied_accounts.add((check.text(name, "name"), check.any_zone(zone)))
+
+    def fail(
+        self,
+        status: int = 503,
+        message: str | None = None,
+        *,
+        method: str | None = None,
+        path: str | None = None,
+        times: int | None = 1,
+        details: Sequence[Json] | None = None,
+    ) -> None:
+        """Refuse the next matching requests with this HTTP status, in Google's error body.
+
+        `path` is a regular expression searched in the URL's path. With `times=None` the
+        refusals go on until `heal`.
+        """
+        error = ApiError.from_http(check.whole(status, "status", 400, 599), message, details or ())
+        self._add_rule(error, method, path, times)
+
+    def lose_reply(
+        self,
+        *,
+        method: str | None = None,
+        path: str | None = None,
+        times: int | None = 1,
+        appear_after: float = 0,
+    ) -> None:
+        """Cut the connection of the next matching requests, which take effect all the same.
+
+        They do so `appear_after` clock seconds later; until then reads do not show them.
+        """
+        self._add_rule(LostReply(check.seconds(appear_after, "appear_after")), method, path, times)
+
+    def fail_late(
+        self, code: int, message: str, *, zone: str | None = None, times: int | None = 1
+    ) -> None:
+        """Accept the next creates, then fail their operation or request with this gRPC code."""
+        error = ApiError(Code(check.whole(code, "code", 1, 16)), check.text(message, "message"))
+        failure = LateFailure(error, check.any_zone(zone), check.count(times, "times"))
+        with self._world.current():
+            self._world.zones.late_failures.append(failure)
+
+    def chaos(
+        self,
+        seed: int,
+        *,
+        errors: float = 0.1,
+        rate_limits: float = 0.05,
+        lost_replies: float = 0.05,
+    ) -> None:
+        """Give these shares of all requests a 5xx, a 429 or no reply, until `heal`."""
+        shares = (errors, rate_limits, lost_replies)
+        if not all(isinstance(s, int | float) and s >= 0 for s in shares) or math.fsum(shares) > 1:
+            raise InvalidSpecError(f"The shares are 0 or more and add up to 1 at most: {shares}.")
+        with self._world.current():
+            self._world.faults.chaos = Chaos(random.Random(seed), *shares)
+
+    def heal(self) -> None:
+        """End every fault and refusal. Delays, stockouts and quotas stay as they are."""
+        with self._world.current():
+            self._world.faults.clear()
+            self._world.zones.late_failures.clear()
+            self._world.zones.closed.clear()
+            self._world.zones.unreachable.clear()
+            self._tpu.nodes.denied_accounts.clear()
+            self._tpu.limits.creates_per_minute = None
+
+    def _add_rule(
+        self, fault: Fault, method: str | None, path: str | None, times: int | None
+    ) -> None:
+        verb = None if method is None else check.text(method, "method").upper()
+        rule = Rule(fault, verb, check.pattern(path), check.count(times, "times"))
+        with self._world.current():
+            self._world.faults.rules.append(rule)

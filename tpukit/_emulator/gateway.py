@@ -1,0 +1,136 @@
+"""The way in to every service: tokens, faults, routing, and the record of calls."""
+
+from __future__ import annotations
+
+import hmac
+import json
+import logging
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from tpukit._emulator.faults import LostReply
+from tpukit._emulator.rest import Request, Route, camel_case
+from tpukit._emulator.status import ApiError, Code, Json, invalid
+from tpukit._emulator.world import World
+
+_log = logging.getLogger("tpukit.emulator")
+_MOST_CALLS = 50_000
+_MOST_BYTES = 64 * 2**20
+_SECRET_PARAMETERS = {"accessToken", "oauthToken", "key"}
+_STANDARD_PARAMETERS = {"alt", "$alt", "$.xgafv", "fields", "prettyPrint", "quotaUser"}
+
+
+@dataclass(frozen=True)
+class Call:
+    """One request and its answer. `status` is None where the reply was lost."""
+
+    time: float
+    method: str
+    path: str
+    query: dict[str, str]
+    body: Any = field(repr=False)
+    status: int | None
+    content: bytes = field(repr=False)
+
+    @property
+    def reply(self) -> Any:
+        """The JSON that the caller received, or None."""
+        return json.loads(self.content) if self.content else None
+
+
+class Gateway:
+    """Turns the parts of an HTTP request into a `Call`."""
+
+    def __init__(self, world: World, token: str, routes: Sequence[Route]) -> None:
+        self._world = world
+        self._token = token
+        self._routes = routes
+        self._recorded_bytes = 0
+        self.calls: list[Call] = []
+
+    def handle(
+        self, method: str, path: str, query: Mapping[str, str], content: bytes, authorization: str
+    ) -> Call:
+        named = {camel_case(name): value for name, value in query.items()}
+        kept = {name: value for name, value in named.items() if name not in _SECRET_PARAMETERS}
+        request = Request(method, path, kept, _parse(content))
+        with self._world.current():
+            status, reply = self._answer(request, authorization)
+            encoded = b"" if status is None else json.dumps(reply).encode()
+            call = Call(self._world.timeline.now, method, path, kept, request.body, status, encoded)
+            self._record(call)
+        return call
+
+    def _answer(self, request: Request, authorization: str) -> tuple[int | None, Json]:
+        route = self._route(request)
+        try:
+            if not (route and route.public):
+                self._authorize(request, authorization)
+        except ApiError as error:
+            return error.http_status, error.as_body()
+        fault = self._world.faults.take(request)
+        if isinstance(fault, LostReply):
+            self._world.timeline.after(fault.appear_after, lambda: self._serve(route, request))
+            return None, {}
+        return (fault.http_status, fault.as_body()) if fault else self._serve(route, request)
+
+    def _route(self, request: Request) -> Route | None:
+        for route in self._routes:
+            if (args := route.match(request)) is not None:
+                if "project" in args:
+                    args["project"] = self._world.project_id(args["project"])
+                request.args = args
+                return route
+        return None
+
+    def _authorize(self, request: Request, authorization: str) -> None:
+        scheme, _, token = authorization.partition(" ")
+        if scheme.lower() == "bearer" and token.isascii():
+            if hmac.compare_digest(token, self._token):
+                return
+            if permit := self._world.permits.get(token):
+                permit(request)
+                return
+        raise ApiError.from_http(401)
+
+    def _serve(self, route: Route | None, request: Request) -> tuple[int, Json]:
+        try:
+            if route is None:
+                message = f"The emulator does not serve {request.method} {request.path}."
+                raise ApiError(Code.NOT_FOUND, message)
+            _check_syntax(route, request)
+            return 200, route.handler(request)
+        except ApiError as error:
+            return error.http_status, error.as_body()
+        except Exception as error:
+            _log.exception("The emulator failed on %s %s", request.method, request.path)
+            return 500, ApiError(Code.INTERNAL, f"The emulator failed: {error!r}").as_body()
+
+    def _record(self, call: Call) -> None:
+        self.calls.append(call)
+        self._recorded_bytes += len(call.content)
+        if len(self.calls) > _MOST_CALLS or self._recorded_bytes > _MOST_BYTES:
+            # Counted afresh, because the list is public and its owner may have cleared it.
+            self._recorded_bytes = sum(len(each.content) for each in self.calls)
+            if len(self.calls) > _MOST_CALLS or self._recorded_bytes > _MOST_BYTES:
+                dropped = self.calls[: len(self.calls) // 4]
+                del self.calls[: len(dropped)]
+                self._recorded_bytes -= sum(len(each.content) for each in dropped)
+
+
+def _parse(content: bytes) -> Any:
+    try:
+        return json.loads(content) if content else None
+    except (ValueError, RecursionError):
+        return content.decode(errors="replace")
+
+
+def _check_syntax(route: Route, request: Request) -> None:
+    if not isinstance(request.body, dict | None):
+        raise invalid("Invalid JSON payload received. The body must be a JSON object.")
+    for name in request.query.keys() - _STANDARD_PARAMETERS - set(route.query):
+        raise invalid(
+            f'Invalid JSON payload received. Unknown name "{name}": Cannot bind query parameter. '
+            f"Field '{name}' could not be found in request message."
+        )

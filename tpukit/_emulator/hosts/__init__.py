@@ -1,0 +1,1 @@
+"""Emulated VMs: each a folder, a set of local processes and an SSH server."""

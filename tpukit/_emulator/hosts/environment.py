@@ -1,0 +1,77 @@
+"""The environment variables of a host's commands."""
+
+from __future__ import annotations
+
+import os
+import re
+import shutil
+
+from tpukit._emulator.hosts.disk import Disk
+from tpukit._emulator.hosts.machine import Machine
+
+SHELL = shutil.which("bash") or "/bin/sh"
+_PASSED_ON = re.compile(
+    r"""
+    LANG | LANGUAGE | LC_\w+ | TZ
+    | (PIP|UV)_\w+
+    | (?i:(http|https|all|no)_proxy)
+    | SSL_CERT_(FILE|DIR) | (REQUESTS|CURL)_CA_BUNDLE
+    | NO_GCE_CHECK | RAY_USAGE_STATS_ENABLED
+    | CLOUDSDK_(CORE_CHECK_GCE_METADATA|CORE_DISABLE_USAGE_REPORTING)
+    | CLOUDSDK_COMPONENT_MANAGER_DISABLE_UPDATE_CHECK
+    """,
+    re.VERBOSE,
+)
+# These would send an install outside the host's folder, or are secrets that no install needs.
+_HELD_BACK = re.compile(
+    r"""
+    PIP_(TARGET|PREFIX|ROOT|USER|PYTHON|SRC)
+    | UV_(PYTHON|SYSTEM_PYTHON|PROJECT\w*|TOOL\w*|\w*INSTALL\w*DIR|PYTHON_BIN_DIR|PUBLISH\w*)
+    | UV_(ENV_FILE|GITHUB_TOKEN)
+    """,
+    re.VERBOSE,
+)
+
+
+def host_environment(machine: Machine, worker: int, disk: Disk, metadata: str) -> dict[str, str]:
+    """A clean environment. `metadata` is the address of the host's metadata server."""
+    variables = {
+        name: value
+        for name, value in os.environ.items()
+        if _PASSED_ON.fullmatch(name) and not _HELD_BACK.fullmatch(name)
+    }
+    if any(name.lower().endswith("_proxy") for name in variables):
+        direct = [variables.get("no_proxy") or variables.get("NO_PROXY"), "127.0.0.1,localhost"]
+        variables["no_proxy"] = variables["NO_PROXY"] = ",".join(filter(None, direct))
+    path = os.environ.get("PATH", os.defpath)
+    if not disk.bare:
+        path = f"{disk.python.parent}{os.pathsep}{path}"
+        variables.update(VIRTUAL_ENV=str(disk.venv), TPUKIT_HOST_PYTHON=str(disk.python))
+    return {
+        **variables,
+        **_jax_variables(machine, worker),
+        **dict.fromkeys(("GCE_METADATA_HOST", "GCE_METADATA_IP", "GCE_METADATA_ROOT"), metadata),
+        "HOME": str(disk.home),
+        "TMPDIR": str(disk.tmp),
+        "PATH": path,
+        "SHELL": SHELL,
+        "TPU_WORKER_ID": str(worker),
+        # Otherwise setproctitle, which Ray uses, overwrites the marker of the host's processes.
+        "SPT_NOENV": "1",
+    }
+
+
+def _jax_variables(machine: Machine, worker: int) -> dict[str, str]:
+    """JAX learns its rank from no variable of its own, so its Open MPI detector is fed."""
+    coordinator = machine.cluster.coordinator
+    return {
+        "TPU_SKIP_MDS_QUERY": "1",
+        "JAX_PLATFORMS": "cpu",
+        "JAX_NUM_CPU_DEVICES": str(machine.devices_per_worker),
+        "JAX_COORDINATOR_ADDRESS": coordinator,
+        "JAX_COORDINATOR_BIND_ADDRESS": coordinator,
+        "OMPI_MCA_orte_hnp_uri": f"0.0;tcp://{coordinator}",
+        "OMPI_COMM_WORLD_SIZE": str(machine.cluster.size),
+        "OMPI_COMM_WORLD_RANK": str(machine.first_rank + worker),
+        "OMPI_COMM_WORLD_LOCAL_RANK": "0",
+    }

@@ -1,0 +1,70 @@
+"""The hosts of one node, which boot and halt together."""
+
+from __future__ import annotations
+
+import secrets
+
+from tpukit._emulator.hosts.farm import Farm
+from tpukit._emulator.hosts.host import Host
+from tpukit._emulator.hosts.machine import Machine
+from tpukit._emulator.hosts.processes import end_processes
+from tpukit.errors import TpukitError
+
+
+class HostGroup:
+    """A host costs nothing until it is first used. Callers hold the world's lock."""
+
+    def __init__(self, farm: Farm, machine: Machine) -> None:
+        self.farm = farm
+        self.machine = machine
+        self.label = secrets.token_hex(4)
+        self.bare = farm.bare
+        self.running = False
+        self.erased = False
+        self._hosts: dict[int, Host] = {}
+
+    def host(self, worker: int) -> Host:
+        if not self.farm.is_open:
+            raise TpukitError("The emulator is not running.", hint="Call start() first.")
+        if worker not in self._hosts:
+            self._hosts[worker] = Host(self, worker)
+            self.farm.in_use.add(self)
+        return self._hosts[worker]
+
+    def boot(self) -> None:
+        if self.running or self.erased:
+            return
+        self.running = True
+        script = self.machine.metadata().get("startup-script")
+        if script and self.farm.startup_scripts and self.farm.is_open:
+            for worker in range(self.machine.workers):
+                self.host(worker).run_startup_script(script)
+
+    def disconnect(self) -> None:
+        for host in self._hosts.values():
+            host.disconnect()
+
+    def halt(self) -> None:
+        """Cut the power: connections drop, and every process is dead on return."""
+        self.running = False
+        self._end_activity()
+
+    def erase(self) -> None:
+        """Halt for good, and remove the hosts' files."""
+        self.running, self.erased = False, True
+        self.release()
+
+    def release(self) -> None:
+        """Give back every process, port and file."""
+        self._end_activity()
+        while self._hosts:
+            self._hosts.popitem()[1].close()
+        self.farm.in_use.discard(self)
+
+    def _end_activity(self) -> None:
+        self.disconnect()
+        if used := [host for host in self._hosts.values() if host.has_run_commands]:
+            children = [pid for host in used for pid in host.children.copy()]
+            end_processes(tuple(host.mark for host in used), children)
+            for host in used:
+                host.has_run_commands = False

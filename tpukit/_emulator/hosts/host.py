@@ -1,0 +1,176 @@
+"""One emulated VM."""
+
+from __future__ import annotations
+
+import logging
+import os
+import shlex
+import signal
+import socket
+import subprocess
+import sys
+import threading
+import warnings
+from collections.abc import Callable, Mapping, Sequence
+from concurrent.futures import Future
+from typing import TYPE_CHECKING
+
+from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey
+from cryptography.hazmat.primitives.serialization import Encoding, PublicFormat
+
+from tpukit._emulator.hosts.disk import Disk
+from tpukit._emulator.hosts.environment import SHELL, host_environment
+from tpukit._emulator.hosts.logins import authorized_keys
+from tpukit._emulator.hosts.metadata import metadata_handler
+from tpukit._emulator.hosts.processes import MARKER, remove_folder
+from tpukit._emulator.http import HttpServer
+from tpukit._emulator.loop import Listener
+
+if TYPE_CHECKING:
+    from tpukit._emulator.hosts.group import HostGroup
+
+_log = logging.getLogger("tpukit.emulator")
+_SIGNALS = (signal.SIGHUP, signal.SIGINT, signal.SIGQUIT, signal.SIGTERM, signal.SIGTSTP)
+_PREPARE = f"""
+import fcntl, os, signal, sys, termios
+for number in {[int(number) for number in (*_SIGNALS, signal.SIGPIPE, signal.SIGXFSZ)]}:
+    signal.signal(number, signal.SIG_DFL)
+if os.isatty(0):
+    fcntl.ioctl(0, termios.TIOCSCTTY, 0)
+os.execv(sys.argv[1], sys.argv[1:])
+"""
+
+
+class Host:
+    """Its folder and ports come on first use, and last through reboots."""
+
+    def __init__(self, group: HostGroup, worker: int) -> None:
+        self._group = group
+        self._worker = worker
+        self.farm = group.farm
+        serial = next(self.farm.serials)
+        self.mark = f"{self.farm.mark}.{serial}."
+        self.hostname = f"t1v-n-{group.label}-w-{worker}"
+        self.key = Ed25519PrivateKey.generate()
+        self.children: set[int] = set()
+        self.has_run_commands = False
+        # Counts disconnections, so that a connection can tell that it has been dropped.
+        self.epoch = 0
+        self.on_disconnect: set[Callable[[], None]] = set()
+        self._disk = Disk(self.farm.folder / f"h{serial}", group.bare)
+        self._has_disk = False
+        self._closed = False
+        self._ssh: Listener | None = None
+        self._metadata: HttpServer | None = None
+
+    @property
+    def is_up(self) -> bool:
+        return self._group.running and not self._closed
+
+    def disk(self) -> Disk:
+        with self.farm.world.lock:
+            if not self._has_disk and not self._closed:
+                self._disk.make()
+                self._has_disk = True
+        return self._disk
+
+    def guest_attributes(self) -> dict[tuple[str, str], str]:
+        """By namespace and key. Asking opens the SSH port."""
+        if self._ssh is None:
+            self._ssh = Listener(self.farm.loop, self._serve_ssh)
+        public = self.key.public_key().public_bytes(Encoding.OpenSSH, PublicFormat.OpenSSH)
+        return {
+            ("deviceInfo", "hostname"): self.hostname,
+            ("hostkeys", "ssh-ed25519"): public.decode().split()[1],
+            ("tpukit", "ssh-port"): str(self._ssh.port),
+        }
+
+    def admits(self, user: str, key: str) -> bool:
+        world = self.farm.world
+        with world.current():
+            return self.is_up and key in authorized_keys(
+                world, self._group.machine.metadata(), user
+            )
+
+    def spawn(
+        self, command: Sequence[str], variables: Mapping[str, str], streams: Sequence[int]
+    ) -> tuple[int, Future[int]]:
+        """Start a process on these three descriptors; returns its id and its exit code to come.
+
+        The lock is held throughout, so a halt either finds the process or prevents it.
+        """
+        world, machine = self.farm.world, self._group.machine
+        with world.lock:
+            if not self.is_up:
+                raise OSError("The host is down.")
+            if self._metadata is None:
+                handler = metadata_handler(world, machine, self._worker)
+                self._metadata = HttpServer(self.farm.loop, handler)
+            disk, address = self.disk(), f"127.0.0.1:{self._metadata.port}"
+            environment = host_environment(machine, self._worker, disk, address)
+            self.has_run_commands = True
+            process = subprocess.Popen(
+                _as_sshd_starts(command, on_terminal=os.isatty(streams[0])),
+                stdin=streams[0],
+                stdout=streams[1],
+                stderr=streams[2],
+                cwd=disk.home,
+                env={**environment, **variables, MARKER: self.mark},
+                start_new_session=True,
+            )
+            self.children.add(process.pid)
+        ended: Future[int] = Future()
+        ended.set_running_or_notify_cancel()
+
+        def reap() -> None:
+            code = process.wait()
+            self.children.discard(process.pid)
+            ended.set_result(code)
+
+        threading.Thread(target=reap, name="tpukit-emulator-reaper", daemon=True).start()
+        return process.pid, ended
+
+    def run_startup_script(self, script: str) -> None:
+        first_line = script.partition("\n")[0]
+        interpreter = first_line[2:].split(None, 1) if first_line.startswith("#!") else []
+        try:
+            disk = self.disk()
+            path = disk.root / "startup-script"
+            path.write_bytes(script.encode(errors="replace"))
+            # Through the shell, so that a missing interpreter is reported in the log.
+            words = [word.strip() for word in interpreter] or [SHELL]
+            command = ["/bin/sh", "-c", f"exec {shlex.join([*words, str(path)])}"]
+            with open(os.devnull) as nothing, (disk.home / "startup-script.log").open("ab") as log:
+                self.spawn(command, {}, (nothing.fileno(), log.fileno(), log.fileno()))
+        except (OSError, ValueError) as error:
+            _log.error("The startup script of %s did not start: %s", self.hostname, error)
+
+    def disconnect(self) -> None:
+        self.epoch += 1
+        while self.on_disconnect:
+            self.farm.loop.call(self.on_disconnect.pop())
+
+    def close(self) -> None:
+        self._closed = True
+        for server in (self._ssh, self._metadata):
+            if server:
+                server.close()
+        remove_folder(self._disk.root)
+
+    async def _serve_ssh(self, connection: socket.socket) -> None:
+        # Importing asyncssh is slow, and warns of ciphers that no host uses.
+        warnings.filterwarnings("ignore", module=r"asyncssh\.crypto\.")
+        from tpukit._emulator.hosts import sshd
+
+        await sshd.serve(self, connection)
+
+
+def _as_sshd_starts(command: Sequence[str], *, on_terminal: bool) -> Sequence[str]:
+    """With its terminal as the controlling one, and with no signal ignored.
+
+    Children inherit ignored signals, and an idle Jupyter kernel ignores SIGINT. A small program
+    does the work because preexec_fn is not safe beside threads.
+    """
+    if on_terminal or any(signal.getsignal(number) == signal.SIG_IGN for number in _SIGNALS):
+        return [sys.executable, "-I", "-S", "-c", _PREPARE, *command]
+    return command

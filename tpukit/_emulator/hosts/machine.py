@@ -1,0 +1,55 @@
+"""What a service says about the VMs that it wants."""
+
+from __future__ import annotations
+
+import functools
+import secrets
+import socket
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+
+from tpukit._emulator.loop import LOOPBACK
+
+# Below the range that kernels hand out, where any connection could take the port meanwhile.
+_COORDINATOR_PORTS = range(20_000, 32_000)
+
+
+class Cluster:
+    """The hosts that form one JAX job: a node's, or those of all slices of a request."""
+
+    def __init__(self, size: int) -> None:
+        self.size = size
+        self._enrolled = 0
+
+    def enrol(self, hosts: int) -> int:
+        """Take the next ranks, and return the first of them."""
+        self._enrolled += hosts
+        return self._enrolled - hosts
+
+    @functools.cached_property
+    def coordinator(self) -> str:
+        for _ in range(100):
+            port = secrets.choice(_COORDINATOR_PORTS)
+            try:
+                socket.create_server((LOOPBACK, port)).close()
+            except OSError:
+                continue
+            return f"{LOOPBACK}:{port}"
+        raise OSError("No loopback port is free for JAX's coordinator.")
+
+
+@dataclass(frozen=True)
+class Machine:
+    """One or more identical VMs. `metadata` gives their current metadata."""
+
+    name: str
+    project: str
+    zone: str
+    accelerator_type: str
+    workers: int
+    devices_per_worker: int
+    cluster: Cluster
+    first_rank: int
+    service_account: str
+    token: str = field(repr=False)
+    metadata: Callable[[], Mapping[str, str]] = field(repr=False)

@@ -1,0 +1,65 @@
+"""A host's metadata server."""
+
+from __future__ import annotations
+
+import json
+
+from aiohttp import web
+
+from tpukit._emulator.hosts.machine import Machine
+from tpukit._emulator.http import Handler
+from tpukit._emulator.world import World
+
+_FLAVOR = {"Metadata-Flavor": "Google"}
+_ROOT = "/computeMetadata/v1/"
+
+
+def metadata_handler(world: World, machine: Machine, worker: int) -> Handler:
+    """Serves the values as they are at each request, so a patch shows at once."""
+
+    async def handle(request: web.BaseRequest) -> web.StreamResponse:
+        if request.headers.get("Metadata-Flavor") != "Google":
+            text = "The header Metadata-Flavor: Google is missing."
+            return web.Response(status=403, text=text, headers=_FLAVOR)
+        if request.method != "GET":
+            return web.Response(status=405, headers=_FLAVOR)
+        with world.current():
+            values = _values(world, machine, worker)
+        value = _look_up(values, request.path)
+        if value is None:
+            return web.Response(status=404, text="Not found.", headers=_FLAVOR)
+        is_token = "/service-accounts/" in request.path and request.path.endswith("/token")
+        kind = "application/json" if is_token else "application/text"
+        return web.Response(text=value, content_type=kind, headers=_FLAVOR)
+
+    return handle
+
+
+def _values(world: World, machine: Machine, worker: int) -> dict[str, str]:
+    number = world.project_number(machine.project)
+    attributes = {
+        **machine.metadata(),
+        "agent-worker-number": str(worker),
+        "accelerator-type": machine.accelerator_type,
+        "instance-id": machine.name,
+    }
+    token = {"access_token": machine.token, "expires_in": 3599, "token_type": "Bearer"}
+    values = {
+        **{f"instance/attributes/{key}": value for key, value in attributes.items()},
+        **{f"project/attributes/{key}": value for key, value in world.project_metadata.items()},
+        "instance/zone": f"projects/{number}/zones/{machine.zone}",
+        "instance/service-accounts/default/email": machine.service_account,
+        "instance/service-accounts/default/token": json.dumps(token),
+        "project/project-id": machine.project,
+        "project/numeric-project-id": number,
+    }
+    return {_ROOT + path: value for path, value in values.items()}
+
+
+def _look_up(values: dict[str, str], path: str) -> str | None:
+    """A value, or the listing of a directory."""
+    if path in values:
+        return values[path]
+    below = [key[len(path) :] for key in values if path.endswith("/") and key.startswith(path)]
+    names = sorted({"".join(rest.partition("/")[:2]) for rest in below})
+    return "".join(f"{name}\n" for name in names) or None

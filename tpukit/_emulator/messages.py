@@ -1,0 +1,103 @@
+"""Protocol buffers' JSON rules, applied from a table of messages."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from tpukit._emulator.rest import camel_case, read_duration, read_timestamp
+from tpukit._emulator.status import ApiError, Code, Json, detail
+
+
+def _exactly(kind: type, check: Callable[[Any], object] = bool) -> Callable[[Any], Any]:
+    def read(value: Any) -> Any:
+        if type(value) is not kind:
+            raise ValueError(value)
+        check(value)
+        return value
+
+    return read
+
+
+_SCALARS: dict[str, Callable[[Any], Any]] = {
+    "string": _exactly(str),
+    "bool": _exactly(bool),
+    "int32": lambda value: int(str(value)),
+    "int64": lambda value: str(int(str(value))),
+    "time": _exactly(str, read_timestamp),
+    "duration": _exactly(str, read_duration),
+    "any": _exactly(dict),
+    "map": _exactly(dict, lambda mapping: [_exactly(str)(each) for each in mapping.values()]),
+}
+
+
+@dataclass(frozen=True)
+class Schema:
+    """The messages of one API version.
+
+    A field's type is a scalar's, an enum's or a message's name, in brackets if it repeats.
+    """
+
+    messages: Mapping[str, Mapping[str, str]]
+    enums: Mapping[str, Mapping[str, int]]
+
+    def read(self, kind: str, body: Any, where: str = "") -> Json:
+        """Check a request's body, and return it with enum names and without default values."""
+        return self.write(kind, self._read(kind, {} if body is None else body, where))
+
+    def write(self, kind: str, message: Json, *, integer_enums: bool = False) -> Json:
+        """A fresh copy of the fields that this version has, without default values."""
+        fields = self.messages[kind]
+        return {
+            name: self._write(fields[name], value, integer_enums)
+            for name, value in message.items()
+            if name in fields and not self._is_default(fields[name], value)
+        }
+
+    def _is_default(self, kind: str, value: Any) -> bool:
+        if kind in self.messages:
+            return value is None
+        return not value or (kind in self.enums and self.enums[kind].get(value) == 0)
+
+    def _write(self, kind: str, value: Any, integer_enums: bool) -> Any:
+        if kind.startswith("["):
+            return [self._write(kind[1:-1], each, integer_enums) for each in value]
+        if kind in self.messages:
+            return self.write(kind, value, integer_enums=integer_enums)
+        if kind in self.enums and integer_enums:
+            return self.enums[kind].get(value, value)
+        return dict(value) if isinstance(value, dict) else value
+
+    def _read(self, kind: str, value: Any, where: str) -> Any:
+        try:
+            if kind.startswith("["):
+                items = enumerate(_exactly(list)(value))
+                return [self._read(kind[1:-1], each, f"{where}[{i}]") for i, each in items]
+            if kind in self.messages:
+                return self._read_fields(self.messages[kind], _exactly(dict)(value), where)
+            if kind in self.enums:
+                return next(n for n, number in self.enums[kind].items() if value in (n, number))
+            return _SCALARS[kind](value)
+        except (ValueError, StopIteration):
+            problem = f"Invalid value at '{where}' ({kind}), {json.dumps(value)}"
+            raise _bad_request(where, problem) from None
+
+    def _read_fields(self, fields: Mapping[str, str], given: Json, where: str) -> Json:
+        message = {}
+        for key, value in given.items():
+            name = camel_case(key)
+            if name not in fields:
+                problem = f"Unknown name \"{key}\" at '{where}': Cannot find field."
+                raise _bad_request(where, f"Invalid JSON payload received. {problem}")
+            if value is not None:
+                message[name] = self._read(fields[name], value, f"{where}.{name}".lstrip("."))
+        return message
+
+
+def _bad_request(field: str, problem: str) -> ApiError:
+    violations = [{"field": field, "description": problem}]
+    return ApiError(
+        Code.INVALID_ARGUMENT, problem, [detail("BadRequest", fieldViolations=violations)]
+    )

@@ -1,0 +1,264 @@
+"""The life of a node."""
+
+from __future__ import annotations
+
+import functools
+import secrets
+from collections.abc import Callable
+
+from tpukit._emulator.hosts.farm import Farm
+from tpukit._emulator.hosts.group import HostGroup
+from tpukit._emulator.hosts.machine import Cluster, Machine
+from tpukit._emulator.rest import Request, timestamp
+from tpukit._emulator.status import ApiError, Code, Json, invalid, with_eid
+from tpukit._emulator.tpu import rules
+from tpukit._emulator.tpu.operations import Operations
+from tpukit._emulator.tpu.records import (
+    Change,
+    Name,
+    Node,
+    NodeHistory,
+    Operation,
+    Order,
+    QueuedRequest,
+)
+from tpukit._emulator.world import World
+
+_PREEMPTIBLE_LIFETIME = 24 * 3600
+_EXTERNAL_IPS = "networkConfig.enableExternalIps"
+_PATCHABLE = {"description", "tags", "labels", "metadata", _EXTERNAL_IPS}
+_PERMISSIONS = {"GET": "get", "PATCH": "update", "DELETE": "delete"}
+
+
+class Nodes:
+    """Every project's nodes."""
+
+    def __init__(self, world: World, operations: Operations, farm: Farm) -> None:
+        self._world = world
+        self._timeline = world.timeline
+        self._operations = operations
+        self._farm = farm
+        self.by_name: dict[Name, Node] = {}
+        self.history: list[NodeHistory] = []
+        self.denied_accounts: set[tuple[str, str | None]] = set()
+
+    def create(self, order: Order, version: str) -> Operation:
+        node = self.add(order, version, Cluster(order.shape.hosts))
+        failure = self._world.zones.take_late_failure(order.name.zone) or self._shortage(node)
+
+        def finish() -> None:
+            if failure:
+                self.remove(node)
+                raise failure
+            self.bring_up(node)
+
+        return self._begin(node, "create", "create", version, finish)
+
+    def add(
+        self, order: Order, version: str, cluster: Cluster, request: QueuedRequest | None = None
+    ) -> Node:
+        """A node in state CREATING, whose hosts take the next places in the cluster."""
+        name, shape = order.name, order.shape
+        fields = rules.new_node(self._world, order, version)
+        labels = dict(fields.get("labels", {}))
+        now = self._timeline.now
+        history = NodeHistory(
+            name.id, name.project, name.zone, shape.name, labels, shape.chips, now
+        )
+        node = self.by_name[name] = Node(name, shape, fields, history, request)
+        self.history.append(history)
+        machine = Machine(
+            name=name.id,
+            project=name.project,
+            zone=name.zone,
+            accelerator_type=shape.name,
+            workers=shape.hosts,
+            devices_per_worker=shape.devices_per_host,
+            cluster=cluster,
+            first_rank=cluster.enrol(shape.hosts),
+            service_account=fields["serviceAccount"]["email"],
+            token=secrets.token_urlsafe(24),
+            metadata=lambda: node.fields.get("metadata") or {},
+        )
+        node.hosts = HostGroup(self._farm, machine)
+        self._world.permits[machine.token] = functools.partial(self._permit, node)
+        return node
+
+    def bring_up(self, node: Node) -> None:
+        endpoints = rules.endpoints(node.fields, node.shape.hosts)
+        node.fields.update(state="READY", health="HEALTHY", networkEndpoints=endpoints)
+        if node.history.ready is None:
+            node.history.ready = self._timeline.now
+        if node.fields["schedulingConfig"].get("preemptible") and not node.request:
+            node.expiry = self._timeline.after(_PREEMPTIBLE_LIFETIME, lambda: self.preempt(node))
+        node.hosts.boot()
+
+    def delete(self, node: Node, version: str) -> Operation:
+        if node.change and node.change.verb == "delete":
+            return node.change.operation
+        self.shut_down(node, "DELETING", erase=True)
+        return self._begin(node, "delete", "delete", version, lambda: self.remove(node))
+
+    def remove(self, node: Node) -> None:
+        if self.by_name.get(node.name) is node:
+            del self.by_name[node.name]
+            del self._world.permits[node.hosts.machine.token]
+            node.history.deleted = self._timeline.now
+            node.hosts.erase()
+
+    def preempt(self, node: Node) -> None:
+        if node.state != "DELETING":
+            self.shut_down(node, "PREEMPTED", erase=True)
+
+    def shut_down(self, node: Node, state: str, *, erase: bool) -> None:
+        """End whatever is under way or planned, and every process on the hosts."""
+        if change := node.change:
+            change.end.cancel()
+            message = f"The {change.verb} was aborted because the node became {state}."
+            self._operations.fail(change.operation, ApiError(Code.ABORTED, with_eid(message)))
+        if node.expiry:
+            node.expiry.cancel()
+        node.change = None
+        self._cancel_maintenance(node)
+        node.fields.update(state=state, health=None)
+        if erase:
+            node.hosts.erase()
+        else:
+            node.hosts.halt()
+
+    def stop(self, node: Node, version: str) -> Operation:
+        self._check_can_switch(node, "StopNode", ("READY", "STOPPED"))
+        self.shut_down(node, "STOPPING", erase=False)
+        return self._begin(
+            node, "stop", "update", version, lambda: node.fields.update(state="STOPPED")
+        )
+
+    def start(self, node: Node, version: str) -> Operation:
+        self._check_can_switch(node, "StartNode", ("STOPPED",))
+        if node.fields["schedulingConfig"].get("spot"):
+            raise invalid(with_eid("StartNode is not supported for Spot TPUs"))
+        node.fields["state"] = "STARTING"
+        failure = self._shortage(node)
+
+        def finish() -> None:
+            if failure:
+                node.fields["state"] = "STOPPED"
+                raise failure
+            self.bring_up(node)
+
+        return self._begin(node, "start", "update", version, finish)
+
+    def patch(self, node: Node, given: Json, mask: list[str], version: str) -> Operation:
+        patchable = _PATCHABLE | ({"dataDisks"} if version == "v2alpha1" else set())
+        if not mask or not patchable.issuperset(mask):
+            raise invalid(f"update_mask must name some of {sorted(patchable)}, not {mask}.")
+        rules.check_mutable_fields({key: given[key] for key in mask if key in given})
+        if "labels" in mask and node.state == "CREATING":
+            message = "Labels cannot be updated while the node is in state CREATING"
+            raise ApiError(Code.FAILED_PRECONDITION, with_eid(message))
+        _check_idle(node)
+
+        def finish() -> None:
+            node.fields.update({key: given.get(key) for key in mask if key != _EXTERNAL_IPS})
+            node.history.labels = dict(node.fields.get("labels") or {})
+            if _EXTERNAL_IPS in mask:
+                wanted = given.get("networkConfig", {}).get("enableExternalIps")
+                first, *_ = node.fields.get("networkConfigs") or [node.fields["networkConfig"]]
+                first["enableExternalIps"] = wanted
+                node.fields["networkEndpoints"] = rules.endpoints(node.fields, node.shape.hosts)
+
+        return self._begin(node, "update", "update", version, finish)
+
+    def plan_maintenance(self, node: Node, start_in: float, duration: float) -> None:
+        self._cancel_maintenance(node)
+        start = self._timeline.now + start_in
+        notice = node.fields["upcomingMaintenance"] = {
+            "type": "SCHEDULED",
+            "maintenanceStatus": "PENDING",
+            "windowStartTime": timestamp(start),
+            "latestWindowStartTime": timestamp(start),
+            "windowEndTime": timestamp(start + duration),
+        }
+        description = f"The TPU had a maintenance event at {timestamp(start)}"
+
+        def begin() -> None:
+            notice["maintenanceStatus"] = "ONGOING"
+            if node.state == "READY":
+                node.fields.update(health="UNHEALTHY_MAINTENANCE", healthDescription=description)
+                node.hosts.halt()
+
+        def end() -> None:
+            node.fields["upcomingMaintenance"] = None
+            if node.fields.get("health") == "UNHEALTHY_MAINTENANCE":
+                node.fields["health"] = "HEALTHY"
+            if node.state == "READY":
+                node.hosts.boot()
+
+        node.maintenance = [
+            self._timeline.at(start, begin),
+            self._timeline.at(start + duration, end),
+        ]
+
+    def _cancel_maintenance(self, node: Node) -> None:
+        for event in node.maintenance:
+            event.cancel()
+        node.fields["upcomingMaintenance"] = None
+
+    def _begin(
+        self, node: Node, verb: str, step: str, version: str, finish: Callable[[], object]
+    ) -> Operation:
+        """Start an operation that ends with `finish`, which fails it by raising ApiError."""
+        operation = self._operations.begin(node.name, verb, version)
+
+        def end() -> None:
+            node.change = None
+            try:
+                finish()
+            except ApiError as error:
+                self._operations.fail(operation, error)
+                return
+            # In the recording, a create's own response has no health yet.
+            fields = node.fields | ({"health": None} if verb == "create" else {})
+            self._operations.succeed(operation, None if verb == "delete" else ("Node", fields))
+
+        seconds = self._world.zones.delay(step, node.name.zone)
+        node.change = Change(verb, self._timeline.after(seconds, end), operation)
+        return operation
+
+    def _shortage(self, node: Node) -> ApiError | None:
+        if self._world.zones.in_stock(node.name.zone, node.shape.name):
+            return None
+        message = (
+            f'There is no more capacity in the zone "{node.name.zone}"; you can try in another '
+            "zone where Cloud TPU Nodes are offered"
+        )
+        return ApiError(Code.RESOURCE_EXHAUSTED, with_eid(message))
+
+    def _check_can_switch(self, node: Node, method: str, states: tuple[str, ...]) -> None:
+        if node.request:
+            raise invalid(with_eid(f"{method} is not supported for nodes of a queued resource"))
+        if node.shape.hosts > 1:
+            raise invalid(with_eid(f"{method} is not supported on pod nodes"))
+        _check_idle(node)
+        if node.state not in states:
+            raise invalid(with_eid(f"{method} is not supported while in state {node.state}"))
+
+    def _permit(self, node: Node, request: Request) -> None:
+        """A node's service account may read, patch and delete that node and its request."""
+        args = request.args
+        name = Name(*(args.get(part, "") for part in Name._fields))
+        if operation := self._operations.by_name.get(name):
+            name = operation.target
+        own = name == node.name or (node.request is not None and name == node.request.name)
+        ids = {node.name.id, node.request.name.id if node.request else ""}
+        denied = any(i in ids and z in (None, node.name.zone) for i, z in self.denied_accounts)
+        if denied or not own or request.method not in _PERMISSIONS:
+            permission = f"tpu.nodes.{_PERMISSIONS.get(request.method, 'create')}"
+            resource = request.path.split("/", 2)[-1]
+            message = f"Permission '{permission}' denied on '{resource}'"
+            raise ApiError(Code.PERMISSION_DENIED, message)
+
+
+def _check_idle(node: Node) -> None:
+    if node.change or node.state in ("CREATING", "DELETING"):
+        raise ApiError(Code.ABORTED, f"unable to queue the operation: '{node.name}' is busy")

@@ -1,0 +1,192 @@
+"""The life of a queued request."""
+
+from __future__ import annotations
+
+import copy
+from collections.abc import Callable
+
+from tpukit._emulator.hosts.machine import Cluster
+from tpukit._emulator.rest import timestamp
+from tpukit._emulator.status import ApiError, Code, Json, already_exists, with_eid
+from tpukit._emulator.tpu import queue_rules
+from tpukit._emulator.tpu.nodes import Nodes
+from tpukit._emulator.tpu.operations import Operations
+from tpukit._emulator.tpu.records import Name, Operation, Order, QueuedRequest
+from tpukit._emulator.world import World
+
+_WAITING = ("ACCEPTED", "WAITING_FOR_RESOURCES")
+_DELETABLE = (*_WAITING, "SUSPENDED", "FAILED")
+_STATES_WITH_DATA = {
+    *("CREATING", "ACCEPTED", "PROVISIONING", "FAILED"),
+    *("DELETING", "ACTIVE", "SUSPENDING", "SUSPENDED"),
+}
+
+
+class Queue:
+    """Every project's queued requests, oldest first."""
+
+    def __init__(self, world: World, operations: Operations, nodes: Nodes) -> None:
+        self._world = world
+        self._timeline = world.timeline
+        self._operations = operations
+        self._nodes = nodes
+        self.by_name: dict[Name, QueuedRequest] = {}
+        world.zones.on_restock.append(self._grant_all)
+
+    def create(self, name: Name, given: Json, orders: list[Order], version: str) -> Operation:
+        now = self._timeline.now
+        after, until = queue_rules.validity(given, now)
+        not_before = max(after, now + self._world.zones.delay("queue", name.zone))
+        failure = self._world.zones.take_late_failure(name.zone)
+        fields = self._echo(name, given, orders)
+        request = QueuedRequest(name, fields, orders, version, not_before, failure)
+        self.by_name[name] = request
+        self.set_state(request, "CREATING")
+        operation = self._operations.begin(name, "create", version)
+
+        def enqueue() -> None:
+            self.set_state(request, "WAITING_FOR_RESOURCES")
+            self._operations.succeed(operation, ("QueuedResource", request.fields))
+
+        self._timeline.at(now, enqueue)
+        self._timeline.at(not_before, lambda: self._grant(request))
+        self._timeline.at(until, lambda: self._expire(request))
+        return operation
+
+    def delete(self, request: QueuedRequest, version: str, *, force: bool) -> Operation:
+        if request.state not in _DELETABLE and not (force and request.state == "ACTIVE"):
+            message = (
+                f"DeleteQueuedResource is not supported when state is {request.state} "
+                f"(must be one of [{' '.join(_DELETABLE)}])"
+            )
+            raise ApiError(Code.FAILED_PRECONDITION, with_eid(message))
+        operation = self._operations.begin(request.name, "delete", version)
+
+        def finish() -> None:
+            self.by_name.pop(request.name, None)
+            self._operations.succeed(operation)
+
+        state = "SUSPENDING" if request.state == "ACTIVE" else "DELETING"
+        self.set_state(request, state, initiator="USER")
+        self._release_nodes(request, finish)
+        return operation
+
+    def reset(self, request: QueuedRequest, version: str) -> Operation:
+        if request.state != "ACTIVE":
+            message = f"ResetQueuedResource is not supported when state is {request.state}"
+            raise ApiError(Code.FAILED_PRECONDITION, with_eid(message))
+        operation = self._operations.begin(request.name, "reset", version)
+        for node in request.nodes:
+            node.hosts.halt()
+
+        def finish() -> None:
+            for node in request.nodes if request.state == "ACTIVE" else ():
+                node.hosts.boot()
+            self._operations.succeed(operation, ("QueuedResource", request.fields))
+
+        self._timeline.after(self._world.zones.delay("update", request.name.zone), finish)
+        return operation
+
+    def suspend(self, request: QueuedRequest, initiator: str) -> None:
+        """Take the nodes away for good. The request stays, and so does its hold on quota."""
+        if request.state in ("PROVISIONING", "ACTIVE"):
+            self.set_state(request, "SUSPENDING", initiator=initiator)
+            self._release_nodes(
+                request, lambda: self.set_state(request, "SUSPENDED", initiator=initiator)
+            )
+
+    def set_state(
+        self,
+        request: QueuedRequest,
+        state: str,
+        *,
+        initiator: str | None = None,
+        error: ApiError | None = None,
+    ) -> None:
+        request.fields["state"] = {"state": state, "stateInitiator": initiator}
+        if state in _STATES_WITH_DATA:
+            data = {"error": error.as_status()} if error else {}
+            request.fields["state"][f"{state.lower()}Data"] = data
+
+    def _release_nodes(self, request: QueuedRequest, then: Callable[[], None]) -> None:
+        for node in request.nodes:
+            self._nodes.shut_down(node, "DELETING", erase=True)
+
+        def finish() -> None:
+            self._remove_nodes(request)
+            then()
+
+        self._timeline.after(self._world.zones.delay("delete", request.name.zone), finish)
+
+    def _remove_nodes(self, request: QueuedRequest) -> None:
+        while request.nodes:
+            self._nodes.remove(request.nodes.pop())
+
+    def _grant_all(self) -> None:
+        for request in self.by_name.values():
+            self._grant(request)
+
+    def _grant(self, request: QueuedRequest) -> None:
+        zone, now = request.name.zone, self._timeline.now
+        if request.state not in _WAITING or now < request.not_before:
+            return
+        if not self._world.zones.in_stock(zone, request.orders[0].shape.name):
+            return
+        for order in request.orders:
+            if order.name in self._nodes.by_name:
+                self.set_state(request, "FAILED", error=already_exists(str(order.name)))
+                return
+        self.set_state(request, "PROVISIONING")
+        cluster = Cluster(sum(order.shape.hosts for order in request.orders))
+        for order in request.orders:
+            node = self._nodes.add(order, request.version, cluster, request)
+            node.fields["queuedResource"] = str(self._by_number(request.name))
+            node.fields["multisliceNode"] = len(request.orders) > 1
+            request.nodes.append(node)
+        seconds = self._world.zones.delay("create", zone)
+        self._timeline.after(seconds, lambda: self._activate(request))
+
+    def _activate(self, request: QueuedRequest) -> None:
+        if request.state != "PROVISIONING":
+            return
+        if request.failure:
+            self._remove_nodes(request)
+            self.set_state(request, "FAILED", error=request.failure)
+            return
+        self.set_state(request, "ACTIVE")
+        end = queue_rules.end_of_run(request.fields, self._timeline.now)
+        for node in request.nodes:
+            self._nodes.bring_up(node)
+            if end is not None:
+                node.fields["schedulingConfig"]["terminationTimestamp"] = timestamp(end)
+        if end is not None:
+            self._timeline.at(end, lambda: self.suspend(request, "SERVICE"))
+
+    def _expire(self, request: QueuedRequest) -> None:
+        if request.state in _WAITING:
+            message = with_eid("The request was not granted before its valid-until time")
+            self.set_state(request, "FAILED", error=ApiError(Code.DEADLINE_EXCEEDED, message))
+
+    def _by_number(self, name: Name) -> Name:
+        return name._replace(project=self._world.project_number(name.project))
+
+    def _echo(self, name: Name, given: Json, orders: list[Order]) -> Json:
+        """The request as Google stores it, which names the project by number inside."""
+        fields = copy.deepcopy(given)
+        numbered = self._by_number(name)
+        unclaimed = list(orders)
+        for spec in fields["tpu"]["nodeSpec"]:
+            spec["parent"] = f"projects/{numbered.project}/locations/{name.zone}"
+            empty: Json = {
+                "schedulingConfig": {},
+                "serviceAccount": {},
+                "shieldedInstanceConfig": {},
+            }
+            spec["node"] = empty | spec["node"] | {"queuedResource": str(numbered)}
+            # Each API version has its own name for these, and shows only that one.
+            if slices := spec.get("multisliceParams", spec.get("multiNodeParams")):
+                spec["multisliceParams"] = spec["multiNodeParams"] = slices
+                del unclaimed[: slices["nodeCount"]]
+            else:
+                spec["nodeId"] = unclaimed.pop(0).name.id
+        return fields | {"name": str(name), "createTime": timestamp(self._timeline.now)}

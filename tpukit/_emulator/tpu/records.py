@@ -1,0 +1,108 @@
+"""What the TPU service remembers."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, NamedTuple
+
+from tpukit._emulator.status import ApiError, Json
+from tpukit._emulator.timeline import Event
+from tpukit._emulator.tpu.shapes import Shape
+
+if TYPE_CHECKING:
+    from tpukit._emulator.hosts.group import HostGroup
+
+
+class Name(NamedTuple):
+    """A resource's full name."""
+
+    project: str
+    zone: str
+    collection: str
+    id: str
+
+    def __str__(self) -> str:
+        return f"projects/{self.project}/locations/{self.zone}/{self.collection}/{self.id}"
+
+
+@dataclass
+class NodeHistory:
+    """The life of one node, in clock seconds. `ready` and `deleted` are None until then."""
+
+    name: str
+    project: str
+    zone: str
+    accelerator_type: str
+    labels: dict[str, str]
+    chips: int
+    created: float
+    ready: float | None = None
+    deleted: float | None = None
+
+
+@dataclass(eq=False)
+class Operation:
+    """A long-running operation. `result` is a message's name and its fields."""
+
+    name: Name
+    target: Name
+    verb: str
+    version: str
+    created: float
+    ended: float | None = None
+    error: ApiError | None = None
+    result: tuple[str, Json] | None = None
+
+
+@dataclass
+class Change:
+    """The operation under way on a node, and the event that ends it."""
+
+    verb: str
+    end: Event
+    operation: Operation
+
+
+@dataclass(eq=False)
+class Node:
+    """A node. `fields` is its JSON, with what any API version has."""
+
+    name: Name
+    shape: Shape
+    fields: Json = field(repr=False)
+    history: NodeHistory
+    request: QueuedRequest | None
+    hosts: HostGroup = field(init=False)
+    change: Change | None = None
+    expiry: Event | None = None
+    maintenance: list[Event] = field(default_factory=list)
+
+    @property
+    def state(self) -> str:
+        return str(self.fields["state"])
+
+
+@dataclass(frozen=True)
+class Order:
+    """One node that a create asks for, checked and not yet made."""
+
+    name: Name
+    shape: Shape
+    fields: Json = field(repr=False)
+
+
+@dataclass(eq=False)
+class QueuedRequest:
+    """A queued resource."""
+
+    name: Name
+    fields: Json = field(repr=False)
+    orders: list[Order]
+    version: str
+    not_before: float
+    failure: ApiError | None
+    nodes: list[Node] = field(default_factory=list)
+
+    @property
+    def state(self) -> str:
+        return str(self.fields["state"]["state"])

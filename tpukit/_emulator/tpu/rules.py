@@ -1,0 +1,143 @@
+"""What makes a node's description valid, and what the server adds to one."""
+
+from __future__ import annotations
+
+import copy
+import ipaddress
+import re
+import secrets
+
+from tpukit._catalog.zones import region_of
+from tpukit._emulator.loop import LOOPBACK
+from tpukit._emulator.rest import timestamp
+from tpukit._emulator.status import Json, invalid
+from tpukit._emulator.tpu.records import Name, Order
+from tpukit._emulator.tpu.shapes import shape_of
+from tpukit._emulator.world import World
+
+_ID = re.compile(r"[a-z]([-a-z0-9]{0,61}[a-z0-9])?")
+_OUTPUT_ONLY = {
+    *("name", "id", "state", "health", "healthDescription", "apiVersion", "createTime"),
+    *("networkEndpoints", "symptoms", "upcomingMaintenance", "queuedResource", "multisliceNode"),
+    "protectionTier",
+}
+_SCOPES = [
+    f"https://www.googleapis.com/auth/{scope}"
+    for scope in (
+        *("devstorage.read_write", "logging.write", "service.management", "servicecontrol"),
+        *("cloud-platform", "pubsub"),
+    )
+]
+_LONGEST_DESCRIPTION = 512
+_LONGEST_METADATA_VALUE = 256 * 1024
+_MOST_LABELS = 64
+_TENSORFLOW_PORT = 8470
+
+
+def checked_id(given: str | None) -> str:
+    """The id that a create names, or a new one."""
+    if given and not _ID.fullmatch(given):
+        raise invalid(f"Invalid resource id {given!r}: it must match {_ID.pattern}")
+    return given or f"tpu-{secrets.token_hex(6)}"
+
+
+def order_node(world: World, name: Name, node: Json) -> Order:
+    """Check the description of a node to be made."""
+    fields = {key: value for key, value in node.items() if key not in _OUTPUT_ONLY}
+    shape = shape_of(fields, world.zones, name.zone)
+    if "runtimeVersion" not in fields:
+        raise invalid("runtime_version must be set.")
+    if "networkConfig" in fields and "networkConfigs" in fields:
+        raise invalid("Only one of network_config and network_configs can be set.")
+    scheduling = fields.get("schedulingConfig", {})
+    if scheduling.get("reserved") and is_preemptible(fields):
+        raise invalid("A node cannot be both reserved and preemptible or Spot.")
+    if "cidrBlock" in fields and not _is_slash_29(fields["cidrBlock"]):
+        raise invalid(f"cidr_block {fields['cidrBlock']!r} must be a /29 block.")
+    check_mutable_fields(fields)
+    return Order(name, shape, fields)
+
+
+def is_preemptible(node: Json) -> bool:
+    scheduling = node.get("schedulingConfig", {})
+    return bool(scheduling.get("spot") or scheduling.get("preemptible"))
+
+
+def check_mutable_fields(node: Json) -> None:
+    if len(node.get("description", "")) > _LONGEST_DESCRIPTION:
+        raise invalid(f"description must be at most {_LONGEST_DESCRIPTION} characters.")
+    labels = node.get("labels", {})
+    if len(labels) > _MOST_LABELS:
+        raise invalid(f"A resource can have at most {_MOST_LABELS} labels.")
+    for key, value in labels.items():
+        if not (key[:1].isalpha() and _is_label_text(key) and _is_label_text(value)):
+            raise invalid(f"resource labels are invalid: {key!r}: {value!r}")
+    for key, value in node.get("metadata", {}).items():
+        if not re.fullmatch(r"[-\w]{1,128}", key, re.ASCII):
+            raise invalid(f"The metadata key {key!r} is invalid.")
+        if len(value.encode(errors="replace")) > _LONGEST_METADATA_VALUE:
+            raise invalid(f"The value of metadata key {key!r} is too large.")
+    for tag in node.get("tags", ()):
+        if not _ID.fullmatch(tag):
+            raise invalid(f"Invalid tag {tag!r}: it must match {_ID.pattern}")
+
+
+def new_node(world: World, order: Order, version: str) -> Json:
+    """The fields of a node that has just been accepted."""
+    node = copy.deepcopy(order.fields)
+    number = world.project_number(order.name.project)
+    for network in node.get("networkConfigs") or [node.setdefault("networkConfig", {})]:
+        _complete_network(world, order.name, network)
+    account = {"email": f"{number}-compute@developer.gserviceaccount.com", "scope": _SCOPES}
+    return {
+        "cidrBlock": "10.128.0.0/20",
+        "schedulingConfig": {},
+        "shieldedInstanceConfig": {},
+        **node,
+        "name": str(order.name),
+        "id": str(10**18 + secrets.randbelow(8 * 10**18)),
+        "acceleratorType": order.shape.name,
+        "acceleratorConfig": order.shape.config,
+        "serviceAccount": account | node.get("serviceAccount", {}),
+        "apiVersion": "V2" if version == "v2" else "V2_ALPHA1",
+        "createTime": timestamp(world.timeline.now),
+        "state": "CREATING",
+    }
+
+
+def endpoints(node: Json, hosts: int) -> list[Json]:
+    """One for each worker on each network, a worker's own side by side."""
+    return [
+        {
+            "ipAddress": LOOPBACK,
+            "port": _TENSORFLOW_PORT,
+            "accessConfig": {"externalIp": LOOPBACK} if network.get("enableExternalIps") else {},
+        }
+        for _ in range(hosts)
+        for network in node.get("networkConfigs") or [node["networkConfig"]]
+    ]
+
+
+def _complete_network(world: World, name: Name, config: Json) -> None:
+    region = region_of(name.zone)
+    network = config.get("network", "default")
+    short = network.rpartition("/")[2]
+    subnetwork = config.get("subnetwork") or world.networks.get(short, {}).get(region, short)
+    for key, value, collection in (
+        ("network", network, "global/networks"),
+        ("subnetwork", subnetwork, f"regions/{region}/subnetworks"),
+    ):
+        _, found, rest = value.partition("projects/")
+        path = f"{name.project}/{collection}/{value.rpartition('/')[2]}"
+        config[key] = f"projects/{rest if found else path}"
+
+
+def _is_label_text(text: str) -> bool:
+    return bool(re.fullmatch(r"[-\w]{0,63}", text)) and text == text.lower()
+
+
+def _is_slash_29(block: str) -> bool:
+    try:
+        return ipaddress.IPv4Network(block).prefixlen == 29
+    except ValueError:
+        return False

@@ -1,0 +1,226 @@
+"""The TPU API's methods on nodes, queued resources and operations."""
+
+from __future__ import annotations
+
+import uuid
+from collections.abc import Callable, Mapping
+from typing import TypeVar
+
+from tpukit._emulator.hosts.farm import Farm
+from tpukit._emulator.rest import Request, Route, camel_case, page
+from tpukit._emulator.status import ApiError, Code, Json, already_exists, invalid, not_found
+from tpukit._emulator.tpu import queue_rules, rules
+from tpukit._emulator.tpu.limits import Limits
+from tpukit._emulator.tpu.locations import LOCATIONS, PAGING
+from tpukit._emulator.tpu.nodes import Nodes
+from tpukit._emulator.tpu.operations import Operations
+from tpukit._emulator.tpu.queue import Queue
+from tpukit._emulator.tpu.records import Name, Operation
+from tpukit._emulator.tpu.schema import SCHEMAS
+from tpukit._emulator.tpu.views import View
+from tpukit._emulator.world import World
+
+T = TypeVar("T")
+_NODES = "/{zone}/{collection=nodes}"
+_REQUESTS = LOCATIONS + "/{zone}/{collection=queuedResources}"
+_OPERATIONS = LOCATIONS + "/{zone}/{collection=operations}"
+
+
+class TpuService:
+    """Checks each request, hands it to the nodes or the queue, and words the reply."""
+
+    def __init__(self, world: World, farm: Farm) -> None:
+        self._world = world
+        self._operations = Operations(world.timeline)
+        self.nodes = Nodes(world, self._operations, farm)
+        self.queue = Queue(world, self._operations, self.nodes)
+        self.limits = Limits(world, self.nodes, self.queue)
+        nodes, request = LOCATIONS + _NODES, _REQUESTS + "/{id}"
+        node = nodes + "/{id}"
+        # Only v2alpha1 takes a request id for a node.
+        alpha = "/{version=v2alpha1}/projects/{project}/locations" + _NODES
+        long = self._long_running
+        self.routes = [
+            Route("GET", node.replace("=v2|", "=v1|v2|"), self._get_node),
+            Route("GET", nodes, self._list_nodes, PAGING),
+            Route("GET", request, self._get_request),
+            Route("GET", _REQUESTS, self._list_requests, PAGING),
+            Route("GET", _OPERATIONS + "/{id}", self._get_operation),
+            Route("GET", _OPERATIONS, self._list_operations, PAGING),
+            Route("POST", alpha, long(self._create_node), ("nodeId", "requestId")),
+            Route("POST", nodes, long(self._create_node), ("nodeId",)),
+            Route("DELETE", alpha + "/{id}", long(self._delete_node), ("requestId",)),
+            Route("DELETE", node, long(self._delete_node)),
+            Route("PATCH", node, long(self._patch_node), ("updateMask",)),
+            Route("POST", node + ":stop", long(self._stop_node)),
+            Route("POST", node + ":start", long(self._start_node)),
+            Route("POST", node + ":getGuestAttributes", self._get_guest_attributes),
+            Route("POST", _REQUESTS, long(self._create_request), ("queuedResourceId", "requestId")),
+            Route("DELETE", request, long(self._delete_request), ("force", "requestId")),
+            Route("POST", request + ":reset", long(self._reset_request)),
+        ]
+
+    def _long_running(self, begin: Callable[[Request], Operation]) -> Callable[[Request], Json]:
+        """A handler that replies with an operation: the same one, if a request id repeats."""
+
+        def handle(request: Request) -> Json:
+            self._world.zones.check_access(request["zone"])
+            request_id = request.query.get("requestId", "")
+            if request_id and not _is_request_id(request_id):
+                raise invalid("request_id must be a UUID, and not the zero UUID.")
+            key = (request["project"], request.method, request_id)
+            operation = self._operations.by_request_id.get(key) or begin(request)
+            if request_id:
+                self._operations.by_request_id[key] = operation
+            return View.of(request).operation(operation)
+
+        return handle
+
+    def _find(self, request: Request, records: Mapping[Name, T]) -> T:
+        self._world.zones.check_access(request["zone"])
+        name = _name(request, request["id"])
+        if name not in records:
+            raise not_found(str(name))
+        return records[name]
+
+    def _list(self, request: Request, records: Mapping[Name, T], show: Callable[[T], Json]) -> Json:
+        zone, zones = request["zone"], self._world.zones
+        zones.check_access(zone)
+        hidden = zones.closed | zones.unreachable
+        visible = {
+            str(name): record
+            for name, record in records.items()
+            if name.project == request["project"]
+            and zone in ("-", name.zone)
+            and name.zone not in hidden
+        }
+        items, token = page(request, visible, self._world.largest_page)
+        reply = {
+            request["collection"]: [show(item) for item in items],
+            "nextPageToken": token,
+            "unreachable": sorted(zones.unreachable) if zone == "-" else [],
+        }
+        return {key: value for key, value in reply.items() if value}
+
+    def _get_node(self, request: Request) -> Json:
+        return View.of(request).message("Node", self._find(request, self.nodes.by_name).fields)
+
+    def _list_nodes(self, request: Request) -> Json:
+        view = View.of(request)
+        return self._list(request, self.nodes.by_name, lambda n: view.message("Node", n.fields))
+
+    def _get_request(self, request: Request) -> Json:
+        fields = self._find(request, self.queue.by_name).fields
+        return View.of(request).message("QueuedResource", fields)
+
+    def _list_requests(self, request: Request) -> Json:
+        view = View.of(request)
+        return self._list(
+            request, self.queue.by_name, lambda each: view.message("QueuedResource", each.fields)
+        )
+
+    def _get_operation(self, request: Request) -> Json:
+        return View.of(request).operation(self._find(request, self._operations.by_name))
+
+    def _list_operations(self, request: Request) -> Json:
+        return self._list(request, self._operations.by_name, View.of(request).operation)
+
+    def _create_node(self, request: Request) -> Operation:
+        given = _body(request, "Node", "node")
+        self.limits.count_create(request["project"])
+        name = _name(request, rules.checked_id(request.query.get("nodeId")))
+        order = rules.order_node(self._world, name, given)
+        if name in self.nodes.by_name:
+            raise already_exists(str(name))
+        self.limits.check_quota([order])
+        return self.nodes.create(order, request["version"])
+
+    def _delete_node(self, request: Request) -> Operation:
+        node = self._find(request, self.nodes.by_name)
+        if node.request:
+            if node.request.state == "PROVISIONING":
+                message = "DeleteNode is not supported when its queued resource is PROVISIONING"
+                raise ApiError(Code.FAILED_PRECONDITION, message)
+            self.queue.suspend(node.request, "USER")
+        return self.nodes.delete(node, request["version"])
+
+    def _patch_node(self, request: Request) -> Operation:
+        given = _body(request, "Node", "node")
+        mask = [camel_case(path) for path in request.query.get("updateMask", "").split(",") if path]
+        node = self._find(request, self.nodes.by_name)
+        return self.nodes.patch(node, given, mask, request["version"])
+
+    def _stop_node(self, request: Request) -> Operation:
+        _body(request, "Empty")
+        return self.nodes.stop(self._find(request, self.nodes.by_name), request["version"])
+
+    def _start_node(self, request: Request) -> Operation:
+        _body(request, "Empty")
+        return self.nodes.start(self._find(request, self.nodes.by_name), request["version"])
+
+    def _get_guest_attributes(self, request: Request) -> Json:
+        given = _body(request, "GetGuestAttributesRequest")
+        node = self._find(request, self.nodes.by_name)
+        if node.history.ready is None or node.hosts.erased:
+            message = f"GetGuestAttributes is not supported while in state {node.state}"
+            raise ApiError(Code.FAILED_PRECONDITION, message)
+        workers = [str(worker) for worker in range(node.shape.hosts)]
+        if unknown := set(given.get("workerIds", ())) - set(workers):
+            raise invalid(f"The node has no worker {min(unknown)!r}.")
+        path = given.get("queryPath", "")
+        return {
+            "guestAttributes": [
+                _guest_attributes(node.hosts.host(int(worker)).guest_attributes(), path)
+                for worker in given.get("workerIds", workers)
+            ]
+        }
+
+    def _create_request(self, request: Request) -> Operation:
+        given = _body(request, "QueuedResource", "queued_resource")
+        self.limits.count_create(request["project"])
+        name = _name(request, rules.checked_id(request.query.get("queuedResourceId")))
+        orders = queue_rules.order_nodes(self._world, name, given)
+        if name in self.queue.by_name:
+            raise already_exists(str(name))
+        for order in orders:
+            if order.name in self.nodes.by_name:
+                raise already_exists(str(order.name))
+        self.limits.check_room_in_queue(name)
+        self.limits.check_quota(orders)
+        return self.queue.create(name, given, orders, request["version"])
+
+    def _delete_request(self, request: Request) -> Operation:
+        queued = self._find(request, self.queue.by_name)
+        return self.queue.delete(queued, request["version"], force=request.flag("force"))
+
+    def _reset_request(self, request: Request) -> Operation:
+        _body(request, "Empty")
+        return self.queue.reset(self._find(request, self.queue.by_name), request["version"])
+
+
+def _name(request: Request, resource_id: str) -> Name:
+    return Name(request["project"], request["zone"], request["collection"], resource_id)
+
+
+def _body(request: Request, kind: str, where: str = "") -> Json:
+    return SCHEMAS[request["version"]].read(kind, request.body, where)
+
+
+def _is_request_id(text: str) -> bool:
+    try:
+        return uuid.UUID(text).int != 0
+    except ValueError:
+        return False
+
+
+def _guest_attributes(attributes: Mapping[tuple[str, str], str], path: str) -> Json:
+    wanted_namespace, _, wanted_key = path.partition("/")
+    items = [
+        {"namespace": namespace, "key": key, "value": value}
+        for (namespace, key), value in attributes.items()
+        if wanted_namespace in ("", namespace) and wanted_key in ("", key)
+    ]
+    return {
+        **({"queryPath": path} if path else {}),
+        "queryValue": {"items": items} if items else {},
+    }

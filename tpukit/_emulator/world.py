@@ -1,0 +1,62 @@
+"""The state that every service shares, and the one lock that guards it."""
+
+from __future__ import annotations
+
+import contextlib
+import threading
+import zlib
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+
+from tpukit._clock import Clock
+from tpukit._emulator.faults import Faults
+from tpukit._emulator.rest import Request
+from tpukit._emulator.timeline import Timeline
+from tpukit._emulator.zones import Zones
+
+
+@dataclass(frozen=True)
+class LoginKey:
+    """A public key that OS Login holds for a POSIX user."""
+
+    user: str
+    key: str
+    expires: float | None
+
+
+@dataclass
+class World:
+    """Project metadata and networks are scripted once and hold for every project."""
+
+    timeline: Timeline
+    zones: Zones
+    faults: Faults = field(default_factory=Faults)
+    largest_page: int = 1000
+    project_metadata: dict[str, str] = field(default_factory=dict)
+    networks: dict[str, dict[str, str]] = field(default_factory=lambda: {"default": {}})
+    login_keys: dict[str, LoginKey] = field(default_factory=dict)
+    # For each service account's token, a check that raises ApiError on what it may not do.
+    permits: dict[str, Callable[[Request], None]] = field(default_factory=dict, repr=False)
+    _project_ids: dict[str, str] = field(default_factory=dict)
+    lock: threading.RLock = field(default_factory=threading.RLock)
+
+    @classmethod
+    def on(cls, clock: Clock) -> World:
+        timeline = Timeline(clock)
+        return cls(timeline, Zones(timeline))
+
+    @contextlib.contextmanager
+    def current(self) -> Iterator[None]:
+        """Hold the lock, with everything that is due already done."""
+        with self.lock:
+            self.timeline.catch_up()
+            yield
+
+    def project_number(self, project: str) -> str:
+        number = str(100_000_000_000 + zlib.crc32(project.encode()))
+        self._project_ids[number] = project
+        return number
+
+    def project_id(self, id_or_number: str) -> str:
+        """Google takes either in a URL, and uses the number in some of its replies."""
+        return self._project_ids.get(id_or_number, id_or_number)
