@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import heapq
 import itertools
+import math
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
@@ -33,7 +34,8 @@ class Timeline:
 
     def at(self, time: float, action: Callable[[], object]) -> Event:
         event = Event(max(time, self.now), next(self._serials), action)
-        heapq.heappush(self._events, event)
+        if time < math.inf:
+            heapq.heappush(self._events, event)
         return event
 
     def after(self, seconds: float, action: Callable[[], object]) -> Event:

@@ -10,7 +10,7 @@ import signal
 import struct
 import termios
 from collections.abc import Callable
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import asyncssh
 
@@ -36,7 +36,7 @@ class CommandSession(asyncssh.SSHServerProcess[bytes]):
         self,
         host: Host,
         epoch: int,
-        files: Callable[[asyncssh.SSHServerChannel[bytes]], asyncssh.SFTPServer],
+        files: Callable[[Any], asyncssh.SFTPServer],
     ) -> None:
         super().__init__(lambda _: self._run(), files, _SFTP_VERSION, False)
         self._host = host

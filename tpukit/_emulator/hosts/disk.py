@@ -4,11 +4,14 @@ from __future__ import annotations
 
 import os
 import shlex
+import shutil
 import site
 import sys
 import sysconfig
 from dataclasses import dataclass
 from pathlib import Path
+
+from tpukit._emulator.hosts import gloo_on_loopback
 
 
 @dataclass(frozen=True)
@@ -62,7 +65,13 @@ class Disk:
             (programs / name).chmod(0o755)
         # addsitedir also reads the .pth files there, on which editable installs depend.
         lines = [f"import site; site.addsitedir({folder!a})\n" for folder in _local_packages()]
+        # An environment that uv made has no pip, so the one that comes with Python stands in.
+        bundled = Path(sysconfig.get_path("stdlib"), "ensurepip", "_bundled")
+        lines += [f"{wheel}\n" for wheel in bundled.glob("pip-*.whl")]
         (packages / "local-packages.pth").write_text("".join(lines))
+        hook = "_gloo_on_loopback"
+        shutil.copyfile(gloo_on_loopback.__file__, packages / f"{hook}.py")
+        (packages / "gloo-on-loopback.pth").write_text(f"import {hook}; {hook}.install()\n")
 
 
 def _local_packages() -> list[str]:

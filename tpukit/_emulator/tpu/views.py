@@ -55,7 +55,7 @@ class View:
 
 
 def _v1_fields(node: Json) -> Json:
-    first = next(iter(node.get("networkEndpoints", ())), {})
+    first: Json = next(iter(node.get("networkEndpoints", ())), {})
     return {
         "ipAddress": first.get("ipAddress"),
         "port": str(first.get("port", "")),
