@@ -1,0 +1,1 @@
+"""SSH, files, engines, jobs and framework settings, for machines of any cloud resource."""

@@ -1,0 +1,177 @@
+"""Runs one command on several hosts at once."""
+
+from __future__ import annotations
+
+import asyncio
+import contextlib
+import os
+import shlex
+import time
+import uuid
+from collections.abc import Sequence
+from pathlib import Path
+
+from tpukit._hosts import loop, probes
+from tpukit._hosts.capture import Capture
+from tpukit._hosts.connections import Link
+from tpukit._hosts.machines import Machines
+from tpukit._hosts.processes import Dropped, Process, Sink, started
+from tpukit._model.results import PerHost, RunResult, worker_ranges
+from tpukit._render.output import Console
+from tpukit.errors import InvalidSpecError, RemoteError, WaitTimeoutError
+
+# Once one host has failed, the others may be waiting for it for ever.
+GRACE_SECONDS = 15.0
+_QUOTED_LINES = 20
+
+
+def shell_text(command: object) -> str:
+    """A command as bash should read it: text as it is, and a list word for word."""
+    if isinstance(command, list | tuple) and command:
+        if not all(isinstance(word, str | int | float | os.PathLike) for word in command):
+            raise InvalidSpecError(f"The words of a command are text, unlike in {command!r}.")
+        words = [os.fspath(w) if isinstance(w, os.PathLike) else str(w) for w in command]
+        # Without exec, bash would read a first word such as "if" or "A=b" as its own.
+        command = "exec -- " + shlex.join(words)
+    if not isinstance(command, str) or not command.strip() or "\0" in command:
+        raise InvalidSpecError(f"A command is text or a list of words, not {command!r}.")
+    return command
+
+
+def shown(command: str) -> str:
+    """A command, short enough for a message."""
+    text = " ".join(command.removeprefix("exec -- ").split())
+    return text if len(text) <= 80 else text[:79] + "…"
+
+
+async def run(
+    machines: Machines,
+    links: Sequence[Link],
+    command: str,
+    console: Console | None,
+    *,
+    check: bool,
+    timeout: float | None,
+) -> PerHost[RunResult]:
+    """Run shell text, streaming to the console if there is one."""
+    # No host starts unless all can, since one program alone would wait for the rest.
+    await loop.together(link.connection() for link in links)
+    stamp = f"{time.strftime('%Y%m%d-%H%M%S')}-{uuid.uuid4().hex[:6]}"
+    logs = machines.home / "logs" / machines.name / stamp
+    runs = [_Run(machines, link, console, logs, len(links)) for link in links]
+    tasks = [asyncio.create_task(each.result(command)) for each in runs]
+    failed: RunResult | None = None
+    try:
+        deadline = None if timeout is None else time.monotonic() + timeout
+        pending = set(tasks)
+        while pending and (deadline is None or time.monotonic() < deadline):
+            done, pending = await asyncio.wait(
+                pending,
+                timeout=None if deadline is None else deadline - time.monotonic(),
+                return_when=asyncio.FIRST_COMPLETED,
+            )
+            for result in sorted((task.result() for task in done), key=lambda each: each.worker):
+                if check and result.exit_code and failed is None:
+                    failed = result
+                    deadline = min(time.monotonic() + GRACE_SECONDS, deadline or float("inf"))
+        stopped = await _stop(runs, tasks)
+        if stopped and failed is None:
+            raise WaitTimeoutError(
+                f"`{machines.mask(shown(command))}` was still running on worker "
+                f"{worker_ranges(stopped)} after {timeout:g} s, and was stopped."
+            )
+        results = PerHost(await asyncio.gather(*tasks))
+    except asyncio.CancelledError:
+        await _stop(runs, tasks)
+        raise
+    except Dropped as error:
+        await loop.cancel(tasks)
+        # Google may take a while to admit a preemption; a host that answers again settles it.
+        await next(link for link in links if link.worker == error.worker).connection()
+        raise RemoteError(
+            f"{error.message} `{machines.mask(shown(command))}` may still be running, and was "
+            "not run again.",
+            hint="submit() starts a job that outlives the connection.",
+            worker=error.worker,
+        ) from None
+    finally:
+        await loop.cancel(tasks)
+    if failed:
+        culprits = [each for each in results if each.exit_code and each.worker not in stopped]
+        problem = await failure(machines, f"`{shown(command)}`", culprits[0], results)
+        if stopped:
+            problem.message += f"\nIt was then stopped on worker {worker_ranges(stopped)}."
+        raise problem
+    return results
+
+
+async def _stop(runs: Sequence[_Run], tasks: Sequence[asyncio.Task[RunResult]]) -> list[int]:
+    running = [each for each, task in zip(runs, tasks, strict=True) if not task.done()]
+    await loop.together(each.stop() for each in running)
+    return [each.link.worker for each in running]
+
+
+async def failure(
+    machines: Machines, what: str, first: RunResult, results: Sequence[RunResult]
+) -> RemoteError:
+    """The error for work that exited badly, quoting one host's last words."""
+    alike = worker_ranges(each.worker for each in results if each.exit_code == first.exit_code)
+    said = (first.stderr.strip() or first.stdout.strip())[-4000:]
+    quoted = "".join(f"\n[{first.worker}] {line}" for line in said.splitlines()[-_QUOTED_LINES:])
+    return RemoteError(
+        machines.mask(
+            f"{what} exited with code {first.exit_code} on worker {alike} of {machines.name}."
+            + quoted
+        ),
+        hint=await probes.busy_chip_hint(machines, first.worker, said),
+        worker=first.worker,
+        exit_code=first.exit_code,
+        results=results,
+    )
+
+
+class _Run:
+    def __init__(
+        self, machines: Machines, link: Link, console: Console | None, logs: Path, hosts: int
+    ) -> None:
+        self.link = link
+        self._machines = machines
+        self._console = console
+        self._captures = {
+            stream: Capture(logs / f"worker-{link.worker}.{stream}", hosts, machines.mask)
+            for stream in ("stdout", "stderr")
+        }
+        self._process: Process | None = None
+        self._settled = asyncio.Event()
+
+    def _sink(self, stream: str) -> Sink:
+        async def sink(data: bytes) -> None:
+            text = self._captures[stream].add(data)
+            if self._console:
+                self._console.write(self.link.worker, stream, text)
+                while self._console.is_behind:
+                    await asyncio.sleep(0.005)
+
+        return sink
+
+    async def result(self, command: str) -> RunResult:
+        prelude = await self._machines.prelude(self.link)
+        script = f"{prelude}\nexec bash --norc -c -- {shlex.quote(command)} </dev/null"
+        try:
+            async with started(self.link, script) as self._process:
+                self._settled.set()
+                code = await self._process.finish(self._sink("stdout"), self._sink("stderr"))
+        finally:
+            self._settled.set()
+            stdout, stderr = (capture.close() for capture in self._captures.values())
+        logs = tuple(capture.log for capture in self._captures.values() if capture.log)
+        if logs and self._console:
+            self._console.note(f"The whole output of worker {self.link.worker} is in {logs[0]}")
+        return RunResult(self.link.worker, code, stdout, stderr, logs, self._machines.mask)
+
+    async def stop(self) -> None:
+        # A script that is on its way has no process id yet.
+        with contextlib.suppress(TimeoutError):
+            await asyncio.wait_for(self._settled.wait(), 5.0)
+        if self._process:
+            await self._process.stop()

@@ -1,0 +1,264 @@
+"""SSH connections that open on first use and again after a drop."""
+
+from __future__ import annotations
+
+import asyncio
+import contextlib
+import time
+import warnings
+from collections.abc import Awaitable, Callable, Sequence
+from pathlib import Path
+from typing import Generic, TypeVar
+
+from tpukit._hosts import keys
+from tpukit._hosts.routes import Route, with_environment
+from tpukit._model.hosts import Host, HostSource, Login
+from tpukit._model.software import SshOptions
+from tpukit.errors import RemoteError, TpukitError
+
+with warnings.catch_warnings():
+    # It imports ciphers that `cryptography` has deprecated, none of which is offered here.
+    warnings.simplefilter("ignore")
+    import asyncssh
+
+T = TypeVar("T")
+
+NETWORK_ERRORS = (OSError, asyncssh.Error, asyncio.IncompleteReadError)
+# A preempted host goes silent, so only unanswered keepalives show that it is gone.
+KEEPALIVE_SECONDS = 4.0
+_KEEPALIVES_MISSED = 4
+_ATTEMPT_SECONDS = 15.0
+_PROXIED_ATTEMPT_SECONDS = 60.0
+_LONGEST_PAUSE = 5.0
+# AES-GCM runs in hardware; asyncssh's first choice, ChaCha20, costs several calls per packet.
+_CIPHERS = "^aes128-gcm@openssh.com"
+
+
+class Unreachable(RemoteError):
+    """The network failed, and the cloud does not say that the host is gone."""
+
+
+class _SharedCall(Generic[T]):
+    """A blocking call whose one answer serves every host that asks while it is under way."""
+
+    def __init__(self, function: Callable[[], T]) -> None:
+        self._function = function
+        self._task: asyncio.Task[T] | None = None
+
+    async def __call__(self) -> T:
+        if self._task is None or self._task.done():
+            self._task = asyncio.create_task(asyncio.to_thread(self._function))
+            self._task.add_done_callback(lambda task: task.cancelled() or task.exception())
+        return await asyncio.shield(self._task)
+
+
+class Pool:
+    """The links to all of a resource's hosts."""
+
+    def __init__(self, source: HostSource, name: str, home: Path, options: SshOptions) -> None:
+        self.name = name
+        self.home = home
+        self.options = with_environment(options)
+        self.closed = False
+        self._authorize = _SharedCall(lambda: source.authorize(keys.public_key(home)))
+        self._loss = _SharedCall(source.loss)
+        self._links: list[Link] = []
+        self._authorized_at = 0.0
+
+    async def links(self) -> Sequence[Link]:
+        """A link per host, in worker order, not necessarily connected."""
+        if not self._links:
+            self._adopt(await self._authorize())
+        return self._links
+
+    def _adopt(self, logins: Sequence[Login]) -> None:
+        self._authorized_at = time.monotonic()
+        self._links = self._links or [Link(self, login) for login in logins]
+        for link, login in zip(self._links, logins, strict=False):
+            link.login = login
+
+    async def reauthorize(self, since: float) -> None:
+        """Learn addresses and keys afresh, unless another host has just done so."""
+        if self._authorized_at < since:
+            # The hosts may well be reachable while the cloud's API is not.
+            with contextlib.suppress(TpukitError):
+                self._adopt(await self._authorize())
+
+    async def raise_if_lost(self) -> None:
+        """Raise what the cloud confirms has become of the hosts."""
+        if error := await self._loss():
+            raise error
+        if self.closed:
+            raise RemoteError(f"{self.name} is being stopped or deleted.")
+
+    def close(self) -> None:
+        """Drop every connection, for good."""
+        self.closed = True
+        for link in self._links:
+            link.drop()
+
+
+class _Client(asyncssh.SSHClient):
+    def __init__(self, first_use: bool) -> None:
+        self._first_use = first_use
+
+    def validate_host_public_key(
+        self, host: str, addr: str, port: int, key: asyncssh.SSHKey
+    ) -> bool:
+        return self._first_use
+
+
+class Link:
+    """The connection to one host."""
+
+    def __init__(self, pool: Pool, login: Login) -> None:
+        self.pool = pool
+        self.login = login
+        self._connections: list[asyncssh.SSHClientConnection] = []
+        self._connecting: asyncio.Task[asyncssh.SSHClientConnection] | None = None
+        self._dialled = False
+
+    @property
+    def host(self) -> Host:
+        return self.login.host
+
+    @property
+    def worker(self) -> int:
+        return self.login.host.worker
+
+    @property
+    def route(self) -> Route:
+        return Route(self.login, self.pool.options, self.pool.home)
+
+    def __str__(self) -> str:
+        return f"worker {self.worker} of {self.pool.name}"
+
+    def drop(self) -> None:
+        """Close the connections; the next use opens another."""
+        for connection in self._connections:
+            connection.abort()
+        self._connections.clear()
+
+    async def open(self, channel: Callable[[asyncssh.SSHClientConnection], Awaitable[T]]) -> T:
+        """Open a channel, on a new connection if the present one turns out dead or full.
+
+        Opening must have no effect on the host, since it may be tried again.
+        """
+        failure: Exception | None = None
+        for _ in range(3):
+            connection = await self.connection()
+            try:
+                return await channel(connection)
+            except NETWORK_ERRORS as error:
+                failure = error
+                if connection.is_closed():
+                    continue
+                if isinstance(error, asyncssh.ChannelOpenError) and error.reason != "open failed":
+                    raise RemoteError(f"SSH on {self} refused: {error.reason}") from error
+                # sshd allows ten sessions on a connection; those that are open carry on.
+                if self._connections and self._connections[-1] is connection:
+                    await self._connect()
+        raise Unreachable(f"SSH to {self} keeps failing: {failure}", worker=self.worker)
+
+    async def connection(self) -> asyncssh.SSHClientConnection:
+        """A connection that is not known to be dead."""
+        self._connections = [each for each in self._connections if not each.is_closed()]
+        return self._connections[-1] if self._connections else await self._connect()
+
+    async def _connect(self) -> asyncssh.SSHClientConnection:
+        started, pause = time.monotonic(), 0.25
+        while True:
+            tried = time.monotonic()
+            try:
+                return await self._shared_attempt()
+            except asyncssh.HostKeyNotVerifiable as error:
+                # A host that has just booted may publish its new key after it starts to answer.
+                known = self.route.trusted_keys()
+                await self.pool.reauthorize(tried)
+                if self.route.trusted_keys() == known:
+                    raise self._changed_key() from error
+            except NETWORK_ERRORS as error:
+                if time.monotonic() - started >= self.pool.options.timeout:
+                    await self.pool.raise_if_lost()
+                    raise self._unreachable(error) from error
+                await asyncio.sleep(pause)
+                pause = min(pause * 2, _LONGEST_PAUSE)
+
+    async def _shared_attempt(self) -> asyncssh.SSHClientConnection:
+        if self._connecting is None or self._connecting.done():
+            self._connecting = asyncio.create_task(self._attempt())
+            self._connecting.add_done_callback(lambda task: task.cancelled() or task.exception())
+        return await asyncio.shield(self._connecting)
+
+    async def _attempt(self) -> asyncssh.SSHClientConnection:
+        if self._dialled or self.pool.closed:
+            now = time.monotonic()
+            await self.pool.raise_if_lost()
+            await self.pool.reauthorize(now)
+        self._dialled = True
+        route = self.route
+        trusted, proxy = route.trusted_keys(), route.proxy_command
+        connection = await asyncssh.connect(
+            route.address,
+            self.login.ssh_port,
+            username=self.login.user,
+            client_keys=[str(keys.private_key_path(route.home))],
+            client_factory=lambda: _Client(first_use=not trusted),
+            known_hosts=(_parsed(trusted), [], []),
+            proxy_command=["sh", "-c", f"exec {proxy}"] if proxy else None,
+            connect_timeout=_PROXIED_ATTEMPT_SECONDS if proxy else _ATTEMPT_SECONDS,
+            keepalive_interval=KEEPALIVE_SECONDS,
+            keepalive_count_max=_KEEPALIVES_MISSED,
+            encryption_algs=_CIPHERS,
+            compression_algs=None,
+            preferred_auth="publickey",
+            # Nothing of the user's own SSH set-up is read.
+            config=None,
+            agent_path=None,
+            gss_host=None,
+            x509_trusted_certs=None,
+        )
+        if self.pool.closed:
+            connection.abort()
+            await self.pool.raise_if_lost()
+        self._connections.append(connection)
+        if seen := connection.get_server_host_key():
+            route.pin(trusted or (" ".join(seen.export_public_key().decode().split()[:2]),))
+        return connection
+
+    def _changed_key(self) -> RemoteError:
+        if self.login.host_keys:
+            hint = "It is not the key that Google reports, so something else answers there."
+        else:
+            hint = f"If you know that the host was rebuilt, remove {self.route.pin_path}."
+        return RemoteError(
+            f"The SSH host key of {self} has changed, so tpukit refused to connect.",
+            hint=hint,
+            worker=self.worker,
+        )
+
+    def _unreachable(self, error: Exception) -> Unreachable:
+        route, seconds = self.route, self.pool.options.timeout
+        if isinstance(error, asyncssh.PermissionDenied):
+            what = f"{self} still refuses tpukit's key for user {self.login.user!r}"
+            hint = "With OS Login, your account needs the role roles/compute.osAdminLogin."
+        else:
+            what = f"{self} does not answer at {route.address}:{self.login.ssh_port}"
+            hint = (
+                "Check that a firewall rule lets SSH in. Without an external address, use "
+                "ssh(jump=...) or ssh(proxy_command=...)."
+            )
+        return Unreachable(
+            f"After {seconds:g} s, {what} ({str(error) or 'timed out'}).",
+            hint=hint,
+            worker=self.worker,
+        )
+
+
+def _parsed(texts: Sequence[str]) -> list[asyncssh.SSHKey]:
+    parsed = []
+    for text in texts:
+        # A key of a kind that this library lacks just cannot be the one that matches.
+        with contextlib.suppress(asyncssh.KeyImportError):
+            parsed.append(asyncssh.import_public_key(text))
+    return parsed

@@ -1,0 +1,51 @@
+"""tpukit's own SSH key, which is not the user's and never leaves this machine."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import tempfile
+from pathlib import Path
+
+from cryptography.hazmat.primitives import serialization
+from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey
+
+from tpukit.errors import RemoteError
+
+
+def private_key_path(home: Path) -> Path:
+    """Where the key is kept."""
+    return home / "ssh" / "id_ed25519"
+
+
+def public_key(home: Path) -> str:
+    """The key as ``ssh-ed25519 BASE64``, made on first use."""
+    path = private_key_path(home)
+    try:
+        if not path.exists():
+            _create(path)
+        key = serialization.load_ssh_private_key(path.read_bytes(), password=None)
+    except (OSError, ValueError, TypeError) as error:
+        raise RemoteError(
+            f"tpukit's SSH key {path} cannot be used: {error}",
+            hint="Remove a damaged key to have a new one made, or set TPUKIT_HOME to a folder "
+            "that you can write.",
+        ) from error
+    form = serialization.Encoding.OpenSSH, serialization.PublicFormat.OpenSSH
+    return key.public_key().public_bytes(*form).decode()
+
+
+def _create(path: Path) -> None:
+    path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
+    text = Ed25519PrivateKey.generate().private_bytes(
+        serialization.Encoding.PEM,
+        serialization.PrivateFormat.OpenSSH,
+        serialization.NoEncryption(),
+    )
+    with tempfile.NamedTemporaryFile(dir=path.parent) as draft:
+        draft.write(text)
+        draft.flush()
+        os.fsync(draft.fileno())
+        # A link appears whole and never replaces, so racing processes all use the first key.
+        with contextlib.suppress(FileExistsError):
+            os.link(draft.name, path)

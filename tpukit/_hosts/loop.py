@@ -1,0 +1,90 @@
+"""The one event loop, on a background thread, so that blocking calls work inside Jupyter."""
+
+from __future__ import annotations
+
+import asyncio
+import os
+import threading
+from collections.abc import Callable, Coroutine, Iterable
+from typing import Any, TypeVar
+
+T = TypeVar("T")
+
+_TICK = 0.05
+_lock = threading.Lock()
+_loop: asyncio.AbstractEventLoop | None = None
+_inherited: list[object] = []
+
+
+def _running_loop() -> asyncio.AbstractEventLoop:
+    global _loop
+    with _lock:
+        if _loop is None:
+            _loop = asyncio.new_event_loop()
+            threading.Thread(target=_loop.run_forever, name="tpukit-hosts", daemon=True).start()
+        return _loop
+
+
+def abandon(parents: object) -> None:
+    """Keep what a fork inherited from being finalised, which would act on the parent's sockets."""
+    _inherited.append(parents)
+
+
+def _after_fork() -> None:
+    global _lock, _loop
+    abandon(_loop)
+    _lock, _loop = threading.Lock(), None
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_after_fork)
+
+
+def block(work: Coroutine[Any, Any, T], tick: Callable[[], bool] = bool) -> T:
+    """Wait for work on the loop. An interrupt cancels it and lets it clean up; a second does not.
+
+    Args:
+        tick: Called in this thread meanwhile, and at once again if it returns True. Output is
+            written from here because Jupyter picks the cell by the thread that writes.
+    """
+    loop, done = _running_loop(), threading.Event()
+    tasks: list[asyncio.Task[T]] = []
+
+    def finished(task: asyncio.Task[T]) -> None:
+        if not task.cancelled():
+            task.exception()  # An interrupted caller never asks, and asyncio would complain.
+        done.set()
+
+    def start() -> None:
+        tasks.append(loop.create_task(work))
+        tasks[0].add_done_callback(finished)
+
+    def wait() -> None:
+        while not done.wait(0 if tick() else _TICK):
+            pass
+
+    loop.call_soon_threadsafe(start)
+    try:
+        wait()
+    except BaseException:
+        loop.call_soon_threadsafe(lambda: tasks[0].cancel())
+        wait()
+        raise
+    return tasks[0].result()
+
+
+async def together(work: Iterable[Coroutine[Any, Any, T]]) -> list[T]:
+    """Results in order. The first failure cancels the rest and is raised as itself."""
+    tasks = [asyncio.create_task(each) for each in work]
+    try:
+        return await asyncio.gather(*tasks)
+    finally:
+        await cancel(tasks)
+
+
+async def cancel(tasks: Iterable[asyncio.Future[Any]]) -> None:
+    """End tasks, and wait until they have."""
+    tasks = list(tasks)
+    for task in tasks:
+        task.cancel()
+    await asyncio.gather(*tasks, return_exceptions=True)

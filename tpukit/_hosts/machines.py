@@ -1,0 +1,100 @@
+"""A resource's hosts taken together: their links, and the environment that all work shares."""
+
+from __future__ import annotations
+
+import os
+import shlex
+from collections.abc import Callable, Coroutine, Sequence
+from pathlib import Path
+from typing import Any, TypeVar
+
+from tpukit._hosts import frameworks, loop
+from tpukit._hosts.connections import Link, Pool
+from tpukit._model.hosts import HostSource
+from tpukit._model.masking import Mask
+from tpukit._model.software import Software
+from tpukit._render.output import Console
+
+T = TypeVar("T")
+
+MODULES_FOLDER = ".tpukit/modules"
+_PATHS = f"""\
+if [ -n "$TPUKIT_HOST_PYTHON" ]; then PATH="$HOME/.tpukit/bin:${{TPUKIT_HOST_PYTHON%/*}}:$PATH"
+else PATH="$HOME/.tpukit/env/bin:$PATH"; fi
+export PATH PYTHONPATH="$HOME/{MODULES_FOLDER}${{PYTHONPATH:+:$PYTHONPATH}}"
+"""
+
+
+class Machines:
+    """Everything but `block` and `close` is for use on the loop."""
+
+    def __init__(
+        self,
+        source: HostSource,
+        name: str,
+        home: Path,
+        software: Software,
+        platform: frameworks.Platform,
+    ) -> None:
+        self.name = name
+        self.home = home
+        self.software = software
+        self.platform = platform
+        self.pool = Pool(source, name, home, software.ssh)
+        self.mask = Mask(value for _, value in software.secrets)
+        self.closers: set[Callable[[], None]] = set()
+        self.pid = os.getpid()
+
+    @property
+    def variables(self) -> dict[str, str]:
+        """What the user set, secrets included."""
+        return dict(self.software.env + self.software.secrets)
+
+    def block(self, work: Callable[[Console], Coroutine[Any, Any, T]]) -> T:
+        """Do work on the loop, and show its output from this thread."""
+        console = Console(self.mask)
+        try:
+            return loop.block(work(console), console.drain)
+        finally:
+            console.close()
+
+    def close(self) -> None:
+        """Let go of connections, tunnels and sockets. What runs on the hosts carries on."""
+
+        async def close() -> None:
+            self.pool.close()
+            for closer in list(self.closers):
+                closer()
+
+        loop.block(close())
+
+    async def links(self, workers: Sequence[int] | None = None) -> list[Link]:
+        """The links of some workers, or of all."""
+        links = await self.pool.links()
+        return [link for link in links if workers is None or link.worker in workers]
+
+    async def program_links(self, workers: Sequence[int] | None) -> list[Link]:
+        """Where a user's program runs, unless the user chose."""
+        if workers is None and self.platform.is_tensorflow_pod:
+            workers = [0]
+        return await self.links(workers)
+
+    async def prelude(self, link: Link) -> str:
+        """Shell code that enters the working directory and sets the environment."""
+        hosts = [each.host for each in await self.pool.links()]
+        lines = ["cd", *(f"export {k}={shlex.quote(v)}" for k, v in self.variables.items()), _PATHS]
+        defaults = self.platform.defaults(hosts, link.host, self.software.pip)
+        lines += _unless_set({"PYTHONUNBUFFERED": "1"} | defaults)
+        if multislice := _unless_set(frameworks.multislice(hosts, link.host)):
+            if self.platform.supplies_multislice:
+                # A variable would win over the metadata, so it is set only where that is not read.
+                multislice = ['if [ -n "$TPU_SKIP_MDS_QUERY" ]; then', *multislice, "fi"]
+            lines += multislice
+        return "\n".join(lines)
+
+
+def _unless_set(variables: dict[str, str]) -> list[str]:
+    return [
+        f'[ -n "${{{name}+set}}" ] || export {name}={shlex.quote(value)}'
+        for name, value in variables.items()
+    ]

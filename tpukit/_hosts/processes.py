@@ -1,0 +1,140 @@
+"""One process on one host, which starts at most once."""
+
+from __future__ import annotations
+
+import asyncio
+import contextlib
+import errno
+from collections.abc import AsyncIterator, Awaitable, Callable
+from typing import TYPE_CHECKING
+
+from tpukit._hosts import loop
+from tpukit._hosts.connections import NETWORK_ERRORS, Link, Unreachable
+from tpukit.errors import RemoteError
+
+if TYPE_CHECKING:
+    import asyncssh
+
+Sink = Callable[[bytes], Awaitable[None]]
+
+# The script arrives on standard input. That keeps secrets off every command line, and makes
+# opening the session safe to repeat, since nothing runs before the script's closing NUL.
+_LOADER = """exec bash --norc -c 'IFS= read -r -d "" script && eval "$script"'"""
+# Whatever a login script prints comes before this.
+_STARTED = b"tpukit-started:"
+_CHUNK = 1 << 18
+_DISK_ERRORS = (errno.ENOSPC, errno.EDQUOT, errno.EIO)
+_STOP_SECONDS = 2.0
+
+
+class Dropped(Unreachable):
+    """The connection went while a process ran."""
+
+
+class Process:
+    """A running script."""
+
+    def __init__(self, link: Link, channel: asyncssh.SSHClientProcess[bytes]) -> None:
+        self.link = link
+        self.stdout = channel.stdout
+        self._channel = channel
+        self._pid: int | None = None
+        self._reads = 0
+        self._delivering = 0
+
+    async def send(self, data: bytes) -> None:
+        """Write to its standard input, no faster than it reads."""
+        self._channel.stdin.write(data)
+        await self._channel.stdin.drain()
+
+    async def _begin(self, script: str) -> None:
+        announce = f"echo {_STARTED.decode()}$$\n"
+        await self.send((announce + script).encode(errors="surrogateescape") + b"\0")
+        try:
+            await self.stdout.readuntil(_STARTED)
+        except asyncio.IncompleteReadError as error:
+            said = (error.partial + await self._channel.stderr.read()).decode(errors="replace")
+            await self._channel.wait_closed()
+            if self._channel.returncode is None:
+                raise
+            raise RemoteError(
+                f"bash did not start on {self.link}: {said.strip()}", worker=self.link.worker
+            ) from None
+        self._pid = int(await self.stdout.readuntil(b"\n"))
+
+    async def finish(self, stdout: Sink, stderr: Sink) -> int:
+        """Pass on its output until it ends, and give its exit code."""
+        readers = [
+            asyncio.create_task(self._pump(self.stdout, stdout)),
+            asyncio.create_task(self._pump(self._channel.stderr, stderr)),
+        ]
+        try:
+            while True:
+                before, ended = self._reads, self._channel.returncode is not None
+                done, pending = await asyncio.wait(
+                    readers, timeout=1.0, return_when=asyncio.FIRST_EXCEPTION
+                )
+                for reader in done:
+                    reader.result()
+                if not pending:
+                    await self._channel.wait_closed()
+                    break
+                # A child left in the background holds the pipes open for as long as it lives.
+                if ended and self._reads == before and not self._delivering:
+                    break
+        finally:
+            await loop.cancel(readers)
+        code = self._channel.returncode
+        if code is None:
+            raise ConnectionResetError
+        return code if code >= 0 else 128 - code
+
+    async def _pump(self, reader: asyncssh.SSHReader[bytes], sink: Sink) -> None:
+        while data := await reader.read(_CHUNK):
+            self._reads += 1
+            self._delivering += 1
+            await sink(data)
+            self._delivering -= 1
+
+    async def stop(self) -> None:
+        """Interrupt it and its children, then kill them: JAX swallows gentler signals."""
+        if self._pid is None:
+            return
+        group = f"-- -{self._pid}"
+        script = (
+            f"kill -INT {group} || kill -INT {self._pid}\n"
+            f"for _ in {{1..{int(_STOP_SECONDS * 10)}}}; do\n"
+            f"  kill -0 {group} || kill -0 {self._pid} || exit 0; sleep 0.1\n"
+            f"done; kill -9 {group} || kill -9 {self._pid}"
+        )
+        with contextlib.suppress(Exception):
+            async with asyncio.timeout(5 * _STOP_SECONDS), started(self.link, script) as killer:
+                await killer.finish(discard, discard)
+
+
+async def discard(data: bytes) -> None:
+    """A sink for output that nobody wants."""
+
+
+@contextlib.asynccontextmanager
+async def started(link: Link, script: str) -> AsyncIterator[Process]:
+    """Start a bash script. Leaving the block lets go of it, and does not stop it.
+
+    Raises:
+        Dropped: The connection went, and the cloud does not say that the host is gone.
+    """
+    channel: asyncssh.SSHClientProcess[bytes] = await link.open(
+        lambda connection: connection.create_process(_LOADER, encoding=None)
+    )
+    try:
+        process = Process(link, channel)
+        await process._begin(script)
+        yield process
+    except NETWORK_ERRORS as error:
+        # Errors about local files carry their name, and say nothing of the connection.
+        if isinstance(error, OSError) and (error.filename or error.errno in _DISK_ERRORS):
+            raise
+        await link.pool.raise_if_lost()
+        raise Dropped(f"The connection to {link} dropped.", worker=link.worker) from error
+    finally:
+        channel.close()

@@ -1,0 +1,93 @@
+"""Calls a function of a module in `remote` on a host, by sending the module's source."""
+
+from __future__ import annotations
+
+import asyncio
+import contextlib
+import functools
+import json
+import shlex
+from collections.abc import AsyncIterator, Awaitable, Callable
+from importlib import resources
+from typing import Any, TypeVar
+
+from tpukit._hosts.connections import Link
+from tpukit._hosts.processes import Dropped, Process, started
+from tpukit.errors import RemoteError
+
+T = TypeVar("T")
+
+_ATTEMPTS = 5
+_BOOT = """
+import json, sys, types
+source, function, arguments = json.loads(sys.stdin.buffer.readline())
+module = sys.modules["tpukit_script"] = types.ModuleType("tpukit_script")
+exec(compile(source, "<tpukit>", "exec"), module.__dict__)
+print(json.dumps(getattr(module, function)(**arguments)))
+"""
+# Isolated, so that a user's file called json.py cannot stand in for the library's.
+_COMMAND = f'exec "${{TPUKIT_HOST_PYTHON:-python3}}" -I -S -c {shlex.quote(_BOOT)}'
+_KEPT_ERROR_BYTES = 4000
+
+
+@functools.cache
+def source(module: str) -> str:
+    """The text of a module in `remote`."""
+    return (resources.files("tpukit._hosts.remote") / f"{module}.py").read_text("utf-8")
+
+
+@contextlib.asynccontextmanager
+async def calling(
+    link: Link, target: str, arguments: dict[str, Any], prelude: str = "cd"
+) -> AsyncIterator[Process]:
+    """Start ``module.function``, for a caller that streams data to or from it."""
+    module, function = target.split(".")
+    async with started(link, f"{prelude}\n{_COMMAND}") as process:
+        await process.send(json.dumps([source(module), function, arguments]).encode() + b"\n")
+        yield process
+
+
+async def answer(process: Process, mask: Callable[[str], str] = str) -> Any:
+    """What the function returned."""
+    output, errors = bytearray(), bytearray()
+
+    async def keep_output(data: bytes) -> None:
+        output.extend(data)
+
+    async def keep_errors(data: bytes) -> None:
+        errors.extend(data)
+        del errors[:-_KEPT_ERROR_BYTES]
+
+    if code := await process.finish(keep_output, keep_errors):
+        raise RemoteError(
+            f"On {process.link}: {mask(errors.decode(errors='replace')).strip()}",
+            worker=process.link.worker,
+            exit_code=code,
+        )
+    return json.loads(output)
+
+
+async def ask(
+    link: Link,
+    target: str,
+    prelude: str = "cd",
+    mask: Callable[[str], str] = str,
+    /,
+    **arguments: Any,
+) -> Any:
+    """Call a function that is safe to repeat, and repeat it if the connection drops."""
+
+    async def once() -> Any:
+        async with calling(link, target, arguments, prelude) as process:
+            return await answer(process, mask)
+
+    return await despite_drops(once)
+
+
+async def despite_drops(work: Callable[[], Awaitable[T]]) -> T:
+    """Do work that is safe to repeat, a few times if need be."""
+    for _ in range(_ATTEMPTS - 1):
+        with contextlib.suppress(Dropped):
+            return await work()
+        await asyncio.sleep(0.2)
+    return await work()

@@ -1,0 +1,169 @@
+"""What hosts answer: the results of commands, transfers and probes."""
+
+from __future__ import annotations
+
+import html
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import TypeVar
+
+from tpukit._model.masking import Mask
+
+_SHOWN_CHARACTERS = 2000
+
+
+def html_table(rows: Sequence[dict[str, str]]) -> str:
+    """A table whose every cell is escaped."""
+    cell = '<td style="text-align:left;vertical-align:top;white-space:pre-wrap">{}</td>'
+    head = "".join(
+        f'<th style="text-align:left">{html.escape(title)}</th>'
+        for title in (rows[0] if rows else ())
+    )
+    body = "".join(
+        "<tr>" + "".join(cell.format(html.escape(text)) for text in row.values()) + "</tr>"
+        for row in rows
+    )
+    return f"<table><thead><tr>{head}</tr></thead><tbody>{body}</tbody></table>"
+
+
+def worker_ranges(workers: Iterable[int]) -> str:
+    """Worker numbers in short: ``0-2,5``."""
+    runs: list[list[int]] = []
+    for worker in sorted(workers):
+        if runs and runs[-1][1] == worker - 1:
+            runs[-1][1] = worker
+        else:
+            runs.append([worker, worker])
+    return ",".join(str(first) if first == last else f"{first}-{last}" for first, last in runs)
+
+
+def byte_size(count: float) -> str:
+    """A number of bytes as people read it."""
+    for unit in ("B", "kB", "MB", "GB"):
+        if count < 1000:
+            return f"{count:.0f} B" if unit == "B" else f"{count:.1f} {unit}"
+        count /= 1000
+    return f"{count:.1f} TB"
+
+
+@dataclass(frozen=True, repr=False)
+class RunResult:
+    """What a command did on one host.
+
+    Attributes:
+        exit_code: As a shell gives it, so 128 plus the number of a fatal signal.
+        stdout: All of it, or its end if it was too long to keep in memory.
+        logs: The local files that hold the whole of output that was too long.
+    """
+
+    worker: int
+    exit_code: int
+    stdout: str
+    stderr: str
+    logs: tuple[Path, ...] = ()
+    _mask: Mask = field(default_factory=Mask, compare=False)
+
+    def _end(self, text: str, size: int) -> str:
+        text = self._mask(text)
+        return text if len(text) <= size else "…" + text[-size:]
+
+    def __repr__(self) -> str:
+        return (
+            f"RunResult(worker={self.worker}, exit_code={self.exit_code}, "
+            f"stdout={self._end(self.stdout, 60)!r}, stderr={self._end(self.stderr, 60)!r})"
+        )
+
+    def _row(self) -> dict[str, str]:
+        return {
+            "worker": str(self.worker),
+            "exit code": str(self.exit_code),
+            "stdout": self._end(self.stdout, _SHOWN_CHARACTERS).rstrip(),
+            "stderr": self._end(self.stderr, _SHOWN_CHARACTERS).rstrip(),
+        }
+
+    def _repr_html_(self) -> str:
+        return html_table([self._row()])
+
+
+@dataclass(frozen=True)
+class ChipHolder:
+    """A process that has a host's chips open.
+
+    Attributes:
+        is_engine: Whether it is the interpreter behind `call` and ``%%tpu``.
+    """
+
+    pid: int
+    user: str
+    command: str
+    is_engine: bool = False
+
+    def __str__(self) -> str:
+        what = "tpukit's Python" if self.is_engine else self.command
+        return f"pid {self.pid} of {self.user} ({what})"
+
+
+@dataclass(frozen=True)
+class Probe:
+    """One host as seen over SSH. Sizes are in bytes, and None where they are unknown.
+
+    Attributes:
+        error: Why the host could not be asked.
+    """
+
+    worker: int
+    reachable: bool
+    disk_free: int | None = None
+    disk_total: int | None = None
+    memory_free: int | None = None
+    memory_total: int | None = None
+    chip_holders: tuple[ChipHolder, ...] = ()
+    error: str | None = None
+
+    def _row(self) -> dict[str, str]:
+        def share(free: int | None, total: int | None) -> str:
+            return f"{byte_size(free)} of {byte_size(total)}" if free is not None and total else "?"
+
+        holders = "\n".join(map(str, self.chip_holders)) or "nobody"
+        return {
+            "worker": str(self.worker),
+            "reachable": "yes" if self.reachable else f"no: {self.error}",
+            "disk free": share(self.disk_free, self.disk_total),
+            "memory free": share(self.memory_free, self.memory_total),
+            "chips held by": holders if self.reachable else "?",
+        }
+
+    def __repr__(self) -> str:
+        return "<Probe " + ", ".join(f"{key}: {text}" for key, text in self._row().items()) + ">"
+
+    def _repr_html_(self) -> str:
+        return html_table([self._row()])
+
+
+_Answer = TypeVar("_Answer", RunResult, Probe)
+
+
+class PerHost(list[_Answer]):
+    """A list in worker order, which a notebook shows as one table."""
+
+    def __repr__(self) -> str:
+        return "[" + ",\n ".join(map(repr, self)) + "]"
+
+    def _repr_html_(self) -> str:
+        return html_table([each._row() for each in self])
+
+
+@dataclass(frozen=True)
+class Transfer:
+    """What an upload or download did, summed over the hosts.
+
+    Attributes:
+        copied: Files that were copied.
+        unchanged: Files that were there already.
+        size: Bytes that were copied.
+    """
+
+    copied: int
+    unchanged: int
+    size: int

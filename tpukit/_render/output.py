@@ -1,0 +1,239 @@
+"""The hosts' output and the progress of transfers, in a terminal or a cell."""
+
+from __future__ import annotations
+
+import sys
+import time
+from collections import Counter, deque
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from typing import Any
+
+from tpukit._model.masking import Mask
+from tpukit._model.results import byte_size, worker_ranges
+
+_MOST_WAITING = 1 << 19
+_LONGEST_LINE = 1 << 16
+_HOLD_SECONDS = 0.5
+_MOST_REMEMBERED = 50_000
+_REDRAW_SECONDS = 1.0
+# A notebook stores all that it is shown, and its server cuts off a kernel that floods it.
+_NOTEBOOK_BURST = 1 << 20
+_NOTEBOOK_RATE = 1 << 14
+
+
+def _in_notebook() -> bool:
+    return type(sys.stdout).__module__.startswith("ipykernel")
+
+
+@dataclass
+class _Item:
+    """A line or a rich display, and the hosts that gave it."""
+
+    stream: str
+    content: Any
+    workers: list[int]
+    since: float = field(default_factory=time.monotonic)
+    shown: bool = False
+
+
+class Console:
+    """Any thread may add to it. The thread that waits calls `drain`, and at last `close`."""
+
+    def __init__(self, mask: Mask | None = None) -> None:
+        self._mask = mask or Mask()
+        self._events: deque[tuple[int, str, Any]] = deque()
+        self._added = self._taken = 0
+        self._partial: dict[tuple[int, str], str] = {}
+        self._redrawn: dict[tuple[int, str], float] = {}
+        self._queue: deque[_Item] = deque()
+        self._merging = 0
+        self._seen: dict[tuple[int, int], _Item] = {}
+        self._repeats: Counter[tuple[int, int]] = Counter()
+        self._late: set[int] = set()
+        self._allowance, self._refilled = float(_NOTEBOOK_BURST), time.monotonic()
+        self._skipped = 0
+        self._progress: Progress | None = None
+
+    @property
+    def is_behind(self) -> bool:
+        """Whether writers should pause, so that output does not pile up in memory."""
+        return self._added - self._taken > _MOST_WAITING
+
+    def merge(self, hosts: int) -> None:
+        """From now on, show once what several of that many hosts say alike."""
+        self._merging = hosts
+
+    def write(self, worker: int, stream: str, text: str) -> None:
+        """Add a host's ``stdout`` or ``stderr``."""
+        self._added += len(text)
+        self._events.append((worker, stream, text))
+
+    def display(self, worker: int, data: dict[str, Any], metadata: dict[str, Any]) -> None:
+        """Add a host's rich output, by MIME type."""
+        self._events.append((worker, "display", (data, metadata)))
+
+    def note(self, text: str) -> None:
+        """Add a remark of tpukit's own."""
+        self._events.append((-1, "note", text))
+
+    def progress(self, label: str) -> Progress:
+        """Start to count the bytes of a transfer."""
+        self._progress = Progress(label)
+        return self._progress
+
+    def drain(self) -> bool:
+        """Show what is ready. True if writers were kept waiting."""
+        was_behind = self.is_behind
+        for _ in range(len(self._events)):
+            worker, stream, content = self._events.popleft()
+            if stream == "note":
+                self._queue.append(_Item("stderr", self._mask(f"tpukit: {content}"), []))
+            elif stream == "display":
+                self._enqueue(worker, stream, content)
+            else:
+                self._taken += len(content)
+                self._split(worker, stream, content)
+        self._show(time.monotonic() - _HOLD_SECONDS)
+        if self._progress:
+            self._progress.draw()
+        return was_behind
+
+    def close(self) -> None:
+        """Show all that is left."""
+        self.drain()
+        for (worker, stream), text in self._partial.items():
+            if text := text.rstrip("\r"):
+                self._enqueue(worker, stream, self._mask(text))
+        self._partial.clear()
+        self._show(float("inf"))
+        if self._late:
+            late = worker_ranges(self._late)
+            print(f"tpukit: worker {late} later gave some of the same output.", file=sys.stderr)
+        if self._skipped:
+            print(f"tpukit: {byte_size(self._skipped)} of output is not shown.", file=sys.stderr)
+        if self._progress:
+            self._progress.close()
+
+    def _split(self, worker: int, stream: str, text: str) -> None:
+        key = worker, stream
+        lines, newline, rest = (self._partial.get(key, "") + text).rpartition("\n")
+        if newline:
+            if "\r" in lines:
+                lines = "\n".join(
+                    line.rstrip("\r").rpartition("\r")[2] for line in lines.split("\n")
+                )
+            self._enqueue(worker, stream, self._mask(lines))
+        # A progress bar redraws its line; hosts cannot share one, so a frame is shown at times.
+        frames, redraw, last = rest.rstrip("\r").rpartition("\r")
+        if redraw:
+            rest = last + ("\r" if rest.endswith("\r") else "")
+            frame, now = frames.rpartition("\r")[2], time.monotonic()
+            if frame and now - self._redrawn.setdefault(key, now) > _REDRAW_SECONDS:
+                self._redrawn[key] = now
+                self._enqueue(worker, stream, self._mask(frame))
+        if len(rest) > _LONGEST_LINE:
+            safe, rest = self._mask.split(rest)
+            self._enqueue(worker, stream, safe)
+        self._partial[key] = rest
+
+    def _enqueue(self, worker: int, stream: str, content: Any) -> None:
+        if stream != "display" and not self._affordable(len(content)):
+            return
+        if self._merging < 2:
+            self._queue.append(_Item(stream, content, [worker]))
+            return
+        if len(self._repeats) > _MOST_REMEMBERED:
+            self._seen.clear()
+            self._repeats.clear()
+        for each in [content] if stream == "display" else content.split("\n"):
+            identity = hash((stream, _essence(each)))
+            # A host's second "ok" matches the others' second, so that its own repeats all show.
+            self._repeats[worker, identity] += 1
+            key = identity, self._repeats[worker, identity]
+            if item := self._seen.get(key):
+                item.workers.append(worker)
+                if item.shown:
+                    self._late.add(worker)
+            else:
+                self._seen[key] = _Item(stream, each, [worker])
+                self._queue.append(self._seen[key])
+
+    def _affordable(self, size: int) -> bool:
+        if not _in_notebook():
+            return True
+        now = time.monotonic()
+        earned = (now - self._refilled) * _NOTEBOOK_RATE
+        self._allowance, self._refilled = min(self._allowance + earned, _NOTEBOOK_BURST), now
+        cost = size / max(self._merging, 1)
+        if cost > self._allowance:
+            self._skipped += size
+            return False
+        self._allowance -= cost
+        return True
+
+    def _show(self, older_than: float) -> None:
+        written = set()
+        while self._queue:
+            item = self._queue[0]
+            if 0 < len(item.workers) < self._merging and item.since > older_than:
+                break
+            self._queue.popleft()
+            label = f"[{worker_ranges(item.workers)}] " if item.workers else ""
+            if item.stream == "display":
+                self._display(label, *item.content)
+            else:
+                file = getattr(sys, item.stream)
+                file.write(label + item.content.replace("\n", "\n" + label) + "\n")
+                written.add(file)
+            item.shown, item.content = True, None
+        for file in written:
+            file.flush()
+
+    def _display(self, label: str, data: dict[str, Any], metadata: dict[str, Any]) -> None:
+        data = {
+            kind: self._mask(each) if kind[:5] == "text/" else each for kind, each in data.items()
+        }
+        shell = sys.modules["IPython"].get_ipython() if "IPython" in sys.modules else None
+        if shell is None or data.keys() <= {"text/plain"}:
+            print(label + data.get("text/plain", "").replace("\n", "\n" + label), flush=True)
+        else:
+            print(label.strip(), flush=True)
+            shell.display_pub.publish(data=data, metadata=metadata)
+
+
+def _essence(content: Any) -> str:
+    if isinstance(content, str):
+        return content
+    # Beside a picture, the plain text tends to hold an address that differs from host to host.
+    data = content[0]
+    kinds: Iterable[str] = sorted(data.keys() - {"text/plain"}) or data
+    return repr([data[kind] for kind in kinds])
+
+
+class Progress:
+    """Bytes done of a total that grows as hosts report. A quick transfer shows only its summary."""
+
+    def __init__(self, label: str) -> None:
+        self.total = self.done = 0
+        self._label = label
+        self._next_draw = time.monotonic() + _HOLD_SECONDS
+        self._width = 0
+
+    def draw(self) -> None:
+        if not self.total or time.monotonic() < self._next_draw:
+            return
+        redraws = _in_notebook() or sys.stderr.isatty()
+        self._next_draw = time.monotonic() + (0.2 if redraws else 10.0)
+        share = min(self.done / self.total, 1.0)
+        bar = "#" * int(share * 20)
+        line = f"{self._label} [{bar:<20}] {byte_size(self.done)} of {byte_size(self.total)}"
+        if redraws:
+            self._width = max(self._width, len(line))
+        sys.stderr.write(f"\r{line:<{self._width}}" if redraws else f"{line}\n")
+        sys.stderr.flush()
+
+    def close(self) -> None:
+        if self._width:
+            sys.stderr.write("\r" + " " * self._width + "\r")
+        self.total = self._width = 0

@@ -1,0 +1,182 @@
+"""The members of a handle that work on its hosts. The machinery loads on first use."""
+
+from __future__ import annotations
+
+import contextlib
+import operator
+import os
+import threading
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any
+
+from tpukit.errors import InvalidSpecError
+
+if TYPE_CHECKING:
+    from pathlib import Path
+
+    from tpukit._catalog.accelerators import Accelerator
+    from tpukit._hosts.access import Access
+    from tpukit._model.hosts import HostSource
+    from tpukit._model.results import PerHost, Probe, RunResult, Transfer
+    from tpukit._model.software import Software
+
+    Command = str | Sequence[str | os.PathLike[str]]
+    AnyPath = str | os.PathLike[str]
+
+
+class _Opener:
+    """Opens a handle's hosts when asked: at first, after closing, and anew in a forked child."""
+
+    def __init__(
+        self,
+        source: HostSource,
+        name: str,
+        home: Path,
+        software: Software,
+        platform: tuple[Accelerator | None, str | None, str | None],
+    ) -> None:
+        self.source = source
+        self.name = name
+        self._home = home
+        self._software = software
+        self._platform = platform
+        self._lock = threading.Lock()
+        self._access: Access | None = None
+
+    def _own(self) -> Access | None:
+        if self._access and self._access.machines.pid != os.getpid():
+            from tpukit._hosts import loop
+
+            loop.abandon(self._access)
+            self._access = None
+        return self._access
+
+    def open(self) -> Access:
+        if access := self._own():
+            return access
+        from tpukit._hosts.access import Access
+        from tpukit._hosts.frameworks import Platform
+        from tpukit._hosts.machines import Machines
+
+        with self._lock:
+            platform = Platform(*self._platform)
+            self._access = self._access or Access(
+                Machines(self.source, self.name, self._home, self._software, platform)
+            )
+            return self._access
+
+    def close(self) -> None:
+        access, self._access = self._own(), None
+        if access:
+            with contextlib.suppress(Exception):
+                access.machines.close()
+
+    def worker(self, number: Any) -> int:
+        count = len(self.source.hosts())
+        with contextlib.suppress(TypeError):
+            if 0 <= operator.index(number) < count:
+                return operator.index(number)
+        raise InvalidSpecError(f"{self.name} has workers 0 to {count - 1}, and no {number!r}.")
+
+
+class _HostWork:
+    """What can be done on all hosts or on some."""
+
+    _opener: _Opener
+    _chosen: tuple[int, ...] | None = None
+
+    def run(
+        self,
+        command: Command,
+        check: bool = True,
+        *,
+        stream: bool = True,
+        timeout: float | None = None,
+    ) -> PerHost[RunResult]:
+        """Run a command on each host at once, and give a result per host.
+
+        Args:
+            command: Text for bash, or a list of words that no shell interprets.
+            check: Raise `RemoteError` if it fails on a host, and stop it soon on the others.
+            stream: Show output as it comes, after the worker's number.
+            timeout: Seconds after which it is stopped and `WaitTimeoutError` is raised.
+        """
+        return self._opener.open().run(self._chosen, command, check, stream, timeout)
+
+    def upload(self, local: AnyPath, remote: AnyPath | None = None) -> Transfer:
+        """Copy a file or folder to each host, but for what is unchanged or in .gitignore.
+
+        Args:
+            remote: Its path there, or with a final slash the folder to put it in. By default it
+                keeps its name, in the working directory.
+        """
+        return self._opener.open().upload(self._chosen, local, remote)
+
+    def download(self, remote: AnyPath, local: AnyPath) -> Transfer:
+        """Copy a file or folder from one host to `local`, or from several to ``local/worker-N``."""
+        return self._opener.open().download(self._chosen, remote, local)
+
+    def probe(self, *, timeout: float = 20.0) -> PerHost[Probe]:
+        """Ask each host whether it answers, its disk and memory, and who holds its chips."""
+        return self._opener.open().probe(self._chosen, timeout)
+
+    def ssh_config(self) -> str:
+        """Text for OpenSSH's and VS Code's configuration, with each host as ``NAME-WORKER``."""
+        return self._opener.open().ssh_config(self._chosen)
+
+    def workers(self, *numbers: int) -> Workers:
+        """The same methods, on those workers only."""
+        if not numbers:
+            raise InvalidSpecError("workers() needs a number, as in workers(0) or workers(0, 1).")
+        return Workers(self._opener, tuple(sorted({self._opener.worker(each) for each in numbers})))
+
+
+class Workers(_HostWork):
+    """Some of a resource's hosts."""
+
+    def __init__(self, opener: _Opener, chosen: tuple[int, ...]) -> None:
+        self._opener = opener
+        self._chosen = chosen
+
+    def __repr__(self) -> str:
+        return f"<Workers {', '.join(map(str, self._chosen or ()))} of {self._opener.name}>"
+
+
+class HostMethods(_HostWork):
+    """For a handle, which calls `_init_hosts` when it is made."""
+
+    def _init_hosts(
+        self,
+        source: HostSource,
+        *,
+        name: str,
+        home: Path,
+        software: Software,
+        accelerator: Accelerator | None,
+        topology: str | None,
+        runtime: str | None,
+    ) -> None:
+        self._opener = _Opener(source, name, home, software, (accelerator, topology, runtime))
+
+    def _prepare_hosts(self) -> None:
+        """Apply whatever of pip and setup each host has not had."""
+        self._opener.open().prepare()
+
+    def _await_jobs(self) -> None:
+        """Wait for the jobs that this handle submitted."""
+
+    def _close_hosts(self) -> None:
+        """Let go of the hosts, which open again on the next use."""
+        self._opener.close()
+
+    def jax_config(self, worker: int) -> dict[str, Any]:
+        """The arguments of ``jax.distributed.initialize`` for a worker, with internal addresses."""
+        from tpukit._hosts import frameworks
+
+        return frameworks.jax_config(self._opener.source.hosts(), self._opener.worker(worker))
+
+    def tf_resolver(self) -> Any:
+        """TensorFlow's ``TPUClusterResolver`` for the hosts, with internal addresses."""
+        from tpukit._hosts import frameworks
+
+        return frameworks.tf_resolver(self._opener.source.hosts())

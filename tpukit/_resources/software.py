@@ -1,0 +1,147 @@
+"""The verbs of a spec that say what its hosts need."""
+
+from __future__ import annotations
+
+import os
+import re
+from collections.abc import Mapping
+from dataclasses import replace
+from types import ModuleType
+from typing import TYPE_CHECKING, Self
+
+from tpukit._model.software import Software, SshOptions, Variables
+from tpukit.errors import InvalidSpecError
+
+_VARIABLE = r"[A-Za-z_][A-Za-z0-9_]*"
+_JUMP_HOSTS = r"[\w\[][\w.@:,\[\]-]*"
+
+
+class SoftwareVerbs:
+    """For a spec that supplies `_software` and `_with_software`."""
+
+    __slots__ = ()
+
+    if TYPE_CHECKING:
+
+        @property
+        def _software(self) -> Software: ...
+
+        def _with_software(self, software: Software) -> Self: ...
+
+    def pip(self, *requirements: str | os.PathLike[str]) -> Self:
+        """Install packages on every host, once.
+
+        Each is a requirement, a local wheel, or one of pip's options such as ``"-f URL"``.
+        """
+        if not requirements:
+            raise InvalidSpecError("pip() needs a requirement, such as pip('jax[tpu]').")
+        added = tuple(word for each in requirements for word in _pip_words(each))
+        return self._with_software(replace(self._software, pip=self._software.pip + added))
+
+    def setup(self, command: str) -> Self:
+        """Run a shell command on every host, once, after the packages are installed."""
+        commands = (*self._software.setup, _text(command, "A setup command"))
+        return self._with_software(replace(self._software, setup=commands))
+
+    def env(self, /, **variables: str | int | float | os.PathLike[str]) -> Self:
+        """Set environment variables for every command, call and job."""
+        added, old = _variables(variables), self._software
+        if hidden := sorted(added.keys() & dict(old.secrets).keys()):
+            raise InvalidSpecError(f"{hidden[0]} is a secret already; change it with secrets().")
+        return self._with_software(replace(old, env=_merged(old.env, added)))
+
+    def secrets(self, /, **variables: str) -> Self:
+        """Like `env`, for values that must not be shown or stored. They travel only over SSH."""
+        added, old = _variables(variables), self._software
+        env = tuple(pair for pair in old.env if pair[0] not in added)
+        return self._with_software(replace(old, env=env, secrets=_merged(old.secrets, added)))
+
+    def modules(self, *modules: ModuleType | str | os.PathLike[str]) -> Self:
+        """Let the hosts import local code: imported modules, ``.py`` files or package folders.
+
+        An edit reaches the hosts before the next command, call or cell.
+        """
+        paths = tuple(dict.fromkeys((*self._software.modules, *map(_module_path, modules))))
+        return self._with_software(replace(self._software, modules=paths))
+
+    def ssh(
+        self,
+        *,
+        internal_ips: bool | None = None,
+        jump: str | None = None,
+        proxy_command: str | None = None,
+        timeout: float = SshOptions.timeout,
+    ) -> Self:
+        """Say how to reach the hosts.
+
+        Args:
+            internal_ips: Use internal addresses; the default behind a jump host or proxy.
+            jump: A jump host as ``ssh -J`` takes it, reached with your own OpenSSH set-up.
+            proxy_command: As OpenSSH's ProxyCommand, with ``%h``, ``%p`` and ``%r``, and
+                ``%w`` for the worker's number.
+            timeout: Seconds for which a host may be unreachable or refuse the key.
+        """
+        if jump is not None and proxy_command is not None:
+            raise InvalidSpecError("Give ssh() a jump host or a proxy command, not both.")
+        if jump is not None and not re.fullmatch(_JUMP_HOSTS, _text(jump, "A jump host")):
+            raise InvalidSpecError(f"{jump!r} is not a jump host such as 'me@bastion:22'.")
+        if proxy_command is not None and "\n" in _text(proxy_command, "A proxy command"):
+            raise InvalidSpecError("A proxy command is one line.")
+        if internal_ips is not None and not isinstance(internal_ips, bool):
+            raise InvalidSpecError(f"internal_ips is True or False, not {internal_ips!r}.")
+        if not isinstance(timeout, int | float) or not timeout > 0:
+            raise InvalidSpecError(f"The SSH timeout is a number of seconds, not {timeout!r}.")
+        options = SshOptions(internal_ips, jump, proxy_command, timeout)
+        return self._with_software(replace(self._software, ssh=options))
+
+
+def _text(value: object, what: str) -> str:
+    if not isinstance(value, str) or not value.strip() or "\0" in value:
+        raise InvalidSpecError(f"{what} is text that is not empty, not {value!r}.")
+    return value
+
+
+def _pip_words(requirement: object) -> list[str]:
+    if isinstance(requirement, os.PathLike):
+        requirement = os.fspath(requirement)
+    text = _text(requirement, "A requirement").strip()
+    if text.startswith("-"):
+        return text.split(maxsplit=1)
+    if text.endswith(".whl") and "://" not in text:
+        return [os.path.abspath(os.path.expanduser(text))]
+    if re.fullmatch(r"[\w.\[\],<>=!~*-]*[\w\]*]\s+[A-Za-z][^@;]*", text):
+        separate = ", ".join(map(repr, text.split()))
+        raise InvalidSpecError(f"{text!r} is not one requirement.", hint=f"Write pip({separate}).")
+    return [text]
+
+
+def _variables(given: Mapping[str, object]) -> dict[str, str]:
+    variables = {}
+    for name, value in given.items():
+        if not re.fullmatch(_VARIABLE, name):
+            raise InvalidSpecError(f"{name!r} cannot be the name of an environment variable.")
+        # The value may be a secret, so no message repeats it.
+        if not isinstance(value, str | int | float | os.PathLike):
+            raise InvalidSpecError(f"{name} must be text or a number, not {type(value).__name__}.")
+        variables[name] = os.fspath(value) if isinstance(value, os.PathLike) else str(value)
+        if "\0" in variables[name]:
+            raise InvalidSpecError(f"{name} holds a NUL character, which no variable can.")
+    return variables
+
+
+def _merged(old: Variables, added: dict[str, str]) -> Variables:
+    return tuple((dict(old) | added).items())
+
+
+def _module_path(module: object) -> str:
+    if isinstance(module, ModuleType):
+        if "." in module.__name__:
+            top = module.__name__.partition(".")[0]
+            raise InvalidSpecError(f"Ship the whole package {top!r}, not {module.__name__!r}.")
+        module = next(iter(getattr(module, "__path__", ())), getattr(module, "__file__", None))
+    if isinstance(module, os.PathLike):
+        module = os.fspath(module)
+    path = os.path.abspath(os.path.expanduser(_text(module, "A module's path")))
+    if not os.path.basename(path).removesuffix(".py").isidentifier():
+        raise InvalidSpecError(f"Python cannot import {os.path.basename(path)!r} by that name.")
+    return path
