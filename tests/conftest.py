@@ -6,6 +6,7 @@ import sys
 
 import pytest
 
+import tpukit
 from tests import outside
 
 os.environ.update(
@@ -58,3 +59,18 @@ def home(tmp_path_factory, monkeypatch):
     monkeypatch.setenv("TPUKIT_HOME", str(folder / "tpukit"))
     monkeypatch.setenv("CLOUDSDK_CONFIG", str(folder / "gcloud"))
     return folder / "tpukit"
+
+
+@pytest.fixture
+def cloud():
+    """The emulator in real time, as the default session's cloud."""
+    with tpukit.emulator.Emulator() as emulator:
+        yield emulator
+
+
+@pytest.fixture
+def sim():
+    """The emulator on a simulated clock, where waiting takes no time and hosts do not boot."""
+    clock = tpukit.emulator.SimulatedClock()
+    with tpukit.emulator.Emulator(clock=clock, startup_scripts=False) as emulator:
+        yield emulator

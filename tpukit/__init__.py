@@ -1,1 +1,112 @@
-"""Get, use and release Google Cloud TPUs from notebooks and scripts."""
+"""Get, use and release Google Cloud TPUs from notebooks and scripts.
+
+::
+
+    with tpukit.tpu("v6e-16").spot().ttl("8h") as tpu:
+        tpu.run("python train.py")
+"""
+
+from __future__ import annotations
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+from tpukit.errors import (
+    ApiDisabledError,
+    AuthenticationError,
+    CapacityError,
+    CloudError,
+    ConflictError,
+    InvalidSpecError,
+    LedgerError,
+    ManifestError,
+    NotFoundError,
+    PermissionDeniedError,
+    PreemptedError,
+    QuotaError,
+    RemoteError,
+    TeardownError,
+    TpukitError,
+    TpukitWarning,
+    WaitTimeoutError,
+    ZoneUnavailableError,
+)
+
+if TYPE_CHECKING:
+    from tpukit import emulator, manifests
+    from tpukit._magics import load_ipython_extension as load_ipython_extension
+    from tpukit._resources.defaults import configure
+    from tpukit._resources.functions import (
+        accelerators,
+        attach,
+        dashboard,
+        doctor,
+        fleet,
+        node_pool,
+        reap,
+        supervise,
+        tpu,
+    )
+    from tpukit._resources.session import Session
+    from tpukit._resources.tpu_handle import Tpu
+    from tpukit._resources.tpu_spec import TpuSpec
+
+__all__ = [
+    "ApiDisabledError",
+    "AuthenticationError",
+    "CapacityError",
+    "CloudError",
+    "ConflictError",
+    "InvalidSpecError",
+    "LedgerError",
+    "ManifestError",
+    "NotFoundError",
+    "PermissionDeniedError",
+    "PreemptedError",
+    "QuotaError",
+    "RemoteError",
+    "Session",
+    "TeardownError",
+    "Tpu",
+    "TpuSpec",
+    "TpukitError",
+    "TpukitWarning",
+    "WaitTimeoutError",
+    "ZoneUnavailableError",
+    "accelerators",
+    "attach",
+    "configure",
+    "dashboard",
+    "doctor",
+    "emulator",
+    "fleet",
+    "manifests",
+    "node_pool",
+    "reap",
+    "supervise",
+    "tpu",
+]
+
+# Names load on first use, so that importing tpukit costs next to nothing.
+_SUBMODULES = ("emulator", "manifests")
+_HOMES = {
+    "Session": "_resources.session",
+    "Tpu": "_resources.tpu_handle",
+    "TpuSpec": "_resources.tpu_spec",
+    "configure": "_resources.defaults",
+    "load_ipython_extension": "_magics",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name in _SUBMODULES:
+        return importlib.import_module(f"tpukit.{name}")
+    if name not in __all__ and name not in _HOMES:
+        raise AttributeError(f"module 'tpukit' has no attribute {name!r}")
+    return getattr(
+        importlib.import_module(f"tpukit.{_HOMES.get(name, '_resources.functions')}"), name
+    )
+
+
+def __dir__() -> list[str]:
+    return __all__

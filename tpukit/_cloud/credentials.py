@@ -1,0 +1,66 @@
+"""Finding credentials, and learning whose they are."""
+
+from __future__ import annotations
+
+import warnings
+from typing import Any
+
+import google.auth
+import google.auth.credentials
+import google.auth.exceptions
+import google.auth.jwt
+import google.auth.transport.requests
+
+from tpukit._cloud.refusals import login_hint
+from tpukit.errors import AuthenticationError
+
+_SCOPES = ["https://www.googleapis.com/auth/cloud-platform"]
+_METADATA_SECONDS = 1
+
+
+class BearerToken(google.auth.credentials.Credentials):
+    """A fixed token."""
+
+    def __init__(self, token: str) -> None:
+        super().__init__()  # type: ignore[no-untyped-call]
+        self.token = token
+
+    def refresh(self, request: Any) -> None:
+        """There is nothing to renew it with, so a refusal stands."""
+
+
+def default_credentials() -> tuple[Any, str | None]:
+    """Application Default Credentials, and the project that they name."""
+    send = google.auth.transport.requests.Request()
+
+    def impatient(*args: Any, **kwargs: Any) -> Any:
+        # Off Google Cloud, the probes for a metadata server would take a quarter of a minute.
+        return send(*args, **{**kwargs, "timeout": _METADATA_SECONDS})
+
+    try:
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", message=".*without a quota project")
+            found: tuple[Any, str | None] = google.auth.default(request=impatient)  # type: ignore[arg-type]
+    except google.auth.exceptions.GoogleAuthError as error:
+        detail = "" if "were not found" in str(error) else f" {error}"
+        raise AuthenticationError(
+            f"No Google credentials found.{detail}", hint=login_hint()
+        ) from None
+    return found
+
+
+def scoped(credentials: Any) -> Any:
+    return google.auth.credentials.with_scopes_if_required(credentials, _SCOPES)  # type: ignore[no-untyped-call]
+
+
+def account_in(credentials: Any) -> str | None:
+    """The account, where the credentials themselves tell."""
+    names = [getattr(credentials, key, None) for key in ("service_account_email", "account")]
+    if id_token := getattr(credentials, "id_token", None):
+        names.append(google.auth.jwt.decode(id_token, verify=False).get("email"))  # type: ignore[no-untyped-call]
+    return next((name for name in names if isinstance(name, str) and "@" in name), None)
+
+
+def can_renew(credentials: Any) -> bool:
+    """False for a user's bare access token, which dies within the hour."""
+    return bool(getattr(credentials, "refresh_token", True))

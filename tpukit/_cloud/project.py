@@ -1,0 +1,57 @@
+"""A project's networks, roles and SSH settings.
+
+These are plain REST reads: importing ``compute_v1`` for them would cost seconds and 100 MB.
+"""
+
+from __future__ import annotations
+
+from urllib.parse import quote
+
+from tpukit._cloud.connection import Connection, Json
+
+
+def common_metadata(connection: Connection) -> dict[str, str]:
+    """The metadata that every VM in the project inherits."""
+    project = compute_resource(connection, f"projects/{connection.project}")
+    items = project.get("commonInstanceMetadata", {}).get("items", ())
+    return {item["key"]: item.get("value", "") for item in items}
+
+
+def compute_resource(connection: Connection, path: str) -> Json:
+    """Read by a path that starts with ``projects/``."""
+    return connection.rest("compute", f"read {path}", "GET", f"/compute/v1/{path}")
+
+
+def default_service_account(connection: Connection) -> str:
+    account = compute_resource(connection, f"projects/{connection.project}").get(
+        "defaultServiceAccount"
+    )
+    return str(account or "")
+
+
+def roles_of(connection: Connection, service_account: str) -> set[str]:
+    """Its unconditional roles on the project itself; a folder or a group can give it more."""
+    path = f"/v1/projects/{connection.project}:getIamPolicy"
+    policy = connection.rest(
+        "cloudresourcemanager", "read the project's roles", "POST", path, body={}
+    )
+    return {
+        binding["role"]
+        for binding in policy.get("bindings", ())
+        if f"serviceAccount:{service_account}" in binding.get("members", ())
+        and "condition" not in binding
+    }
+
+
+def import_os_login_key(connection: Connection, public_key: str) -> str:
+    """Add a key to the caller's OS Login profile, and return the user name to log in with."""
+    reply = connection.rest(
+        "oslogin",
+        "add an SSH key to your OS Login profile",
+        "POST",
+        f"/v1/users/{quote(connection.account, safe='@')}:importSshPublicKey",
+        query={"projectId": connection.project},
+        body={"key": public_key},
+    )
+    accounts = reply["loginProfile"]["posixAccounts"]
+    return str(max(accounts, key=lambda account: bool(account.get("primary")))["username"])

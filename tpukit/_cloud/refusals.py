@@ -1,0 +1,198 @@
+"""Turns Google's refusals into tpukit's errors.
+
+A code is never enough: 8 covers stockouts, quota and rate limits. So the words decide first.
+"""
+
+from __future__ import annotations
+
+import json
+import re
+import sys
+from collections.abc import Mapping
+from typing import Any
+
+from tpukit import errors
+from tpukit.errors import TpukitError
+
+_CODE_NAMES = {
+    1: "CANCELLED",
+    3: "INVALID_ARGUMENT",
+    4: "DEADLINE_EXCEEDED",
+    5: "NOT_FOUND",
+    6: "ALREADY_EXISTS",
+    7: "PERMISSION_DENIED",
+    8: "RESOURCE_EXHAUSTED",
+    9: "FAILED_PRECONDITION",
+    10: "ABORTED",
+    11: "INVALID_ARGUMENT",
+    14: "UNAVAILABLE",
+    16: "UNAUTHENTICATED",
+}
+_STATUS_NAMES = {
+    400: "INVALID_ARGUMENT",
+    401: "UNAUTHENTICATED",
+    403: "PERMISSION_DENIED",
+    404: "NOT_FOUND",
+    409: "ALREADY_EXISTS",
+    412: "ABORTED",
+    429: "RESOURCE_EXHAUSTED",
+}
+_TRANSIENT_STATUSES = {408, 500, 502, 503, 504}
+_RATE_LIMIT = re.compile(
+    r"per (minute|second)|PerMinute|rate.?limit.?exceeded|too many requests|/qps/", re.IGNORECASE
+)
+
+_BY_PHRASE: tuple[tuple[str, type[TpukitError]], ...] = (
+    (r"has not been used in project|SERVICE_DISABLED|accessNotConfigured", errors.ApiDisabledError),
+    (
+        r"LOCATION_POLICY_VIOLATED|Permission denied on 'locations/|Location \S+ is not found"
+        r"|does not have permission to submit requests|was not found in zone"
+        r"|requested zone \S+ is not supported",
+        errors.ZoneUnavailableError,
+    ),
+    (
+        r"no more capacity|Insufficient (reserved )?capacity|Reservation not found"
+        r"|RESOURCE_POOL_EXHAUSTED|does not have enough resources|STOCKOUT",
+        errors.CapacityError,
+    ),
+    (
+        r"Quota (limit )?'[^']*' (has been |was )?(exceeded|exhausted)|Quota exceeded"
+        r"|You have reached \S+ limit|QuotaFailure",
+        errors.QuotaError,
+    ),
+    (r"while in state PREEMPTED", errors.PreemptedError),
+    (r"target reservation must be specified", errors.InvalidSpecError),
+    (r"is not supported when state is", errors.ConflictError),
+)
+_BY_CODE: dict[str, type[TpukitError]] = {
+    "INVALID_ARGUMENT": errors.InvalidSpecError,
+    "UNAUTHENTICATED": errors.AuthenticationError,
+    "PERMISSION_DENIED": errors.PermissionDeniedError,
+    "NOT_FOUND": errors.NotFoundError,
+    "ALREADY_EXISTS": errors.ConflictError,
+    "FAILED_PRECONDITION": errors.ConflictError,
+    "ABORTED": errors.ConflictError,
+    "CANCELLED": errors.ConflictError,
+    "RESOURCE_EXHAUSTED": errors.CapacityError,
+}
+_WORDING: dict[type[TpukitError], tuple[str, str]] = {
+    errors.ApiDisabledError: ("the API is not enabled", ""),
+    errors.AuthenticationError: ("Google did not accept the credentials", ""),
+    errors.PermissionDeniedError: ("permission was denied", ""),
+    errors.ZoneUnavailableError: (
+        "the zone is closed to this project, or lacks the type",
+        "Try another zone. A research grant that has ended looks like this too.",
+    ),
+    errors.CapacityError: (
+        "the zone has no capacity just now",
+        "Give more zones with zones(...), or wait in line with queued().",
+    ),
+    errors.QuotaError: (
+        "the project is out of quota",
+        "Delete what holds the quota, try another zone, or ask Google for more.",
+    ),
+    errors.PreemptedError: ("it was preempted", "Delete it, then try again."),
+    errors.InvalidSpecError: ("Google found the request invalid", "Correct it and try again."),
+    errors.NotFoundError: ("it was not found", "`tpukit ls` shows what exists."),
+    errors.ConflictError: (
+        "it exists already, or its state does not allow that",
+        "`tpukit ls` shows its state and owner.",
+    ),
+    errors.CloudError: ("Google reported a fault", "Try again later, or in another zone."),
+}
+_HINT_BY_PHRASE = {
+    "IN_USE_ADDRESSES": "Each host takes an external address: use network(external_ips=False).",
+    "target reservation must be specified": "Name the reservation with reserved(name).",
+}
+_ROLES = {
+    "tpu": "roles/tpu.admin",
+    "compute": "roles/compute.instanceAdmin.v1",
+    "container": "roles/container.clusterAdmin",
+    "iam": "roles/iam.serviceAccountUser",
+    "serviceusage": "roles/serviceusage.serviceUsageConsumer",
+}
+
+
+class RateLimitError(errors.CloudError):
+    """Google turned the call away unread, so it is safe to send again."""
+
+
+def login_hint() -> str:
+    if "google.colab" in sys.modules:
+        return "Log in with: from google.colab import auth; auth.authenticate_user()"
+    return "Log in with: gcloud auth application-default login"
+
+
+def refusal(
+    status: Mapping[str, Any], action: str, *, service: str, project: str, http: int | None = None
+) -> TpukitError:
+    """The error for a reply's ``error`` object, or for a failed operation's if `http` is None."""
+    code = (
+        status.get("status")
+        or _STATUS_NAMES.get(http or 0)
+        or _CODE_NAMES.get(status.get("code", 0))
+    )
+    details = [status.get("details") or [], status.get("errors") or []]
+    said = " ".join([str(status.get("message", "")), *_violations(status)]).strip()
+    evidence = f"{said} {json.dumps(details)}"
+
+    if http in (403, 429) and _RATE_LIMIT.search(evidence):
+        return _rate_limited(action, said)
+    by_phrase = (cls for phrase, cls in _BY_PHRASE if re.search(phrase, evidence, re.IGNORECASE))
+    cls = next(by_phrase, None)
+    if cls is None and http == 429:
+        return _rate_limited(action, said)
+    cls = cls or _BY_CODE.get(str(code), errors.CloudError)
+
+    cause, hint = _WORDING[cls]
+    hint = next((h for phrase, h in _HINT_BY_PHRASE.items() if phrase in said), hint)
+    extra: dict[str, Any] = {}
+    if cls is errors.ApiDisabledError:
+        named = re.search(r"\b(\w+)\.googleapis\.com", evidence)
+        api = f"{named[1] if named else service}.googleapis.com"
+        hint = f"Enable it with: gcloud services enable {api} --project={project}"
+    elif cls is errors.AuthenticationError:
+        hint = login_hint()
+    elif cls is errors.PermissionDeniedError:
+        hint = _permission_hint(said, service, project)
+    elif cls is errors.QuotaError:
+        extra = _quota_figures(said)
+    elif cls is errors.CloudError:
+        extra = {"transient": http in _TRANSIENT_STATUSES}
+    return cls(f"Could not {action}: {cause}.", hint=hint, google_message=said, **extra)
+
+
+def _rate_limited(action: str, said: str) -> RateLimitError:
+    return RateLimitError(
+        f"Could not {action}: the project is over Google's rate limit.",
+        hint="Wait a minute and try again.",
+        google_message=said,
+        transient=True,
+    )
+
+
+def _violations(status: Mapping[str, Any]) -> list[str]:
+    return [
+        violation["description"]
+        for detail in status.get("details") or ()
+        for violation in detail.get("violations", ())
+        if violation.get("description", "") not in status.get("message", "")
+    ]
+
+
+def _permission_hint(said: str, service: str, project: str) -> str:
+    named = re.search(r"\b([a-z]+)\.[A-Za-z]+\.[A-Za-z]+(?=['\"]| permission)", said)
+    role = _ROLES.get(named[1] if named else service, "a role that has it")
+    lacking = f"You lack {named[0]}. " if named else ""
+    return f"{lacking}Check the project id, and ask an administrator of {project} for {role}."
+
+
+def _quota_figures(said: str) -> dict[str, Any]:
+    metric = re.search(r"Quota (?:limit )?'([^']+)'|reached (\S+) limit", said)
+    limit = re.search(r"Limit:? (\d+)", said)
+    location = re.search(r"in (?:zone|region) ([a-z0-9-]+)", said)
+    return {
+        "metric": metric and (metric[1] or metric[2]),
+        "limit": limit and int(limit[1]),
+        "location": location and location[1],
+    }

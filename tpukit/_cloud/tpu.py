@@ -1,0 +1,166 @@
+"""The Cloud TPU API, through google-cloud-tpu's v2 client."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Callable, Mapping
+from typing import Any
+
+# Registers the type of operations' metadata, which the REST transport cannot parse without.
+import google.cloud.common  # noqa: F401
+
+# Without a version, google.cloud.tpu is the retired v1 API.
+from google.cloud import tpu_v2
+
+from tpukit._cloud.connection import CALL_SECONDS, Connection, Json
+from tpukit._cloud.refusals import refusal
+from tpukit._model.orders import Outcome
+from tpukit.errors import (
+    CloudError,
+    InvalidSpecError,
+    NotFoundError,
+    TpukitError,
+    ZoneUnavailableError,
+)
+
+NODES = "nodes"
+REQUESTS = "queuedResources"
+
+_PAGE_SIZE = 1000
+_NOUNS = {NODES: "node", REQUESTS: "queued_resource"}
+
+
+class TpuApi:
+    """Takes and returns Google's JSON. Calls that change something return an operation's name."""
+
+    def __init__(self, connection: Connection) -> None:
+        self.connection = connection
+
+    def path(self, zone: str, *rest: str) -> str:
+        return "/".join(("projects", self.connection.project, "locations", zone, *rest))
+
+    def url(self, zone: str, *rest: str, version: str = "v2") -> str:
+        return f"{self.connection.target.base('tpu')}/{version}/{self.path(zone, *rest)}"
+
+    def get(self, collection: str, zone: str, name: str) -> Json | None:
+        request = {"name": self.path(zone, collection, name)}
+        try:
+            return self._call(f"get_{_NOUNS[collection]}", f"read {name} in {zone}", request)
+        except NotFoundError:
+            return None
+
+    def list(self, collection: str, zone: str | None) -> tuple[tuple[Json, ...], tuple[str, ...]]:
+        """Everything in one zone or all, and the zones that did not answer."""
+        method, parent = f"list_{_NOUNS[collection]}s", self.path(zone or "-")
+        try:
+            pages = self._pages(method, f"list TPUs in {zone or 'all zones'}", parent=parent)
+        except InvalidSpecError:
+            if zone:
+                raise
+            # The location "-" is in wide use, but Google's reference does not promise it.
+            pages = tuple(page for each in self.zones() for page in self._zone(method, each))
+        silent = {
+            where.rpartition("/")[2] for page in pages for where in page.get("unreachable", ())
+        }
+        items = tuple(item for page in pages for item in page.get(collection, ()))
+        return items, tuple(sorted(silent))
+
+    def create_node(self, zone: str, name: str, body: Json, on_doubt: Callable[[], None]) -> str:
+        node = tpu_v2.Node.from_json(json.dumps(body))
+        request = {"parent": self.path(zone), "node_id": name, "node": node}
+        return self._start("create_node", f"create {name} in {zone}", request, on_doubt=on_doubt)
+
+    def create_request(
+        self, zone: str, name: str, body: Json, request_id: str, on_doubt: Callable[[], None]
+    ) -> str:
+        request = {
+            "parent": self.path(zone),
+            "queued_resource_id": name,
+            "queued_resource": tpu_v2.QueuedResource.from_json(json.dumps(body)),
+            "request_id": request_id,
+        }
+        return self._start(
+            "create_queued_resource", f"queue {name} in {zone}", request, on_doubt=on_doubt
+        )
+
+    def delete(self, collection: str, zone: str, name: str, **options: bool) -> str:
+        request = {"name": self.path(zone, collection, name), **options}
+        return self._start(
+            f"delete_{_NOUNS[collection]}", f"delete {name} in {zone}", request, retry=False
+        )
+
+    def patch_node(self, zone: str, name: str, fields: Json) -> str:
+        node = tpu_v2.Node.from_json(json.dumps({**fields, "name": self.path(zone, NODES, name)}))
+        request = {"node": node, "update_mask": {"paths": sorted(fields)}}
+        return self._start("update_node", f"update {name} in {zone}", request)
+
+    def switch_node(self, verb: str, zone: str, name: str) -> str:
+        """Stop or start."""
+        request = {"name": self.path(zone, NODES, name)}
+        return self._start(f"{verb}_node", f"{verb} {name} in {zone}", request)
+
+    def guest_attributes(self, zone: str, name: str) -> tuple[Json, ...]:
+        request = {"name": self.path(zone, NODES, name)}
+        reply = self._call("get_guest_attributes", f"read the host keys of {name}", request)
+        return tuple(reply.get("guestAttributes", ()))
+
+    def zones(self) -> tuple[str, ...]:
+        name = f"projects/{self.connection.project}"
+        pages = self._pages("list_locations", "list TPU zones", name=name)
+        return tuple(place["locationId"] for page in pages for place in page.get("locations", ()))
+
+    def has_type(self, zone: str, accelerator_type: str) -> bool:
+        request = {"name": self.path(zone, "acceleratorTypes", accelerator_type)}
+        try:
+            self._call("get_accelerator_type", f"look up {accelerator_type} in {zone}", request)
+        except NotFoundError:
+            return False
+        return True
+
+    def outcome(self, operation: str, action: str) -> Outcome:
+        try:
+            reply = self._call("get_operation", "read an operation", {"name": operation})
+        except NotFoundError:  # Google forgets finished operations after a while.
+            return Outcome(done=True)
+        error = reply.get("error")
+        return Outcome(bool(reply.get("done")), self.failure(error, action) if error else None)
+
+    def find_create(self, collection: str, zone: str, name: str) -> str | None:
+        """The latest operation that created that name, for when its reply was lost."""
+        pages = self._pages("list_operations", "list operations", name=self.path(zone))
+        creates = [
+            (about.get("createTime", ""), index, operation["name"])
+            for index, operation in enumerate(o for p in pages for o in p.get("operations", ()))
+            if (about := operation.get("metadata", {})).get("verb") == "create"
+            and about.get("target", "").endswith(f"/{collection}/{name}")
+        ]
+        return max(creates)[2] if creates else None
+
+    def failure(self, status: Mapping[str, Any], action: str) -> TpukitError:
+        return refusal(status, action, service="tpu", project=self.connection.project)
+
+    def _zone(self, method: str, zone: str) -> tuple[Json, ...]:
+        try:
+            return self._pages(method, f"list TPUs in {zone}", parent=self.path(zone))
+        except ZoneUnavailableError:
+            return ()
+        except CloudError:
+            return ({"unreachable": [zone]},)
+
+    def _pages(self, method: str, action: str, **request: str) -> tuple[Json, ...]:
+        def fetch(token: str) -> Json:
+            return self._call(
+                method, action, {**request, "page_size": _PAGE_SIZE, "page_token": token}
+            )
+
+        return tuple(self.connection.pages(fetch))
+
+    def _start(self, method: str, action: str, request: Json, **options: Any) -> str:
+        return str(self._call(method, action, request, **options).get("name", ""))
+
+    def _call(self, method: str, action: str, request: Json, **options: Any) -> Json:
+        def send() -> None:
+            client = self.connection.client("tpu", tpu_v2.TpuClient)
+            getattr(client, method)(request=request, retry=None, timeout=CALL_SECONDS)
+
+        return self.connection.call("tpu", action, send, **options)

@@ -1,0 +1,140 @@
+"""The guard: a detached process that finishes what its owner began, however the owner ends."""
+
+from __future__ import annotations
+
+import contextlib
+import logging
+import os
+import pickle
+import signal
+import sys
+import time
+
+from tpukit._lifecycle.acquisition import Acquisition
+from tpukit._lifecycle.context import Context
+from tpukit._lifecycle.guard import READY, Duty
+from tpukit._lifecycle.ledger import Mode, Row
+from tpukit._lifecycle.process import Process
+from tpukit._lifecycle.sweeper import Sweeper, log
+from tpukit._lifecycle.teardown import hand_over
+from tpukit._model.events import Progress
+from tpukit._resources.backend import Backend
+from tpukit.errors import AuthenticationError, CloudError, LedgerError, TpukitError
+
+_PULSE_SECONDS = 0.2
+_LEDGER_SECONDS = 2.0
+
+
+class Guard:
+    def __init__(self, duty: Duty, context: Context) -> None:
+        self._duty = duty
+        self._context = context
+        self._owner = str(duty.owner)
+        self._owners_sweeper = Sweeper(context, self._owner)
+        self._own_sweeper = Sweeper(context, str(Process.current()))
+        self._race: Acquisition | None = None
+        self._last_progress: dict[object, Progress] = {}
+
+    def enlist(self) -> None:
+        self._context.ledger.enlist(self._duty.token, self._owner, str(Process.current()))
+        self._owners_sweeper.read()
+        log.info("On duty for process %d in %s.", self._duty.owner.pid, self._context.project)
+
+    def serve(self) -> None:
+        dead = False
+        while True:
+            if not dead and (dead := self._duty.owner.has_ended()):
+                log.info("Process %d has ended.", self._duty.owner.pid)
+            sweepers = [s for s in (self._owners_sweeper, self._own_sweeper) if s.read()]
+            for sweeper in sweepers:
+                sweeper.sweep(owner_is_dead=dead)
+            racing = self._run_race() if dead else bool(self._racing_rows())
+            if not (sweepers or racing) and self._retire():
+                log.info("Nothing is left to do.")
+                return
+            self._pause(dead)
+
+    def _pause(self, dead: bool) -> None:
+        """A death is noticed within a pulse, while an idle guard reads the ledger less often."""
+        until = time.monotonic() + (_PULSE_SECONDS if dead else _LEDGER_SECONDS)
+        while time.monotonic() < until and (dead or not self._duty.owner.has_ended()):
+            time.sleep(_PULSE_SECONDS)
+
+    def _retire(self) -> bool:
+        try:
+            ledger = self._context.ledger
+            return not ledger.path.exists() or (
+                not self._own_sweeper.read() and ledger.retire(self._duty.token, self._owner)
+            )
+        except LedgerError:
+            return True
+
+    def _racing_rows(self) -> list[Row]:
+        if self._duty.race is None:
+            return []
+        with contextlib.suppress(LedgerError):
+            rows = self._context.ledger.rows()
+            return [
+                row
+                for row in rows
+                if (row.mode, row.process, row.race)
+                == (Mode.RACING, self._owner, self._duty.race.id)
+            ]
+        return []
+
+    def _run_race(self) -> bool:
+        """One step of a race that the owner left undecided. Returns whether it goes on."""
+        try:
+            if self._race is None:
+                if not (self._duty.race and (rows := self._racing_rows())):
+                    return False
+                self._race = Acquisition.resumed(self._context, self._duty.race.waves, rows)
+            return not (self._race.finished or self._race.step(self._log_progress))
+        except (AuthenticationError, CloudError) as error:
+            if self._race is None or not self._race.failed:
+                log.info("%s", error)
+                time.sleep(_LEDGER_SECONDS)
+                return True
+            return self._give_up(error)
+        except TpukitError as error:
+            return self._give_up(error)
+
+    def _give_up(self, error: TpukitError) -> bool:
+        log.info("The race is lost: %s", error)
+        if self._race:
+            hand_over(self._context, self._race.cancel(everything=True))
+        return False
+
+    def _log_progress(self, progress: Progress) -> None:
+        if self._last_progress.get(progress.ref) != progress:
+            self._last_progress[progress.ref] = progress
+            log.info("%s: %s %s", progress.ref, progress.state, progress.note)
+
+
+class _OnDuty:
+    """The guard's own guard is itself."""
+
+    def arm(self, race: object = None) -> None:
+        return None
+
+
+def main() -> None:
+    for name in ("SIGHUP", "SIGINT"):
+        if hasattr(signal, name):
+            signal.signal(getattr(signal, name), signal.SIG_IGN)
+    logging.basicConfig(format="%(asctime)s guard %(process)d: %(message)s")
+    log.setLevel(logging.INFO)
+    duty: Duty = pickle.load(sys.stdin.buffer)
+    context = Backend.from_handover(duty.cloud, duty.home).context
+    context.guard = _OnDuty()
+    os.chdir(duty.home)  # so that it keeps no user's folder busy
+    guard = Guard(duty, context)
+    guard.enlist()
+    with contextlib.suppress(OSError):  # The owner may have died already.
+        os.write(1, READY)
+    os.dup2(2, 1)
+    guard.serve()
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,99 @@
+"""Checks of what any VM depends on: its network, its way out, and its service account."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+
+from tpukit._catalog.zones import region_of
+from tpukit._cloud import project
+from tpukit._cloud.connection import Connection, Json
+from tpukit._model.findings import Finding
+from tpukit._model.software import Software
+from tpukit._model.tpu import Network
+from tpukit.errors import NotFoundError, TpukitError
+
+_DELETING_ROLES = {"roles/owner", "roles/editor", "roles/tpu.admin"}
+
+
+def network_findings(
+    connection: Connection, network: Network, software: Software, zone: str, *, calls_api: bool
+) -> Iterator[Finding]:
+    """`calls_api` is whether its hosts have to reach Google's APIs."""
+    region, name = region_of(zone), network.name or "default"
+    subnet: Json | None = None
+    if network.name or not network.subnetwork:
+        yield _exists(connection, "network", _path(connection, "global/networks", name))[0]
+    # Google picks a subnetwork that is not named; an automatic network's takes the network's name.
+    path = _path(
+        connection, f"regions/{region}/subnetworks", network.subnetwork or name.rpartition("/")[2]
+    )
+    finding, subnet = _exists(connection, f"subnet in {region}", path)
+    if finding.status == "failed" and not network.subnetwork:
+        fix = "Name one with network(subnetwork=...)."
+        finding = Finding(
+            finding.check, "unknown", f"{name} has no subnet of its own name there.", fix
+        )
+    yield finding
+    yield _addresses(network, software, subnet, calls_api)
+
+
+def ttl_finding(connection: Connection, account: str | None, scopes: Sequence[str]) -> Finding:
+    """Whether worker 0 will be allowed to delete its own TPU."""
+    if scopes and not any(scope.endswith("/cloud-platform") for scope in scopes):
+        detail = "Without the cloud-platform scope, the TPU cannot delete itself."
+        return Finding("ttl", "failed", detail, "Add that scope, or give service_account() none.")
+    grant = (
+        f"gcloud projects add-iam-policy-binding {connection.project} "
+        "--member=serviceAccount:{} --role=roles/tpu.admin"
+    )
+    try:
+        account = account or project.default_service_account(connection)
+        roles = project.roles_of(connection, account)
+    except TpukitError as error:
+        detail = f"Whether the TPU's service account may delete it is unknown. {error.message}"
+        return Finding("ttl", "unknown", detail, f"If not: {grant.format(account or 'ACCOUNT')}")
+    if enough := roles & _DELETING_ROLES:
+        return Finding("ttl", "passed", f"{account} has {min(enough)}, so it can delete the TPU.")
+    detail = (
+        f"{account} has no role on the project that is known to allow deleting a TPU. Unless a "
+        "custom or inherited role does, the ttl will not be enforced."
+    )
+    return Finding("ttl", "warning", detail, grant.format(account))
+
+
+def _path(connection: Connection, collection: str, name: str) -> str:
+    if "projects/" in name:
+        return name[name.index("projects/") :]
+    return f"projects/{connection.project}/{collection}/{name.rpartition('/')[2]}"
+
+
+def _exists(connection: Connection, check: str, path: str) -> tuple[Finding, Json | None]:
+    try:
+        found = project.compute_resource(connection, path)
+    except NotFoundError:
+        fix = "`gcloud compute networks subnets list` shows what exists; name one with network()."
+        return Finding(check, "failed", f"{path} does not exist.", fix), None
+    except TpukitError as error:
+        return Finding.of(check, "unknown", error), None
+    return Finding(check, "passed", f"{path} exists."), found
+
+
+def _addresses(
+    network: Network, software: Software, subnet: Json | None, calls_api: bool
+) -> Finding:
+    check, ssh = "external IPs", software.ssh
+    if network.external_ips:
+        return Finding(check, "passed", "They are on, so SSH, pip and Google's APIs are in reach.")
+    if subnet is not None and not subnet.get("privateIpGoogleAccess"):
+        detail = "They are off, and the subnet lacks Private Google Access."
+        detail += " The TPU could not enforce its ttl." if calls_api else ""
+        return Finding(check, "failed", detail, "Turn that on, or use network(external_ips=True).")
+    needs = [
+        *(["Private Google Access"] if subnet is None else []),
+        *(["Cloud NAT for pip"] if software.needs_hosts else []),
+        *([] if ssh.jump or ssh.proxy_command else ["a route from here for SSH"]),
+    ]
+    if not needs:
+        return Finding(check, "passed", "They are off, and not needed.")
+    fix = "If that is missing, use network(external_ips=True) or ssh(jump=...)."
+    return Finding(check, "unknown", f"They are off, so the hosts need {' and '.join(needs)}.", fix)

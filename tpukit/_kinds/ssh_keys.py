@@ -1,0 +1,47 @@
+"""The ``ssh-keys`` metadata value and the guest attributes that SSH depends on."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+from tpukit._cloud import project
+from tpukit._cloud.connection import Connection
+from tpukit._model.hosts import Host, Login
+from tpukit.errors import ApiDisabledError, NotFoundError, PermissionDeniedError
+
+USER = "tpukit"
+KEY = "ssh-keys"
+
+
+def with_key(metadata: Mapping[str, str], public_key: str) -> dict[str, str]:
+    """The metadata with that key let in, and everything else as it was."""
+    lines, entry = metadata.get(KEY, "").splitlines(), f"{USER}:{public_key} {USER}"
+    return dict(metadata) if entry in lines else {**metadata, KEY: "\n".join([*lines, entry])}
+
+
+def os_login_user(
+    connection: Connection, metadata: Mapping[str, str], public_key: str
+) -> str | None:
+    """Where OS Login is on, let the key in that way and return the user name."""
+    setting = metadata.get("enable-oslogin")
+    if setting is None:
+        # A caller with only a TPU role cannot read the project, and most projects have it off.
+        with contextlib.suppress(PermissionDeniedError, ApiDisabledError, NotFoundError):
+            setting = project.common_metadata(connection).get("enable-oslogin")
+    if (setting or "").lower() in ("true", "1", "yes", "y"):
+        return project.import_os_login_key(connection, public_key)
+    return None
+
+
+def login(host: Host, user: str, attributes: Iterable[Mapping[str, Any]]) -> Login:
+    """From one host's guest attributes."""
+    port, keys = 22, []
+    for item in attributes:
+        namespace, key, value = item.get("namespace"), item.get("key"), item.get("value", "")
+        if (namespace, key) == ("tpukit", "ssh-port") and value.isdecimal():
+            port = int(value)
+        elif namespace == "hostkeys" and value:
+            keys.append(f"{key} {value}")
+    return Login(host, user, port, tuple(keys))

@@ -1,0 +1,223 @@
+"""What nodes and queued requests have in common: both end up as nodes of the TPU API."""
+
+from __future__ import annotations
+
+import fnmatch
+import itertools
+import shlex
+from abc import abstractmethod
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from typing import ClassVar
+
+from tpukit._cloud.connection import Connection, Json
+from tpukit._cloud.tpu import NODES, TpuApi
+from tpukit._kinds import ssh_keys, startup, tpu_causes, tpu_checks
+from tpukit._kinds.tpu_bodies import described, node_body
+from tpukit._kinds.tpu_snapshots import described_snapshot
+from tpukit._lifecycle.kind import Kind
+from tpukit._model.descriptions import Description
+from tpukit._model.findings import Finding
+from tpukit._model.hosts import Login
+from tpukit._model.orders import Order, Outcome
+from tpukit._model.snapshots import Ref, Snapshot, TpuSnapshot
+from tpukit._model.tpu import FLEX_START, TpuDescription
+from tpukit.errors import (
+    CloudError,
+    ConflictError,
+    NotFoundError,
+    PermissionDeniedError,
+    TpukitError,
+    WaitTimeoutError,
+    ZoneUnavailableError,
+)
+
+_OPERATION_SECONDS = 20 * 60
+_OVERLAP_SECONDS = 120
+_PARALLEL_READS = 8
+
+
+class TpuApiKind(Kind):
+    family = "tpu"
+    collection: ClassVar[str]
+    gcloud_delete: ClassVar[str]
+
+    def __init__(self, connection: Connection) -> None:
+        self.api = TpuApi(connection)
+        self._clock = connection.clock
+
+    @abstractmethod
+    def node_json(self, snapshot: Snapshot) -> Sequence[Json]:
+        """The JSON of its nodes that exist, in slice order."""
+
+    @abstractmethod
+    def asked_json(self, snapshot: Snapshot) -> Json:
+        """The JSON of its first node, or of the node that it is to have."""
+
+    def expected(self, order: Order) -> Snapshot:
+        return described_snapshot(order.ref, "CREATING", node_body(self.api, order))
+
+    def outcome(self, ref: Ref, operation: str | None, verb: str) -> Outcome:
+        operation = operation or self.api.find_create(self.collection, ref.zone, ref.name)
+        return self.api.outcome(operation, f"{verb} {ref}") if operation else Outcome(done=True)
+
+    def delete_command(self, ref: Ref) -> str:
+        where = [ref.name, f"--zone={ref.zone}", f"--project={self.api.connection.project}"]
+        return f"gcloud compute tpus {self.gcloud_delete} {shlex.join(where)}"
+
+    def explain(self, error: TpukitError, order: Order) -> TpukitError:
+        return tpu_causes.explain(self.api, error, described(order), order.ref.zone)
+
+    def zones_with(self, description: Description, pattern: str) -> Sequence[str]:
+        assert isinstance(description, TpuDescription)
+
+        def offers(zone: str) -> bool:
+            try:
+                return self.api.has_type(zone, description.accelerator.name)
+            except (ZoneUnavailableError, CloudError):
+                return False
+
+        if description.tier == FLEX_START:  # The listing does not say where that is.
+            return ()
+        zones = [
+            z for z in fnmatch.filter(self.api.zones(), pattern) if z not in description.known_zones
+        ]
+        with ThreadPoolExecutor(_PARALLEL_READS) as pool:
+            return list(itertools.compress(zones, pool.map(offers, zones)))
+
+    def findings(self, order: Order) -> Iterable[Finding]:
+        return tpu_checks.findings(self.api, described(order), order.ref.zone)
+
+    def relabel(self, snapshot: Snapshot, changes: Mapping[str, str | None]) -> None:
+        def edit(node: Json) -> Json:
+            merged = {**node.get("labels", {}), **changes}
+            return {"labels": {key: value for key, value in merged.items() if value is not None}}
+
+        self.patch(snapshot, edit)
+
+    def describe(self, snapshot: Snapshot, description: str) -> None:
+        self.patch(snapshot, lambda node: {"description": description})
+
+    def reconcile(self, description: Description, snapshot: Snapshot) -> None:
+        assert isinstance(description, TpuDescription)
+        metadata = {
+            k: v for k, v in description.metadata if k not in ("startup-script", ssh_keys.KEY)
+        }
+
+        def edit(node: Json) -> Json:
+            tags = node.get("tags", [])
+            return {
+                "description": description.description or node.get("description"),
+                "labels": {**node.get("labels", {}), **dict(description.labels)},
+                "metadata": {**node.get("metadata", {}), **metadata},
+                "tags": tags + [tag for tag in description.tags if tag not in tags],
+            }
+
+        if self.node_json(snapshot):
+            self.patch(snapshot, edit)
+
+    def differences(self, description: Description, snapshot: Snapshot) -> list[str]:
+        assert isinstance(description, TpuDescription)
+        assert isinstance(snapshot, TpuSnapshot)
+        tpu, node = description, self.asked_json(snapshot)
+        network = node.get("networkConfig", {})
+        compared = {
+            "type": (snapshot.type, tpu.accelerator.name),
+            "topology": (snapshot.topology or tpu.accelerator.topology, tpu.topology),
+            "tier": (snapshot.tier, tpu.tier),
+            "slices": (snapshot.slices, tpu.slices),
+            "runtime": (snapshot.runtime_version, tpu.runtime_version),
+            "reservation": (_short(snapshot.raw.get("reservationName")), _short(tpu.reservation)),
+            "network": (_short(snapshot.network), _short(tpu.network.name)),
+            "subnetwork": (_short(network.get("subnetwork")), _short(tpu.network.subnetwork)),
+            "external_ips": (network.get("enableExternalIps", False), tpu.network.external_ips),
+            "service_account": (snapshot.service_account, tpu.service_account),
+            "disks": (
+                sorted(str(_short(disk.get("sourceDisk"))) for disk in node.get("dataDisks", ())),
+                sorted(str(_short(disk.source)) for disk in tpu.disks),
+            ),
+        }
+        found = [
+            f"{field} is {has!r}, not {wanted!r}"
+            for field, (has, wanted) in compared.items()
+            if wanted is not None and has != wanted
+        ]
+        script, wanted = (
+            node.get("metadata", {}).get("startup-script", ""),
+            tpu.users_startup_script,
+        )
+        if wanted and not startup.runs(script, wanted):
+            found.append("startup_script differs")
+        return found
+
+    def logins(self, snapshot: Snapshot, public_key: str) -> Sequence[Login]:
+        assert isinstance(snapshot, TpuSnapshot)
+        metadata = self.asked_json(snapshot).get("metadata", {})
+        user = ssh_keys.os_login_user(self.api.connection, metadata, public_key)
+        if user is None:
+            self.patch(
+                snapshot,
+                lambda n: {"metadata": ssh_keys.with_key(n.get("metadata", {}), public_key)},
+            )
+        logins = []
+        for index, name in enumerate(snapshot.nodes):
+            try:
+                attributes = self.api.guest_attributes(snapshot.ref.zone, name)
+            except (PermissionDeniedError, NotFoundError, ConflictError):
+                attributes = ()  # An organisation can switch them off.
+            hosts = [host for host in snapshot.hosts if host.slice_index == index]
+            for worker, host in enumerate(hosts):
+                entry = attributes[worker] if worker < len(attributes) else {}
+                items = entry.get("queryValue", {}).get("items", ())
+                logins.append(ssh_keys.login(host, user or ssh_keys.USER, items))
+        return logins
+
+    def patch(self, snapshot: Snapshot, edit: Callable[[Json], Json]) -> None:
+        """Give each node the fields that `edit` makes of it, where they differ."""
+        assert isinstance(snapshot, TpuSnapshot)
+        nodes = self.node_json(snapshot)
+        if not nodes:
+            raise ConflictError(
+                f"{snapshot.ref} is {snapshot.state}, and has no node to change.",
+                hint="Try again once it is ready.",
+            )
+        operations = [
+            self._patch_node(snapshot.ref.zone, name, node.get("id"), edit)
+            for name, node in zip(snapshot.nodes, nodes, strict=True)
+        ]
+        for operation in filter(None, operations):
+            self.finish(operation, f"update {snapshot.ref}")
+
+    def finish(self, operation: str, action: str) -> None:
+        """Wait for an operation other than a create or delete."""
+        until = self._clock.now() + _OPERATION_SECONDS
+        while not (outcome := self.api.outcome(operation, action)).done:
+            if self._clock.now() > until:
+                raise WaitTimeoutError(
+                    f"Google is still working to {action}.", hint="Check it later."
+                )
+            self._clock.sleep(1)
+        if outcome.error:
+            raise outcome.error
+
+    def _patch_node(
+        self, zone: str, name: str, node_id: object, edit: Callable[[Json], Json]
+    ) -> str | None:
+        # A patch replaces a whole map and has no etag, so each try starts from a fresh read.
+        until = self._clock.now() + _OVERLAP_SECONDS
+        while True:
+            node = self.api.get(NODES, zone, name)
+            if node is None or node.get("id") != node_id:
+                raise NotFoundError(f"{name} in {zone} no longer exists.")
+            fields = {k: v for k, v in edit(node).items() if (v or None) != (node.get(k) or None)}
+            try:
+                return self.api.patch_node(zone, name, fields) if fields else None
+            except ConflictError:
+                overlap = node.get("state") in ("READY", "STOPPED")
+                if not overlap or self._clock.now() > until:
+                    raise
+            self._clock.sleep(1)
+
+
+def _short(path: str | None) -> str | None:
+    return path.rpartition("/")[2] if path else None

@@ -1,0 +1,48 @@
+"""A TPU node created directly."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+
+from tpukit._cloud.connection import Json
+from tpukit._cloud.tpu import NODES
+from tpukit._kinds.tpu_api import TpuApiKind
+from tpukit._kinds.tpu_bodies import node_body
+from tpukit._kinds.tpu_snapshots import node_snapshot
+from tpukit._model.orders import Order
+from tpukit._model.snapshots import Listing, Ref, Snapshot
+
+
+class NodeKind(TpuApiKind):
+    collection = NODES
+    gcloud_delete = "tpu-vm delete"
+
+    def requests(self, order: Order) -> list[Json]:
+        url = f"{self.api.url(order.ref.zone, NODES)}?nodeId={order.ref.name}"
+        return [{"method": "POST", "url": url, "body": node_body(self.api, order)}]
+
+    def submit(self, order: Order, on_doubt: Callable[[], None]) -> str:
+        return self.api.create_node(
+            order.ref.zone, order.ref.name, node_body(self.api, order), on_doubt
+        )
+
+    def observe(self, ref: Ref) -> Snapshot | None:
+        node = self.api.get(NODES, ref.zone, ref.name)
+        return None if node is None else node_snapshot(node)
+
+    def survey(self, zone: str | None, listing_of: Callable[[str], Listing]) -> Listing:
+        nodes, unreachable = self.api.list(NODES, zone)
+        return Listing(tuple(map(node_snapshot, nodes)), unreachable)
+
+    def delete(self, snapshot: Snapshot) -> str:
+        return self.api.delete(NODES, snapshot.ref.zone, snapshot.ref.name)
+
+    def switch(self, snapshot: Snapshot, verb: str) -> None:
+        ref = snapshot.ref
+        self.finish(self.api.switch_node(verb, ref.zone, ref.name), f"{verb} {ref}")
+
+    def node_json(self, snapshot: Snapshot) -> Sequence[Json]:
+        return [dict(snapshot.raw)] if snapshot.raw else []
+
+    def asked_json(self, snapshot: Snapshot) -> Json:
+        return dict(snapshot.raw)

@@ -1,0 +1,340 @@
+"""Getting one resource out of several candidates: failover in order, and racing in queues."""
+
+from __future__ import annotations
+
+import contextlib
+import logging
+import threading
+from collections import Counter, deque
+from collections.abc import Sequence
+from dataclasses import replace
+
+from tpukit import errors
+from tpukit._lifecycle.attempt import Attempt
+from tpukit._lifecycle.context import Context, Report
+from tpukit._lifecycle.expiry import start_ttl
+from tpukit._lifecycle.ledger import Mode, Row
+from tpukit._lifecycle.poller import FAST, SLOW
+from tpukit._lifecycle.process import Process
+from tpukit._lifecycle.removal import Removal
+from tpukit._lifecycle.teardown import hand_over
+from tpukit._lifecycle.tracker import Tracker, gone
+from tpukit._model.events import Progress
+from tpukit._model.notices import warn
+from tpukit._model.orders import Order, Race, Waves
+from tpukit._model.snapshots import GRANTED, Phase, Ref, Snapshot
+from tpukit.errors import CloudError, TpukitError
+
+# How many times a zone is tried, by what went wrong there. Any other error ends the whole search:
+# an expired login must not look like endless stockouts.
+_TRIES: dict[type[TpukitError], int] = {
+    errors.CapacityError: 1,
+    errors.QuotaError: 1,
+    errors.ZoneUnavailableError: 1,
+    errors.WaitTimeoutError: 1,
+    errors.PreemptedError: 3,
+    errors.CloudError: 3,
+}
+_EAGER_SECONDS = 60
+
+Found = Sequence[tuple[Order | None, Snapshot]]
+
+
+class Acquisition:
+    """Advances by `step`, which never sleeps, so that a waiter, a thread or the guard can drive it.
+
+    Attributes:
+        tracker: Follows whichever candidate is furthest along.
+        standings: The last word on each candidate.
+        finished: It has succeeded, failed or been cancelled, and sends nothing more.
+    """
+
+    def __init__(self, context: Context, waves: Waves, *, scoped: bool, found: Found = ()) -> None:
+        """`found` are the caller's own candidates that exist already."""
+        self._context = context
+        self._plan = waves
+        self._scoped = scoped
+        self._lock = threading.RLock()
+        self._stop = threading.Event()
+        self._started = context.clock.now()
+        self._waves = deque(list(wave) for wave in waves)
+        self._standby: list[Order] = []
+        self._live: list[Attempt] = []
+        self._leaving: list[Removal] = []
+        self._tries: Counter[Ref] = Counter()
+        self._failures: dict[str, TpukitError] = {}
+        self._error: BaseException | None = None
+        self._armed = False
+        self._contested = max(sum(map(len, waves)), len(found)) > 1
+        self._report: Report = _unheard
+        self.standings: dict[Ref, Progress] = {}
+        self.leading_order = found[0][0] if found else waves[0][0]
+        self.finished = False
+        if found:
+            self._adopt(found)
+        first = found[0][1] if found else context.kinds(waves[0][0].ref.kind).expected(waves[0][0])
+        self.tracker = Tracker(context.poller, context.clock, first, steered=self._contested)
+
+    @classmethod
+    def resumed(cls, context: Context, waves: Waves, rows: Sequence[Row]) -> Acquisition:
+        """Carry on with a race whose owner has died, from its rows in the ledger."""
+        orders = {order.ref: order for wave in reversed(waves) for order in wave}
+        found = []
+        for row in rows:
+            snapshot = context.poller.refresh(row.ref)
+            if snapshot and snapshot.is_same(row.uid, row.google_id):
+                found.append((orders.get(row.ref), snapshot))
+            else:  # Its create may have been cut short, and may yet take effect.
+                hand_over(context, [row])
+        if not found:
+            raise errors.NotFoundError("None of the race's requests exists.")
+        return cls(context, waves, scoped=False, found=found)
+
+    @property
+    def interval(self) -> float:
+        """How soon the next step is due."""
+        queued = all(attempt.snapshot.phase is Phase.WAITING for attempt in self._live)
+        patient = self._context.clock.now() - self._started > _EAGER_SECONDS
+        return SLOW if self._live and queued and patient and not self._leaving else FAST
+
+    @property
+    def failed(self) -> bool:
+        return self._error is not None
+
+    def step(self, report: Report | None = None) -> bool:
+        """Whether the resource is ready. Once every candidate has failed, raises each time."""
+        with self._lock:
+            self._report = report or _unheard
+            if self._error:
+                raise self._error
+            if self.finished:
+                return self.tracker.snapshot.phase is Phase.READY
+            try:
+                while self._advance():
+                    pass
+            except errors.AuthenticationError as error:
+                # Nothing can be withdrawn without a login, and with a new one the wait can go on.
+                if self._live and not self._scoped:
+                    there = ", ".join(str(attempt.row.ref) for attempt in self._live)
+                    error.add_note(f"Still in place, and billing once granted: {there}.")
+                elif not self._live:
+                    self._error = error
+                raise
+            except TpukitError as error:
+                self._error = error
+                raise
+            return self.finished
+
+    def drive_in_background(self) -> None:
+        """For a caller that does not wait. With one candidate there is nothing to decide."""
+        if self._contested and not self.finished:
+            threading.Thread(target=self._drive, name="tpukit-acquire", daemon=True).start()
+
+    def scope(self) -> None:
+        """From now on, whatever it creates or has created goes when this process does."""
+        with self._lock:
+            self._scoped = True
+            for attempt in self._live:
+                attempt.row = replace(self._context.row_for(attempt.snapshot), mode=Mode.SCOPED)
+                self._context.ledger.put(attempt.row)
+                self._arm(attempt.row)
+
+    def cancel(self, *, everything: bool = False) -> list[Row]:
+        """Send nothing more. Returns what to delete: what this call sent, or everything."""
+        self._stop.set()
+        with self._lock:
+            self.finished, self.tracker.steered = True, False
+            rows = [attempt.row for attempt in self._live if attempt.sent or everything]
+            rows += [removal.row for removal in self._leaving if not removal.finished]
+            self._live, self._leaving = [], []
+            return rows
+
+    def _drive(self) -> None:
+        clock, poller = self._context.clock, self._context.poller
+        while not clock.wait(self._stop, poller.until_tick(self.interval)):
+            try:
+                self.step()
+            except errors.AuthenticationError:
+                continue
+            except TpukitError as error:
+                hand_over(self._context, self.cancel())
+                self.tracker.show(replace(gone(self.tracker.snapshot), error=error))
+
+    def _tell(self, progress: Progress) -> None:
+        self.standings[progress.ref] = progress
+        self._report(progress)
+
+    def _adopt(self, found: Found) -> None:
+        self._live = [Attempt.found(self._context, order, snapshot) for order, snapshot in found]
+        mine = [order for order, _ in found]
+        while self._waves:
+            wave = self._waves.popleft()
+            if any(order in mine for order in wave):
+                self._standby = [order for order in wave if order not in mine]
+                break
+        if len(found) > 1 or self._live[0].row.mode is Mode.RACING:
+            # From here on this process runs the race, so its guard must know.
+            for attempt in self._live:
+                attempt.row = replace(attempt.row, mode=Mode.RACING, process=str(Process.current()))
+                self._context.ledger.put(attempt.row)
+            self._arm(self._live[0].row)
+
+    def _advance(self) -> bool:
+        """One round. True if another is due at once."""
+        self._remove_leavers()
+        if not self._live:
+            self._submit_next()
+        if not self._live:
+            return not self._standby
+        answers = self._context.poller.read([a.row.ref for a in self._live], self.interval)
+        for attempt in list(self._live):
+            try:
+                attempt.judge(answers[attempt.row.ref])
+                self._tell(Progress(attempt.row.ref, attempt.snapshot.state))
+            except TpukitError as error:
+                if error is answers[attempt.row.ref] or getattr(error, "transient", False):
+                    self._unobserved(attempt, error)
+                else:
+                    self._fail(attempt, error)
+        if not self._live:
+            return True
+        self._choose()
+        return False
+
+    def _unobserved(self, attempt: Attempt, error: TpukitError) -> None:
+        if isinstance(error, CloudError):  # An outage says nothing of the resource.
+            self._tell(Progress(attempt.row.ref, attempt.snapshot.state, "no answer from Google"))
+        elif isinstance(error, errors.AuthenticationError):
+            raise error
+        else:
+            self._fail(attempt, error)
+
+    def _submit_next(self) -> None:
+        if not self._standby:
+            if not self._waves:
+                raise _overall(self._failures)
+            self._standby = self._waves.popleft()
+        racing = len(self._standby) + len(self._live) > 1
+        taken = {removal.row.ref for removal in self._leaving if not removal.gone}
+        for order in [order for order in self._standby if order.ref not in taken]:
+            self._standby.remove(order)
+            self._submit(order.again(), racing=racing)
+
+    def _submit(self, order: Order, *, racing: bool) -> None:
+        mode = Mode.SCOPED if self._scoped else Mode.RACING if racing else Mode.KEPT
+        attempt = Attempt.new(self._context, order, mode)
+        self._context.ledger.put(attempt.row)
+        try:
+            if mode is not Mode.KEPT:
+                self._arm(attempt.row)
+        except BaseException:
+            self._context.forget(attempt.row)
+            raise
+        self._live.append(attempt)
+        try:
+            attempt.submit(order)
+        except TpukitError as error:
+            self._fail(attempt, error, refused=True)
+
+    def _arm(self, row: Row) -> None:
+        race = None if self._scoped or self._armed else Race(row.race, self._plan)
+        if (weakness := self._context.guard.arm(race)) and not self._armed:
+            warn(f"If this process is killed, tpukit may not clean up after it: {weakness}")
+        self._armed = True
+
+    def _fail(self, attempt: Attempt, error: TpukitError, *, refused: bool = False) -> None:
+        order, ref = attempt.order, attempt.row.ref
+        if attempt.snapshot.phase is Phase.STOPPED:
+            raise error
+        self._live.remove(attempt)
+        if refused and not attempt.row.doubt_until:
+            self._context.forget(attempt.row)
+        else:
+            self._dismiss(attempt)
+        if order:
+            with contextlib.suppress(TpukitError):
+                error = self._context.kinds(ref.kind).explain(error, order)
+        self._tell(Progress(ref, "FAILED", error.message))
+        tries = next((n for cls, n in _TRIES.items() if isinstance(error, cls)), None)
+        # One request of a race that someone deletes leaves the others standing.
+        if tries is None and not (isinstance(error, errors.NotFoundError) and self._live):
+            raise error
+        self._failures[f"{order.description.title} in {ref.zone}" if order else str(ref)] = error
+        self._tries[ref] += 1
+        # A call that was turned away has had its retries already.
+        if order and self._tries[ref] < (tries or 0) and not refused:
+            self._standby.append(order)
+
+    def _dismiss(self, attempt: Attempt) -> None:
+        attempt.amend(mode=Mode.CLOSING, process=str(Process.current()))
+        self._leaving.append(Removal(self._context, attempt.row))
+
+    def _choose(self) -> None:
+        # The sort is stable, so the user's order of zones breaks ties.
+        ranked = sorted(self._live, key=lambda attempt: _rank(attempt.snapshot))
+        leader, others = ranked[0], ranked[1:]
+        if leader.snapshot.phase in GRANTED and others:
+            if not self._context.ledger.crown(leader.row, [other.row for other in others]):
+                self._live.remove(leader)  # Another process drives this race too, and chose first.
+                return
+            self._live = [leader]
+            for other in others:
+                self._dismiss(other)
+                self._standby += [other.order] if other.order else []
+                if other.snapshot.phase in GRANTED:
+                    self._tell(Progress(other.row.ref, "DELETING", "double grant", alarming=True))
+                else:
+                    self._tell(Progress(other.row.ref, "WITHDRAWN"))
+            self._remove_leavers()
+        elif leader.snapshot.phase is Phase.WAITING and self._standby:
+            self._submit_next()
+        self.leading_order = leader.order
+        self.tracker.show(leader.snapshot)
+        if leader.snapshot.phase is Phase.READY:
+            self._finish(leader)
+
+    def _remove_leavers(self) -> None:
+        for removal in self._leaving:
+            removal.step()
+        self._leaving = [removal for removal in self._leaving if not removal.finished]
+
+    def _finish(self, winner: Attempt) -> None:
+        if winner.row.mode is Mode.RACING:
+            winner.amend(mode=Mode.KEPT)
+        self.tracker.steered = False
+        start_ttl(self._context, self.tracker)
+        leftovers, self._leaving = [removal.row for removal in self._leaving], []
+        if leftovers and (weakness := hand_over(self._context, leftovers)):
+            there = ", ".join(str(row.ref) for row in leftovers)
+            self._tell(
+                Progress(
+                    winner.row.ref,
+                    "READY",
+                    f"run `tpukit reap` for {there}: {weakness}",
+                    alarming=True,
+                )
+            )
+        self.finished = True
+        self._stop.set()
+
+
+def _unheard(progress: Progress) -> None:
+    """With nobody waiting, only what alarms is worth a log line."""
+    if progress.alarming:
+        logging.getLogger("tpukit").warning("%s: %s", progress.ref, progress.note)
+
+
+def _rank(snapshot: Snapshot) -> int:
+    return 0 if snapshot.phase is Phase.READY else 1 if snapshot.phase in GRANTED else 2
+
+
+def _overall(failures: dict[str, TpukitError]) -> TpukitError:
+    """One error for the whole search, with each zone's cause and next step."""
+    if len(failures) == 1:
+        return next(iter(failures.values()))
+    causes = list(failures.values())
+    first = min(causes, key=lambda error: not isinstance(error, errors.CapacityError))
+    figures = {k: v for k, v in vars(first).items() if k in ("metric", "limit", "location")}
+    return type(first)(
+        f"All {len(causes)} choices failed.", attempts=list(failures.items()), **figures
+    )

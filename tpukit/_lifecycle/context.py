@@ -1,0 +1,81 @@
+"""What every part of the lifecycle works with."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any, Protocol
+
+from tpukit._clock import Clock
+from tpukit._lifecycle.kind import Kind
+from tpukit._lifecycle.ledger import Ledger, Mode, Row
+from tpukit._lifecycle.poller import Poller
+from tpukit._lifecycle.process import Process
+from tpukit._model import labels
+from tpukit._model.events import Progress
+from tpukit._model.orders import Race
+from tpukit._model.snapshots import Snapshot
+from tpukit.errors import LedgerError
+
+Report = Callable[[Progress], None]
+
+
+class Guard(Protocol):
+    """Works through this process's rows in the ledger when the process itself cannot."""
+
+    def arm(self, race: Race | None = None) -> str | None:
+        """Put it on duty, after a row is written. Returns why it may not outlast this process.
+
+        With `race`, it also finishes that race.
+        """
+
+
+@dataclass
+class Context:
+    """One project at one endpoint."""
+
+    project: str
+    clock: Clock
+    ledger: Ledger
+    kinds: Callable[[str], Kind]
+    guard: Guard = field(init=False)
+    poller: Poller = field(init=False)
+
+    def __post_init__(self) -> None:
+        self.poller = Poller(self.kinds, self.clock)
+
+    def row_for(self, snapshot: Snapshot) -> Row:
+        """The ledger's row for a resource, or else an unwritten one made from its labels."""
+        with contextlib.suppress(LedgerError):
+            if row := self.ledger.find(snapshot.ref, snapshot.uid, snapshot.google_id):
+                return row
+        return self.row_from_labels(snapshot)
+
+    def row_from_labels(self, snapshot: Snapshot) -> Row:
+        process = snapshot.labels.get(labels.PROCESS)
+        return Row(
+            uid=snapshot.uid,
+            **snapshot.ref._asdict(),
+            mode=Mode.SCOPED if process else Mode.KEPT,
+            process=process or str(Process.current()),
+            written_at=self.clock.now(),
+            google_id=snapshot.google_id,
+            race=snapshot.labels.get(labels.RACE),
+            expires=snapshot.expires,
+        )
+
+    def note(self, row: Row, **changes: Any) -> None:
+        """Update a row if the ledger allows. A full disk must never stand in a delete's way."""
+        with contextlib.suppress(LedgerError):
+            self.ledger.update(row, **changes)
+
+    def forget(self, row: Row) -> None:
+        with contextlib.suppress(LedgerError):
+            self.ledger.close(row)
+
+    def is_leaving(self, row: Row) -> bool:
+        """Whether its delete is under way, or due."""
+        if row.mode is Mode.SCOPED:
+            return Process.parse(row.process).is_dead()
+        return row.mode in (Mode.CLOSING, Mode.DOOMED) and row.delete_after <= self.clock.now()

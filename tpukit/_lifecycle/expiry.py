@@ -1,0 +1,81 @@
+"""Deadlines. Each is kept in a label, where the enforcing host and other machines read it."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import replace
+
+from tpukit._lifecycle.context import Context
+from tpukit._lifecycle.ledger import Mode
+from tpukit._lifecycle.teardown import hand_over
+from tpukit._lifecycle.tracker import Tracker
+from tpukit._model import labels
+from tpukit._model.snapshots import Phase, Snapshot
+from tpukit.errors import ConflictError, TpukitError
+
+
+def needs_start(snapshot: Snapshot) -> bool:
+    return snapshot.phase is Phase.READY and bool(snapshot.ttl) and snapshot.expires is None
+
+
+def start_ttl(context: Context, tracker: Tracker) -> None:
+    """Begin the count, if the resource is ready and nobody has begun it."""
+    snapshot = tracker.snapshot
+    if needs_start(snapshot):
+        expires = math.ceil(context.clock.now() + (snapshot.ttl or 0))
+        try:
+            expires = math.ceil(context.kinds(snapshot.ref.kind).deadline(snapshot) or expires)
+            _relabel(context, snapshot, {labels.EXPIRES: str(expires)})
+        except TpukitError:
+            # What enforces the deadline counts for itself, so a ready resource is not given up.
+            tracker.show(
+                replace(snapshot, labels={**snapshot.labels, labels.EXPIRES: str(expires)})
+            )
+    if tracker.snapshot.expires:
+        context.note(context.row_for(snapshot), expires=tracker.snapshot.expires)
+
+
+def deadline_of(context: Context, snapshot: Snapshot) -> float | None:
+    """The ttl's deadline, or the end of a post-mortem if that comes first."""
+    return min(
+        filter(None, (snapshot.expires, context.row_for(snapshot).delete_after)), default=None
+    )
+
+
+def extend(context: Context, snapshot: Snapshot, seconds: float) -> None:
+    ref, deadline = snapshot.ref, deadline_of(context, snapshot)
+    if snapshot.enforcer == "google":
+        raise ConflictError(
+            f"The deadline of {ref} is Google's own, which cannot move once it is set.",
+            hint="Save a checkpoint, and create another with a longer ttl.",
+        )
+    if deadline is None and snapshot.ttl:
+        raise ConflictError(
+            f"The ttl of {ref} has not begun, since it is {snapshot.state}.",
+            hint="Extend it once it is ready.",
+        )
+    if deadline is None:
+        raise ConflictError(f"{ref} has no ttl, so it stays until it is deleted.")
+    expires = math.ceil(max(deadline, context.clock.now()) + seconds)
+    _relabel(context, snapshot, {labels.EXPIRES: str(expires)})
+    row = context.row_for(snapshot)
+    context.note(row, expires=expires, delete_after=row.delete_after and expires)
+
+
+def keep_for(context: Context, snapshot: Snapshot, seconds: float) -> tuple[float, str | None]:
+    """Turn a `with` block's resource into one that the guard deletes later.
+
+    Returns when, and why the guard may not.
+    """
+    until = math.ceil(min(context.clock.now() + seconds, snapshot.expires or math.inf))
+    weakness = hand_over(context, [replace(context.row_for(snapshot), mode=Mode.DOOMED)], until)
+    try:
+        _relabel(context, snapshot, {labels.EXPIRES: str(until), labels.PROCESS: None})
+    except TpukitError:
+        return until, weakness
+    return until, weakness if snapshot.enforcer != "worker-0" else None
+
+
+def _relabel(context: Context, snapshot: Snapshot, changes: dict[str, str | None]) -> None:
+    context.kinds(snapshot.ref.kind).relabel(snapshot, changes)
+    context.poller.refresh(snapshot.ref)

@@ -1,0 +1,164 @@
+"""Putting a guard on duty: a detached process, or a thread where none need outlive this one."""
+
+from __future__ import annotations
+
+import os
+import pickle
+import subprocess
+import sys
+import threading
+import uuid
+from collections.abc import Callable
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+
+from tpukit._lifecycle.context import Context
+from tpukit._lifecycle.poller import FAST
+from tpukit._lifecycle.process import Process
+from tpukit._lifecycle.sweeper import Sweeper
+from tpukit._model.orders import Race
+from tpukit._model.software import Software
+
+LOG_NAME = "guard.log"
+READY = b"ready\n"
+
+# A child dies with a Jupyter kernel, and one in a new session still dies when a process tree is
+# killed. So a launcher starts the guard and exits, which leaves it no parent to be found by.
+_LAUNCHER = """
+import os, sys
+command = [sys.argv[1], "-P", "-m", "tpukit._guard"]
+if hasattr(os, "fork"):
+    os.fork() or os.execv(command[0], command)
+else:
+    import subprocess as s
+    flags = s.DETACHED_PROCESS | s.CREATE_NEW_PROCESS_GROUP
+    s.Popen(command, stdin=0, stdout=1, stderr=2, creationflags=flags)
+"""
+_CAN_DIE_WITH_OWNER = {
+    "COLAB_RELEASE_TAG": "Colab",
+    "KAGGLE_KERNEL_RUN_TYPE": "Kaggle",
+    "SLURM_JOB_ID": "a Slurm job",
+    "KUBERNETES_SERVICE_HOST": "a container",
+    "APPTAINER_CONTAINER": "a container",
+    "container": "a container",
+}
+_CONTAINER_FILES = ("/.dockerenv", "/run/.containerenv")
+
+
+@dataclass(frozen=True)
+class Duty:
+    """What a guard is told, through a pipe: credentials never touch a command line or the disk.
+
+    Attributes:
+        cloud: The pickled means to reach the owner's project as the owner.
+    """
+
+    token: str
+    owner: Process
+    home: Path
+    race: Race | None
+    cloud: bytes = field(repr=False)
+
+
+def fragile_place() -> str | None:
+    """The name of this environment, if it ends all its processes together."""
+    for variable, place in _CAN_DIE_WITH_OWNER.items():
+        if os.environ.get(variable):
+            return place
+    return "a container" if any(map(os.path.exists, _CONTAINER_FILES)) else None
+
+
+class ThreadGuard:
+    """Finishes handed-over deletes for as long as this process lives."""
+
+    def __init__(self, context: Context) -> None:
+        self._context = context
+        self._lock = threading.Lock()
+        self._stop = threading.Event()
+        self._thread: threading.Thread | None = None
+
+    def arm(self, race: Race | None = None) -> str | None:
+        with self._lock:
+            if not (self._thread and self._thread.is_alive()):
+                self._thread = threading.Thread(target=self._run, name="tpukit-guard", daemon=True)
+                self._thread.start()
+        return None
+
+    def close(self) -> None:
+        self._stop.set()
+
+    def _run(self) -> None:
+        sweeper = Sweeper(self._context, str(Process.current()))
+        while not self._context.clock.wait(self._stop, FAST):
+            with self._lock:
+                if not sweeper.read():
+                    self._thread = None
+                    return
+            sweeper.sweep(owner_is_dead=False)
+
+
+class DetachedGuard:
+    """One guard process serves all of a session's `with` blocks, and exits when they are over."""
+
+    def __init__(
+        self, context: Context, handover: Callable[[], tuple[bytes | None, str | None]]
+    ) -> None:
+        """`handover` gives `Duty.cloud`, if it can, and why that may not serve a guard."""
+        self._context = context
+        self._handover = handover
+        self._lock = threading.Lock()
+        self._fallback = ThreadGuard(context)
+        self._token = ""
+
+    def arm(self, race: Race | None = None) -> str | None:
+        with self._lock:
+            cloud, weakness = self._handover()
+            if race is None and self._on_duty():
+                return weakness
+            failure = weakness if cloud is None else self._launch(cloud, race)
+            if failure:
+                self._fallback.arm()
+            return failure or weakness
+
+    def close(self) -> None:
+        self._fallback.close()
+
+    def _on_duty(self) -> bool:
+        owner, process = self._context.ledger.guards().get(self._token, ("", ""))
+        return owner == str(Process.current()) and not Process.parse(process).has_ended()
+
+    def _launch(self, cloud: bytes, race: Race | None) -> str | None:
+        home = self._context.ledger.path.parent
+        duty = Duty(
+            uuid.uuid4().hex, Process.current(), home, None if race is None else _bare(race), cloud
+        )
+        search_path = os.pathsep.join(os.path.abspath(folder) for folder in sys.path)
+        try:
+            with (home / LOG_NAME).open("ab") as log:
+                # The guard closes its end of the output once it is on duty.
+                answer = subprocess.run(
+                    [sys.executable, "-I", "-S", "-c", _LAUNCHER, sys.executable],
+                    input=pickle.dumps(duty),
+                    stdout=subprocess.PIPE,
+                    stderr=log,
+                    env=os.environ | {"PYTHONPATH": search_path},
+                    start_new_session=True,
+                    timeout=60,
+                    check=False,
+                ).stdout
+        except (OSError, subprocess.TimeoutExpired) as error:
+            return f"its guard did not start ({error}). Set a ttl."
+        if not answer.endswith(READY):
+            return f"its guard did not start; see {home / LOG_NAME}. Set a ttl."
+        if race is None:
+            self._token = duty.token
+        return None
+
+
+def _bare(race: Race) -> Race:
+    """Without what goes on the hosts, which holds secrets and is no business of the guard's."""
+    waves = [
+        [replace(o, description=replace(o.description, software=Software())) for o in wave]
+        for wave in race.waves
+    ]
+    return Race(race.id, waves)

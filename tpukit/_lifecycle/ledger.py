@@ -1,0 +1,197 @@
+"""The durable record of what was created, written before each create is sent."""
+
+from __future__ import annotations
+
+import contextlib
+import enum
+import sqlite3
+from collections.abc import Iterator, Sequence
+from dataclasses import asdict, dataclass, fields, replace
+from pathlib import Path
+from typing import Any
+
+from tpukit._model.snapshots import Ref
+from tpukit.errors import LedgerError
+
+FORMAT_VERSION = 1
+_BUSY_SECONDS = 60
+_SCHEMA = (
+    """CREATE TABLE resources (
+        endpoint TEXT NOT NULL, project TEXT NOT NULL, uid TEXT NOT NULL,
+        kind TEXT NOT NULL, zone TEXT NOT NULL, name TEXT NOT NULL,
+        mode TEXT NOT NULL, process TEXT NOT NULL, written_at REAL NOT NULL,
+        google_id TEXT NOT NULL, race TEXT, operation TEXT,
+        doubt_until REAL NOT NULL, delete_after REAL NOT NULL, expires REAL,
+        PRIMARY KEY (endpoint, project, kind, zone, name, uid))""",
+    "CREATE TABLE guards (token TEXT PRIMARY KEY, owner TEXT NOT NULL, process TEXT NOT NULL)",
+    f"PRAGMA user_version = {FORMAT_VERSION}",
+)
+_HERE = "endpoint = :endpoint AND project = :project"
+_THAT_ROW = f"{_HERE} AND kind = :kind AND zone = :zone AND name = :name AND uid = :uid"
+
+
+class Mode(enum.StrEnum):
+    """What is to become of a resource."""
+
+    KEPT = "kept"  # it stays until someone deletes it
+    RACING = "racing"  # it stays if it wins its race
+    SCOPED = "scoped"  # it goes when its process does
+    CLOSING = "closing"  # its process is deleting it
+    DOOMED = "doomed"  # the guard deletes it, from `delete_after` on
+
+
+GUARDED = (Mode.SCOPED, Mode.CLOSING, Mode.DOOMED)
+LEAVING = (Mode.CLOSING, Mode.DOOMED)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Row:
+    """One create call.
+
+    Attributes:
+        uid: The unique id that the resource carries.
+        doubt_until: Until then, an unanswered create may still make it appear.
+    """
+
+    uid: str
+    kind: str
+    zone: str
+    name: str
+    mode: Mode
+    process: str
+    written_at: float
+    google_id: str = ""
+    race: str | None = None
+    operation: str | None = None
+    doubt_until: float = 0
+    delete_after: float = 0
+    expires: float | None = None
+
+    @property
+    def ref(self) -> Ref:
+        return Ref(self.kind, self.zone, self.name)
+
+
+_COLUMNS = [column.name for column in fields(Row)]
+
+
+class Ledger:
+    """The rows of one endpoint and project; those of others are out of its reach.
+
+    Each call opens its own connection, so that threads, forks and other kernels are all alike.
+    """
+
+    def __init__(self, home: Path, endpoint: str, project: str) -> None:
+        self.path = home / "ledger.sqlite3"
+        self._scope = {"endpoint": endpoint, "project": project}
+
+    def put(self, row: Row) -> None:
+        values = self._values(row)
+        names, places = ", ".join(values), ", ".join(f":{name}" for name in values)
+        with self._transaction() as db:
+            db.execute(f"INSERT OR REPLACE INTO resources ({names}) VALUES ({places})", values)
+
+    def update(self, row: Row, **changes: Any) -> None:
+        """Change some columns of a row, if it is still there."""
+        assignments = ", ".join(f"{column} = :{column}" for column in changes)
+        with self._transaction() as db:
+            db.execute(
+                f"UPDATE resources SET {assignments} WHERE {_THAT_ROW}", self._values(row) | changes
+            )
+
+    def close(self, row: Row) -> None:
+        with self._transaction() as db:
+            db.execute(f"DELETE FROM resources WHERE {_THAT_ROW}", self._values(row))
+
+    def rows(self) -> list[Row]:
+        if not self.path.exists():
+            return []
+        with self._transaction("DEFERRED") as db:
+            return self._select(db, _HERE, self._scope)
+
+    def find(self, ref: Ref, uid: str, google_id: str = "") -> Row | None:
+        for row in self.rows():
+            if row.ref == ref and (row.uid == uid or row.google_id == (google_id or None)):
+                return row
+        return None
+
+    def crown(self, winner: Row, losers: Sequence[Row]) -> bool:
+        """Mark a race's losers, unless another process has already marked this winner as one."""
+        with self._transaction() as db:
+            if any(r.mode in LEAVING for r in self._select(db, _THAT_ROW, self._values(winner))):
+                return False
+            for row in losers:
+                closing = self._values(row) | {"mode": Mode.CLOSING}
+                db.execute(f"UPDATE resources SET mode = :mode WHERE {_THAT_ROW}", closing)
+            return True
+
+    def guards(self) -> dict[str, tuple[str, str]]:
+        """The owner and the process of each guard on duty, by its token."""
+        with self._transaction() as db:
+            return {token: (owner, own) for token, owner, own in db.execute("SELECT * FROM guards")}
+
+    def enlist(self, token: str, owner: str, process: str) -> None:
+        with self._transaction() as db:
+            db.execute("INSERT OR REPLACE INTO guards VALUES (?, ?, ?)", (token, owner, process))
+
+    def retire(self, token: str, owner: str) -> bool:
+        """Take a guard off duty, unless its owner has just written another row for it."""
+        with self._transaction() as db:
+            if any(
+                r.process == owner and r.mode in GUARDED
+                for r in self._select(db, _HERE, self._scope)
+            ):
+                return False
+            db.execute("DELETE FROM guards WHERE token = ?", (token,))
+            return True
+
+    def _values(self, row: Row) -> dict[str, Any]:
+        return asdict(row) | self._scope
+
+    def _select(self, db: sqlite3.Connection, where: str, values: dict[str, Any]) -> list[Row]:
+        found = db.execute(f"SELECT {', '.join(_COLUMNS)} FROM resources WHERE {where}", values)
+        rows = [Row(**dict(zip(_COLUMNS, record, strict=True))) for record in found]
+        return [replace(row, mode=Mode(row.mode)) for row in rows]
+
+    @contextlib.contextmanager
+    def _transaction(self, locking: str = "IMMEDIATE") -> Iterator[sqlite3.Connection]:
+        try:
+            self.path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
+            # The default rollback journal, since write-ahead logging fails on network home folders.
+            db = sqlite3.connect(self.path, timeout=_BUSY_SECONDS, isolation_level=None)
+            with contextlib.closing(db):
+                if self._version(db) == 0:
+                    locking = "IMMEDIATE"
+                db.execute(f"BEGIN {locking}")
+                if self._version(db) == 0:
+                    for statement in _SCHEMA:
+                        db.execute(statement)
+                yield db
+                db.execute("COMMIT")
+        except (sqlite3.Error, OSError, ValueError) as error:
+            raise self._unusable(error) from error
+
+    def _version(self, db: sqlite3.Connection) -> int:
+        version: int = db.execute("PRAGMA user_version").fetchone()[0]
+        if version > FORMAT_VERSION:
+            raise LedgerError(
+                f"The ledger {self.path} has format {version}, from a newer tpukit.",
+                hint="Upgrade tpukit, or set TPUKIT_HOME to another folder.",
+            )
+        return version
+
+    def _unusable(self, error: Exception) -> LedgerError:
+        code = getattr(error, "sqlite_errorname", "")
+        if isinstance(error, ValueError) or code in (
+            "SQLITE_NOTADB",
+            "SQLITE_CORRUPT",
+            "SQLITE_ERROR",
+        ):
+            return LedgerError(
+                f"The ledger {self.path} is damaged: {error}.",
+                hint="Move it aside, then run `tpukit reap`, which also finds leftovers by label.",
+            )
+        return LedgerError(
+            f"The ledger {self.path} cannot be written: {error}.",
+            hint="Free some disk space, or set TPUKIT_HOME to a folder that you can write to.",
+        )

@@ -1,0 +1,246 @@
+"""One reader of the cloud, shared by every waiter, handle and dashboard of a session."""
+
+from __future__ import annotations
+
+import itertools
+import logging
+import threading
+import weakref
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import NamedTuple, Protocol
+
+from tpukit._clock import Clock
+from tpukit._lifecycle.kind import Kind
+from tpukit._model.snapshots import Listing, Phase, Ref, Snapshot
+from tpukit.errors import CloudError, TpukitError
+
+FAST = 1.0
+SLOW = 5.0
+
+Answer = Snapshot | TpukitError | None
+Survey = Mapping[str, Listing | TpukitError]
+
+_log = logging.getLogger("tpukit")
+
+
+class Reading(NamedTuple):
+    """An answer, None for "it does not exist". Tickets tell which of two was asked for later."""
+
+    answer: Answer
+    ticket: int
+    time: float
+
+
+class Follower(Protocol):
+    """Is handed every reading of its resource, whoever asked for it."""
+
+    @property
+    def snapshot(self) -> Snapshot: ...
+
+    def receive(self, ref: Ref, reading: Reading) -> None: ...
+
+
+class Poller:
+    """Waiters wake on the same tick and share one read: a get for one resource, else a listing.
+
+    They poll from their own threads. The background thread runs only while something is watched.
+    """
+
+    def __init__(self, kinds: Callable[[str], Kind], clock: Clock) -> None:
+        self._kinds = kinds
+        self._clock = clock
+        self._tickets = itertools.count()
+        self._lock = threading.Lock()
+        self._turns: defaultdict[str, threading.Lock] = defaultdict(threading.Lock)
+        self._readings: dict[Ref, Reading] = {}
+        self._wanted: dict[Ref, float] = {}
+        self._changed: dict[Ref, int] = {}
+        self._followers: weakref.WeakSet[Follower] = weakref.WeakSet()
+        self._watched: set[Follower] = set()
+        self._surveyors: dict[Callable[[Survey], None], Sequence[str]] = {}
+        self._wake = threading.Event()
+        self._thread: threading.Thread | None = None
+
+    def until_tick(self, interval: float) -> float:
+        return interval - self._clock.now() % interval + 1e-4
+
+    def read(self, refs: Sequence[Ref], interval: float = FAST) -> dict[Ref, Answer]:
+        """Answers from this tick of `interval`, asking Google only if nobody has yet."""
+        now = self._clock.now()
+        with self._lock:
+            self._wanted.update(dict.fromkeys(refs, now + 2 * SLOW))
+            for ref in [ref for ref, until in self._wanted.items() if until < now]:
+                for table in (self._wanted, self._readings, self._changed):
+                    table.pop(ref, None)
+        answers: dict[Ref, Answer] = {}
+        for kind in dict.fromkeys(ref.kind for ref in refs):
+            mine, fresh = [ref for ref in refs if ref.kind == kind], {}
+            with self._turns[kind]:
+                known = self._current(mine, now - now % interval)
+                if len(known) < len(set(mine)):
+                    fresh = self._fetch(kind, mine)
+            self._deliver(fresh)
+            answers.update((ref, (fresh.get(ref) or known[ref]).answer) for ref in mine)
+        return answers
+
+    def refresh(self, ref: Ref) -> Snapshot | None:
+        """Ask Google now."""
+        reading = self._get(ref)
+        self._deliver(self._store({ref: reading}))
+        if isinstance(reading.answer, TpukitError):
+            raise reading.answer
+        return reading.answer
+
+    def changed(self, ref: Ref) -> None:
+        """What was read before this moment no longer counts."""
+        with self._lock:
+            self._wanted[ref] = self._clock.now() + 2 * SLOW
+            self._changed[ref] = next(self._tickets)
+
+    def survey(self, kinds: Sequence[str], zone: str | None = None) -> Survey:
+        """List those kinds now."""
+        survey, readings = self._list(kinds, zone)
+        self._deliver(self._store(readings))
+        return survey
+
+    def follow(self, follower: Follower) -> None:
+        with self._lock:
+            self._followers.add(follower)
+
+    def watch(self, follower: Follower, on: bool = True) -> None:
+        """Keep a follower's resource read, or stop."""
+        with self._lock:
+            (self._watched.add if on else self._watched.discard)(follower)
+            self._stir()
+
+    def watch_all(self, callback: Callable[[Survey], None], kinds: Sequence[str]) -> None:
+        """Keep calling back with listings of those kinds; with no kinds, stop."""
+        with self._lock:
+            self._surveyors.pop(callback, None)
+            if kinds:
+                self._surveyors[callback] = kinds
+            self._stir()
+
+    def close(self) -> None:
+        with self._lock:
+            self._watched.clear()
+            self._surveyors.clear()
+            self._stir()
+
+    def _current(self, refs: Iterable[Ref], since: float) -> dict[Ref, Reading]:
+        with self._lock:
+            return {
+                ref: reading
+                for ref in refs
+                if (reading := self._readings.get(ref))
+                and since <= reading.time <= self._clock.now()
+                and reading.ticket > self._changed.get(ref, -1)
+            }
+
+    def _fetch(self, kind: str, asked: Sequence[Ref]) -> dict[Ref, Reading]:
+        with self._lock:
+            wanted = {ref for ref in self._wanted if ref.kind == kind} | set(asked)
+        readings: dict[Ref, Reading] = {}
+        if len(wanted) > 1:
+            zones = {ref.zone for ref in wanted}
+            ticket, time = next(self._tickets), self._clock.now()
+            survey, readings = self._list([kind], zones.pop() if len(zones) == 1 else None)
+            listing = survey[kind]
+            for ref in wanted - readings.keys():
+                if isinstance(listing, CloudError):
+                    readings[ref] = Reading(listing, ticket, time)
+                elif isinstance(listing, Listing) and ref.zone in listing.unreachable:
+                    silence = CloudError(f"{ref.zone} did not answer.", transient=True)
+                    readings[ref] = Reading(silence, ticket, time)
+        # A listing can lag, so only a get proves that something is gone.
+        readings.update({ref: self._get(ref) for ref in asked if ref not in readings})
+        return self._store(readings)
+
+    def _get(self, ref: Ref) -> Reading:
+        ticket, time = next(self._tickets), self._clock.now()
+        try:
+            return Reading(self._kinds(ref.kind).observe(ref), ticket, time)
+        except TpukitError as error:
+            return Reading(error, ticket, time)
+
+    def _list(self, kinds: Sequence[str], zone: str | None) -> tuple[Survey, dict[Ref, Reading]]:
+        ticket, time = next(self._tickets), self._clock.now()
+        survey: dict[str, Listing | TpukitError] = {}
+
+        def listed(kind: str) -> Listing | TpukitError:
+            if kind not in survey:
+                try:
+                    survey[kind] = self._kinds(kind).survey(zone, listing_of)
+                except TpukitError as error:
+                    survey[kind] = error
+            return survey[kind]
+
+        def listing_of(kind: str) -> Listing:
+            if isinstance(listing := listed(kind), TpukitError):
+                raise listing
+            return listing
+
+        listings = [each for each in map(listed, kinds) if isinstance(each, Listing)]
+        return survey, {
+            s.ref: Reading(s, ticket, time) for each in listings for s in each.snapshots
+        }
+
+    def _store(self, readings: dict[Ref, Reading]) -> dict[Ref, Reading]:
+        with self._lock:
+            for ref in readings.keys() & self._wanted.keys():
+                if ref not in self._readings or self._readings[ref].ticket < readings[ref].ticket:
+                    self._readings[ref] = readings[ref]
+        return readings
+
+    def _deliver(self, readings: Mapping[Ref, Reading]) -> None:
+        with self._lock:
+            followers = list(self._followers) if readings else []
+        for follower in followers:
+            if reading := readings.get(ref := follower.snapshot.ref):
+                follower.receive(ref, reading)
+
+    def _stir(self) -> None:
+        if not (self._watched or self._surveyors):
+            self._wake.set()
+        elif self._thread is None or not self._thread.is_alive():
+            self._thread = threading.Thread(target=self._run, name="tpukit-poller", daemon=True)
+            self._thread.start()
+
+    def _run(self) -> None:
+        interval = FAST
+        while True:
+            self._clock.wait(self._wake, self.until_tick(interval))
+            with self._lock:
+                self._wake.clear()
+                watched, surveyors = [f.snapshot for f in self._watched], dict(self._surveyors)
+                if not (watched or surveyors):
+                    self._thread = None
+                    return
+            try:
+                interval = self._round(watched, surveyors, interval)
+            except Exception:
+                _log.exception("Polling failed, and goes on")
+
+    def _round(
+        self,
+        watched: list[Snapshot],
+        surveyors: Mapping[Callable[[Survey], None], Sequence[str]],
+        interval: float,
+    ) -> float:
+        seen: list[Answer] = []
+        refs = [snapshot.ref for snapshot in watched]
+        if surveyors:
+            survey = self.survey(list(dict.fromkeys(k for ks in surveyors.values() for k in ks)))
+            listed = [
+                s for each in survey.values() if isinstance(each, Listing) for s in each.snapshots
+            ]
+            seen, refs = [*listed], list(set(refs) - {snapshot.ref for snapshot in listed})
+            for callback in surveyors:
+                try:
+                    callback(survey)
+                except Exception:
+                    _log.exception("A watcher failed, and polling goes on")
+        seen += self.read(refs, interval).values()
+        moving = (Phase.PROVISIONING, Phase.DELETING)
+        return FAST if any(isinstance(s, Snapshot) and s.phase in moving for s in seen) else SLOW

@@ -1,0 +1,83 @@
+"""The guard's work: deleting what one process owes, for as long as it takes."""
+
+from __future__ import annotations
+
+import logging
+
+from tpukit._lifecycle.context import Context
+from tpukit._lifecycle.ledger import GUARDED, Mode, Row
+from tpukit._lifecycle.poller import SLOW
+from tpukit._lifecycle.removal import Removal
+from tpukit._model import labels
+from tpukit.errors import LedgerError, TpukitError
+
+log = logging.getLogger("tpukit.guard")
+
+
+class Sweeper:
+    """Remembers the rows that it last read, so that losing the ledger does not lose the job."""
+
+    def __init__(self, context: Context, owner: str) -> None:
+        self._context = context
+        self._owner = owner
+        self._rows: dict[str, Row] = {}
+        self._removals: dict[str, Removal] = {}
+        self._said: dict[str, str] = {}
+        self._retry_at: dict[str, float] = {}
+
+    @property
+    def busy(self) -> bool:
+        return bool(self._removals)
+
+    def read(self) -> bool:
+        """Take in the ledger's latest. Returns whether there is work, now or later."""
+        try:
+            if self._context.ledger.path.exists():
+                mine = (row for row in self._context.ledger.rows() if row.process == self._owner)
+                self._rows = {row.uid: row for row in mine if row.mode in GUARDED}
+        except LedgerError as error:
+            self._say("ledger", error.message)
+        self._removals = {uid: each for uid, each in self._removals.items() if uid in self._rows}
+        return bool(self._rows)
+
+    def sweep(self, *, owner_is_dead: bool) -> None:
+        now = self._context.clock.now()
+        for uid, row in list(self._rows.items()):
+            due = (owner_is_dead or row.mode is Mode.DOOMED) and row.delete_after <= now
+            if not due or now < self._retry_at.get(uid, 0):
+                continue
+            try:
+                self._remove(row)
+            except Exception as error:  # Whatever it is, giving up would leave it billing.
+                self._retry_at[uid] = self._context.clock.now() + SLOW
+                self._say(uid, f"{row.ref}: {error}", unexpected=not isinstance(error, TpukitError))
+
+    def _remove(self, row: Row) -> None:
+        if row.uid not in self._removals:
+            if self._was_extended(row):
+                return
+            self._removals[row.uid] = Removal(self._context, row)
+        removal = self._removals[row.uid]
+        removal.step()
+        detail = f" ({removal.obstacle.message})" if removal.obstacle else ""
+        if removal.gone and not removal.finished:
+            detail = " (watching, since a create went unanswered)"
+        self._say(row.uid, f"{row.ref}: {removal.state}{detail}")
+        if removal.finished:
+            del self._rows[row.uid], self._removals[row.uid]
+
+    def _was_extended(self, row: Row) -> bool:
+        """A post-mortem can be extended from another machine, which only the label shows."""
+        snapshot = self._context.poller.refresh(row.ref) if row.delete_after else None
+        if not snapshot or snapshot.uid != row.uid or labels.PROCESS in snapshot.labels:
+            return False
+        if (snapshot.expires or 0) <= self._context.clock.now():
+            return False
+        self._context.note(row, delete_after=snapshot.expires)
+        self._retry_at[row.uid] = self._context.clock.now() + SLOW
+        return True
+
+    def _say(self, topic: str, message: str, *, unexpected: bool = False) -> None:
+        if self._said.get(topic) != message:
+            self._said[topic] = message
+            log.info(message, exc_info=unexpected)

@@ -1,0 +1,122 @@
+"""Deleting while the caller waits, and leaving to the guard what cannot be finished now."""
+
+from __future__ import annotations
+
+import contextlib
+import shlex
+from collections.abc import Iterable, Sequence
+from dataclasses import replace
+
+from tpukit._lifecycle.context import Context, Report
+from tpukit._lifecycle.ledger import Mode, Row
+from tpukit._lifecycle.poller import FAST
+from tpukit._lifecycle.process import Process
+from tpukit._lifecycle.removal import Removal
+from tpukit._model.events import Progress
+from tpukit.errors import ConflictError, LedgerError, TeardownError, TpukitError
+
+_REFUSAL_SECONDS = 15
+_OUTAGE_SECONDS = 60
+_DELETE_SECONDS = 20 * 60
+_WATCHING = "tpukit's guard watches for it for ten minutes."
+
+
+def tear_down(context: Context, rows: Sequence[Row], report: Report) -> list[str]:
+    """Delete them together and confirm it. Returns a sentence for each that the guard took over."""
+    pending = [Removal(context, replace(row, delete_after=0)) for row in rows]
+    notices: list[str] = []
+    failures: list[tuple[Row, TpukitError]] = []
+    started = context.clock.now()
+    try:
+        for row in rows:
+            context.note(row, mode=Mode.CLOSING, delete_after=0)
+        while pending:
+            for removal in list(pending):
+                try:
+                    over = _step(context, removal, started, notices)
+                except TpukitError as error:
+                    over = True
+                    failures.append((removal.row, error))
+                report(Progress(removal.row.ref, removal.state))
+                if over:
+                    pending.remove(removal)
+            if pending:
+                context.clock.sleep(context.poller.until_tick(FAST))
+    except BaseException as interrupt:
+        left = [removal.row for removal in pending] + [row for row, _ in failures]
+        interrupt.add_note(str(_unfinished(context, left, ())))
+        raise
+    if failures:
+        causes = [(str(row.ref), error) for row, error in failures]
+        raise _unfinished(context, [row for row, _ in failures], causes) from failures[0][1]
+    return notices
+
+
+def hand_over(context: Context, rows: Iterable[Row], after: float = 0) -> str | None:
+    """Make them the guard's to delete. Returns why that may not happen."""
+    try:
+        for row in rows:
+            mine = replace(
+                row, mode=Mode.DOOMED, process=str(Process.current()), delete_after=after
+            )
+            context.ledger.put(mine)
+        return context.guard.arm()
+    except LedgerError as error:
+        return error.message
+
+
+def finishing_command(context: Context, row: Row) -> str:
+    words = ["tpukit", "down", row.name, "--zone", row.zone, "--project", context.project]
+    family = context.kinds(row.kind).family
+    return shlex.join(words if family == "tpu" else [*words, "--kind", family])
+
+
+def _step(context: Context, removal: Removal, started: float, notices: list[str]) -> bool:
+    """Whether the caller is done with it."""
+    removal.step()
+    row, obstacle, now = removal.row, removal.obstacle, context.clock.now()
+    if removal.finished:
+        return True
+    if removal.gone:
+        weakness = hand_over(context, [row])
+        if not removal.seen or weakness:
+            notices.append(
+                f"{row.ref} does not exist now, but a create for it went unanswered. "
+                + (f"Run `tpukit reap` in ten minutes: {weakness}" if weakness else _WATCHING)
+            )
+        return True
+    if isinstance(obstacle, ConflictError):
+        if now - removal.blocked_at < _REFUSAL_SECONDS:
+            return False
+        if hand_over(context, [row]):
+            raise obstacle
+        notices.append(
+            f"Google refuses to delete {row.ref} while it is {removal.state}. tpukit's guard "
+            "keeps trying in the background, and needs this machine to stay on."
+        )
+        return True
+    if obstacle and now - removal.blocked_at >= _OUTAGE_SECONDS:
+        raise obstacle
+    if now - started >= _DELETE_SECONDS:
+        raise TeardownError(f"It is still being deleted after {_DELETE_SECONDS // 60} minutes.")
+    return False
+
+
+def _unfinished(
+    context: Context, rows: Sequence[Row], causes: Sequence[tuple[str, TpukitError]]
+) -> TeardownError:
+    weakness: str | None = "it could not be started."
+    with contextlib.suppress(Exception):
+        weakness = hand_over(context, rows)
+    guard = (
+        f"Do not count on tpukit's guard: {weakness}"
+        if weakness
+        else "tpukit's guard keeps trying."
+    )
+    ours = "".join(f"\n  {finishing_command(context, row)}" for row in rows)
+    googles = "".join(f"\n  {context.kinds(row.kind).delete_command(row.ref)}" for row in rows)
+    return TeardownError(
+        f"{', '.join(str(row.ref) for row in rows)} may still be running and billing.",
+        attempts=causes,
+        hint=f"{guard} To finish the job yourself:{ours}\nor:{googles}",
+    )

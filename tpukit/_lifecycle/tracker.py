@@ -1,0 +1,119 @@
+"""One resource as a handle sees it: the latest snapshot, its history and its listeners."""
+
+from __future__ import annotations
+
+import logging
+import threading
+from collections import deque
+from collections.abc import Callable
+from dataclasses import replace
+
+from tpukit._clock import Clock
+from tpukit._lifecycle.poller import Poller, Reading
+from tpukit._model.durations import moment
+from tpukit._model.events import Event, changes, ready_condition
+from tpukit._model.snapshots import DELETED, Phase, Ref, Snapshot
+from tpukit.errors import TpukitError
+
+_LONGEST_HISTORY = 10_000
+
+_log = logging.getLogger("tpukit")
+
+
+class Tracker:
+    """Follows one incarnation: a later resource of the same name counts as this one's absence.
+
+    Attributes:
+        seen_at: When Google last answered.
+        error: Why the last read failed, if it did.
+        steered: True while an acquisition decides which resource this is, and feeds it alone.
+    """
+
+    def __init__(
+        self, poller: Poller, clock: Clock, snapshot: Snapshot, *, steered: bool = False
+    ) -> None:
+        self._poller = poller
+        self._clock = clock
+        self._lock = threading.Lock()
+        self._listeners: list[tuple[str | None, Callable[[Event], object]]] = []
+        self._ticket = -1
+        self.snapshot = snapshot
+        self.steered = steered
+        self.seen_at = clock.now()
+        self.error: TpukitError | None = None
+        now = moment(self.seen_at)
+        self.condition = ready_condition(snapshot, None, now)
+        self.history = deque(changes(None, snapshot, now), maxlen=_LONGEST_HISTORY)
+        poller.follow(self)
+
+    def listen(self, event: str | None, callback: Callable[[Event], object]) -> Callable[[], None]:
+        """Call back on that event, or on all. Returns the function that stops it."""
+        entry = (event, callback)
+
+        def cancel() -> None:
+            with self._lock:
+                self._listeners = [each for each in self._listeners if each is not entry]
+                self._rewatch()
+
+        with self._lock:
+            self._listeners = [*self._listeners, entry]
+            self._rewatch()
+        return cancel
+
+    def receive(self, ref: Ref, reading: Reading) -> None:
+        with self._lock:
+            mine, answer = self.snapshot, reading.answer
+            if self.steered or mine.phase is Phase.GONE or reading.ticket < self._ticket:
+                return
+            if isinstance(answer, TpukitError):
+                self.error = answer
+                return
+            self._ticket = reading.ticket
+            if answer is None or not answer.is_same(mine.uid, mine.google_id):
+                if not mine.raw:  # It has never been seen, so it may be yet to appear.
+                    return
+                answer = gone(mine)
+            events = self._record(answer)
+        self._announce(events)
+
+    def show(self, snapshot: Snapshot) -> None:
+        """Take this as the latest, whichever resource it is."""
+        with self._lock:
+            events = self._record(snapshot)
+        self._announce(events)
+
+    def _record(self, snapshot: Snapshot) -> list[Event]:
+        self.seen_at, self.error = self._clock.now(), None
+        now = moment(self.seen_at)
+        events = list(changes(self.snapshot, snapshot, now))
+        self.snapshot = snapshot
+        self.condition = ready_condition(snapshot, self.condition, now)
+        self.history.extend(events)
+        if events and self._listeners:
+            self._rewatch()
+        return events
+
+    def _rewatch(self) -> None:
+        self._poller.watch(self, bool(self._listeners) and self.snapshot.phase is not Phase.GONE)
+
+    def _announce(self, events: list[Event]) -> None:
+        for event in events:
+            for wanted, callback in self._listeners:
+                if wanted in (None, event.type):
+                    try:
+                        callback(event)
+                    except Exception:
+                        _log.exception("A %r callback of %s failed", event.type, event.name)
+
+
+def gone(snapshot: Snapshot) -> Snapshot:
+    """The last word on a resource."""
+    return replace(
+        snapshot,
+        state=DELETED,
+        phase=Phase.GONE,
+        health=None,
+        hosts=(),
+        enforcer=None,
+        maintenance=None,
+    )

@@ -1,0 +1,67 @@
+"""Blocking until a resource is ready."""
+
+from __future__ import annotations
+
+import math
+
+from tpukit._lifecycle.acquisition import Acquisition
+from tpukit._lifecycle.attempt import ending
+from tpukit._lifecycle.context import Context, Report
+from tpukit._lifecycle.expiry import start_ttl
+from tpukit._lifecycle.poller import FAST, SLOW
+from tpukit._lifecycle.tracker import Tracker
+from tpukit._model.durations import format_duration
+from tpukit._model.events import Progress
+from tpukit._model.snapshots import DEAD, Phase
+from tpukit.errors import CloudError, TpukitError, WaitTimeoutError
+
+
+def wait_until_ready(
+    context: Context,
+    tracker: Tracker,
+    acquisition: Acquisition | None,
+    timeout: float | None,
+    report: Report,
+) -> None:
+    """Rides out outages: only an answer from Google, or the timeout, ends the wait."""
+    clock = context.clock
+    deadline = math.inf if timeout is None else clock.now() + timeout
+    acquiring = (
+        acquisition if acquisition and (acquisition.failed or not acquisition.finished) else None
+    )
+    if acquiring is None:
+        context.poller.changed(tracker.snapshot.ref)
+    while True:
+        if acquiring:
+            ready, interval = acquiring.step(report), acquiring.interval
+            if acquiring.finished and not ready:
+                raise ending(tracker.snapshot)
+        else:
+            interval = SLOW if tracker.snapshot.phase is Phase.WAITING else FAST
+            ready = _is_ready(context, tracker, interval, report)
+        if ready:
+            return
+        if clock.now() >= deadline:
+            snapshot = tracker.snapshot
+            raise WaitTimeoutError(
+                f"{snapshot.ref} was still {snapshot.state} after {format_duration(timeout or 0)}.",
+                hint="Allow a longer timeout, or give more zones.",
+            )
+        clock.sleep(min(context.poller.until_tick(interval), deadline - clock.now()))
+
+
+def _is_ready(context: Context, tracker: Tracker, interval: float, report: Report) -> bool:
+    ref = tracker.snapshot.ref
+    answer = context.poller.read([ref], interval)[ref]
+    if isinstance(answer, CloudError):
+        report(Progress(ref, tracker.snapshot.state, "no answer from Google"))
+        return False
+    if isinstance(answer, TpukitError):
+        raise answer
+    snapshot = tracker.snapshot
+    report(Progress(ref, snapshot.state))
+    if snapshot.phase in (*DEAD, Phase.STOPPED, Phase.DELETING, Phase.GONE):
+        raise ending(snapshot)
+    if snapshot.phase is Phase.READY:
+        start_ttl(context, tracker)
+    return snapshot.phase is Phase.READY

@@ -1,0 +1,88 @@
+"""Changes between two snapshots, and progress while something is acquired or removed."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from datetime import datetime
+from typing import Any
+
+from tpukit._model import advice
+from tpukit._model.durations import format_moment
+from tpukit._model.snapshots import Phase, Ref, Snapshot
+
+EVENTS = ("state", "health", "symptom", "maintenance", "preempted")
+
+
+@dataclass(frozen=True)
+class Event:
+    """One change to a resource.
+
+    Attributes:
+        type: "state", "health", "symptom", "maintenance" or "preempted".
+        time: When tpukit saw it.
+        new: The new state or health, the symptom, or the maintenance.
+        message: What it means and what to do.
+    """
+
+    type: str
+    name: str
+    time: datetime
+    old: Any
+    new: Any
+    message: str
+
+
+@dataclass(frozen=True)
+class Condition:
+    """A Kubernetes-style condition, whose status is "True", "False" or "Unknown"."""
+
+    type: str
+    status: str
+    reason: str
+    message: str
+    last_transition_time: datetime
+
+
+@dataclass(frozen=True)
+class Progress:
+    """Where one attempt stands. What is `alarming` is told even with progress switched off."""
+
+    ref: Ref
+    state: str
+    note: str = ""
+    alarming: bool = False
+
+
+def changes(old: Snapshot | None, new: Snapshot, time: datetime) -> Iterator[Event]:
+    def event(kind: str, before: object, after: object, message: str) -> Event:
+        return Event(kind, new.ref.name, time, before, after, message)
+
+    was = old or Snapshot(ref=new.ref, state="", phase=Phase.WAITING)
+    if new.state != was.state:
+        yield event("state", was.state or None, new.state, advice.for_status(new.state))
+    if new.health != was.health and new.health is not None:
+        yield event("health", was.health, new.health, advice.for_status(new.state, new.health))
+    for symptom in new.symptoms:
+        if symptom not in was.symptoms:
+            yield event("symptom", None, symptom, f"Worker {symptom.worker_id}: {symptom.advice}")
+    if new.maintenance and new.maintenance != was.maintenance:
+        start = new.maintenance.start_time
+        when = f" at {format_moment(start)}" if start else ""
+        message = f"Maintenance{when} restarts the hosts; keep a recent checkpoint off them."
+        yield event("maintenance", was.maintenance, new.maintenance, message)
+    if new.phase is Phase.LOST and was.phase is not Phase.LOST:
+        yield event("preempted", was.state or None, new.state, advice.for_status("PREEMPTED"))
+
+
+def ready_condition(snapshot: Snapshot, last: Condition | None, time: datetime) -> Condition:
+    reason, status = snapshot.state, "False"
+    if snapshot.phase is Phase.READY:
+        if snapshot.health in (None, "HEALTHY"):
+            status = "True"
+        else:
+            reason = str(snapshot.health)
+            status = "Unknown" if reason == "TIMEOUT" else "False"
+    message = str(snapshot.error or advice.for_status(snapshot.state, snapshot.health))
+    since = last.last_transition_time if last and last.status == status else time
+    return Condition("Ready", status, reason.title().replace("_", ""), message, since)

@@ -1,0 +1,43 @@
+"""The results of checking a spec or a set-up."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Literal
+
+from tpukit.errors import TpukitError
+
+Status = Literal["passed", "failed", "warning", "unknown"]
+
+
+@dataclass(frozen=True)
+class Finding:
+    """One check. What could not be checked is "unknown", never "passed"."""
+
+    check: str
+    status: Status
+    detail: str
+    fix: str = ""
+
+    @classmethod
+    def of(cls, check: str, status: Status, error: TpukitError) -> Finding:
+        said = f" Google said: {error.google_message}" if error.google_message else ""
+        return cls(check, status, error.message + said, error.hint or "")
+
+
+class Findings(tuple[Finding, ...]):
+    """Every check that was made."""
+
+    __slots__ = ()
+
+    @property
+    def ok(self) -> bool:
+        """Whether none failed."""
+        return not any(finding.status == "failed" for finding in self)
+
+    def __repr__(self) -> str:
+        lines = []
+        for finding in self:
+            lines.append(f"{finding.status:8} {finding.check}: {finding.detail}")
+            lines += [f"{'':8} -> {finding.fix}"] if finding.fix else []
+        return "\n".join(lines)

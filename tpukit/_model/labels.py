@@ -1,0 +1,41 @@
+"""The labels that tpukit puts on what it creates. Later versions must go on reading them."""
+
+from __future__ import annotations
+
+import hashlib
+import re
+from collections.abc import Mapping
+
+PREFIX = "tpukit-"
+ID = "tpukit-id"  # unique to one create call: the proof of ownership
+OWNER = "tpukit-owner"
+TTL = "tpukit-ttl"  # seconds, counted from the first READY
+EXPIRES = "tpukit-expires"  # seconds since the epoch, once that count has begun
+PROCESS = "tpukit-process"  # the process whose `with` block holds the resource
+RACE = "tpukit-race"  # shared by requests of which only one is wanted
+TIER = "tpukit-tier"  # only where Google's own replies do not tell
+
+_LONGEST = 63
+
+
+def owner_label(account: str) -> str:
+    """``ada__example_org`` for ``ada@example.org``; a digest is added where that loses anything."""
+    label = re.sub(r"[^a-z0-9_-]", "_", account.lower().replace("@", "__"))
+    if len(label) <= _LONGEST and owner_from_label(label) == account.lower():
+        return label
+    digest = hashlib.sha256(account.lower().encode()).hexdigest()[:8]
+    return f"{label[: _LONGEST - 9]}-{digest}"
+
+
+def owner_from_label(label: str) -> str:
+    return label.replace("__", "@", 1).replace("_", ".") if "__" in label else label
+
+
+def seconds(labels: Mapping[str, str], key: str) -> int | None:
+    """A label that holds seconds, unless someone has edited it into something else."""
+    value = labels.get(key, "")
+    return int(value) if re.fullmatch(r"[0-9]{1,11}", value) else None
+
+
+def users_own(labels: Mapping[str, str]) -> dict[str, str]:
+    return {key: value for key, value in labels.items() if not key.startswith(PREFIX)}

@@ -1,0 +1,70 @@
+"""One create call, with everything decided."""
+
+from __future__ import annotations
+
+import math
+import uuid
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
+
+from tpukit._model import labels
+from tpukit._model.descriptions import Description
+from tpukit._model.snapshots import Ref
+from tpukit.errors import TpukitError
+
+
+def unique_id() -> str:
+    return uuid.uuid4().hex
+
+
+@dataclass(frozen=True)
+class Order:
+    """A description bound to a name and a zone.
+
+    Attributes:
+        marks: tpukit's labels that do not come from the description: owner, process, race.
+        public_key: The SSH key that its hosts let in.
+        valid_until: When a queue should give it up.
+    """
+
+    ref: Ref
+    description: Description
+    marks: Mapping[str, str]
+    public_key: str
+    valid_until: float | None = None
+    uid: str = field(default_factory=unique_id)
+
+    @property
+    def labels(self) -> dict[str, str]:
+        ttl = self.description.ttl
+        lifetime = {labels.TTL: str(math.ceil(ttl))} if ttl else {}
+        return {**dict(self.description.labels), **self.marks, **lifetime, labels.ID: self.uid}
+
+    @property
+    def request_id(self) -> str:
+        """Lets Google recognise a repeat of this call."""
+        return str(uuid.UUID(self.uid))
+
+    def again(self) -> Order:
+        """The same order as a new call, whose resource cannot be mistaken for the last one's."""
+        return replace(self, uid=unique_id())
+
+
+@dataclass(frozen=True)
+class Outcome:
+    """How one of Google's long-running operations stands."""
+
+    done: bool
+    error: TpukitError | None = None
+
+
+Waves = Sequence[Sequence[Order]]
+"""The orders of one wave are sent together; the next wave follows when they have all failed."""
+
+
+@dataclass(frozen=True)
+class Race:
+    """A plan whose candidates carry one race label, for a guard to finish."""
+
+    id: str | None
+    waves: Waves

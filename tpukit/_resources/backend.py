@@ -1,0 +1,75 @@
+"""Wires a session's connection, ledger, poller and guard together, on first use."""
+
+from __future__ import annotations
+
+import functools
+import pickle
+from pathlib import Path
+
+from tpukit._clock import Clock
+from tpukit._cloud.connection import Connection
+from tpukit._cloud.credentials import can_renew
+from tpukit._cloud.target import GOOGLE, Target
+from tpukit._kinds import load_kind
+from tpukit._lifecycle.context import Context
+from tpukit._lifecycle.guard import DetachedGuard, ThreadGuard
+from tpukit._lifecycle.ledger import Ledger
+from tpukit._model import labels
+from tpukit._model.snapshots import Snapshot
+
+
+class Backend:
+    """`detached` is False where the endpoint ends with this process, as an emulator in it does."""
+
+    def __init__(self, connection: Connection, home: Path, *, detached: bool) -> None:
+        self.connection = connection
+        self.home = home
+        self.detached = detached
+        project = connection.project
+        ledger = Ledger(home, connection.target.endpoint or GOOGLE, project)
+        kinds = functools.cache(lambda name: load_kind(name, connection))
+        self.context = Context(project, connection.clock, ledger, kinds)
+        self._guard = (
+            DetachedGuard(self.context, self._handover) if detached else ThreadGuard(self.context)
+        )
+        self.context.guard = self._guard
+
+    @classmethod
+    def from_handover(cls, cloud: bytes, home: Path) -> Backend:
+        """The guard's side of `_handover`."""
+        target, credentials = pickle.loads(cloud)
+        return cls(Connection(target, Clock(), credentials), home, detached=False)
+
+    @property
+    def owner_label(self) -> str:
+        return labels.owner_label(self.connection.account)
+
+    def owns(self, snapshot: Snapshot) -> bool:
+        return snapshot.labels.get(labels.OWNER) == self.owner_label
+
+    def owner_of(self, snapshot: Snapshot) -> str | None:
+        """None for what tpukit did not create."""
+        label, account = snapshot.labels.get(labels.OWNER), self.connection.known_account
+        if account and label == labels.owner_label(account):
+            return account
+        return labels.owner_from_label(label) if label else None
+
+    def close(self) -> None:
+        self.context.poller.close()
+        self._guard.close()
+
+    def _handover(self) -> tuple[bytes | None, str | None]:
+        """The owner's identity for a guard, and why it may not serve."""
+        given, credentials = self.connection.target, self.connection.credentials
+        target = Target(self.context.project, given.endpoint, given.credentials)
+        try:
+            cloud = pickle.dumps((target, credentials))
+        except Exception:  # Whatever the credentials' own pickling raises.
+            kind = type(credentials).__name__
+            return None, f"credentials of type {kind} cannot be handed to its guard. Set a ttl."
+        if can_renew(credentials) and (given.uses_token or not isinstance(given.credentials, str)):
+            return cloud, None
+        return (
+            cloud,
+            "its guard has only an access token, which expires within the hour. Set a ttl.",
+        )

@@ -1,0 +1,106 @@
+"""``doctor()`` and ``spec.check()``. They create nothing, and do not raise for what they find."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from typing import TYPE_CHECKING
+
+from tpukit._lifecycle.guard import fragile_place
+from tpukit._lifecycle.reaping import find_leftovers
+from tpukit._model import labels
+from tpukit._model.descriptions import Description
+from tpukit._model.findings import Finding, Findings
+from tpukit._model.snapshots import DEAD, Snapshot
+from tpukit._resources import families, planning
+from tpukit._resources.fleet import gather
+from tpukit.errors import AuthenticationError, CloudError, TpukitError
+
+if TYPE_CHECKING:
+    from tpukit._resources.session import Session
+
+
+def check_session(session: Session) -> Findings:
+    findings, snapshots = _access(session, "tpu")
+    try:
+        session._profile  # noqa: B018
+        findings.append(Finding("profile", "passed", "Its settings are valid."))
+    except TpukitError as error:
+        findings.append(Finding.of("profile", "failed", error))
+    if place := fragile_place():
+        detail = f"In {place}, tpukit's guard can die together with your process."
+        findings.append(Finding("guard", "warning", detail, "Give every spec a ttl."))
+    return Findings([*findings, *_holders(session, snapshots, None)])
+
+
+def check_spec(session: Session, description: Description) -> Findings:
+    findings, snapshots = _access(session, description.family)
+    try:
+        choices = planning.choose(session, description, ask_google=snapshots is not None)
+        waves = planning.plan(session, choices, {labels.OWNER: ""})
+    except TpukitError as error:
+        return Findings([*findings, Finding.of("spec", "failed", error)])
+    findings.append(Finding("spec", "passed", "It is valid, and within your profile."))
+    orders = [order for wave in waves for order in wave]
+    if snapshots is None:
+        return Findings([*findings, _unchecked("type, runtime, network, quota and ttl")])
+    for order in orders:
+        findings += session._backend.context.kinds(order.ref.kind).findings(order)
+    findings += _holders(session, snapshots, [order.ref.zone for order in orders])
+    detail = "Google tells neither beforehand; a create or a queued request finds out."
+    return Findings(dict.fromkeys([*findings, Finding("quota and capacity", "unknown", detail)]))
+
+
+def _access(session: Session, family: str) -> tuple[list[Finding], Sequence[Snapshot] | None]:
+    """Each step needs the one before. The snapshots are None unless all were passed."""
+    findings: list[Finding] = []
+    steps = ["identity", "project", "API"]
+    try:
+        account = session._connection.account
+        findings.append(Finding("identity", "passed", f"You are {account}."))
+        findings.append(Finding("project", "passed", f"It is {session.project}."))
+        survey = session._backend.context.poller.survey(families.family(family).kinds)
+        snapshots, silent = gather(survey)
+    except TpukitError as error:
+        # Only Google's answer shows whether a token is good.
+        del findings[0 if isinstance(error, AuthenticationError) else len(findings) :]
+        status = "unknown" if isinstance(error, CloudError) else "failed"
+        failure = Finding.of(steps[len(findings)], status, error)  # type: ignore[arg-type]
+        return [*findings, failure, *map(_unchecked, steps[len(findings) + 1 :])], None
+    findings.append(Finding("API", "passed", "It is enabled, and you may list what is there."))
+    if silent:
+        findings.append(Finding("zones", "unknown", f"{', '.join(silent)} did not answer."))
+    return findings, snapshots
+
+
+def _holders(
+    session: Session, snapshots: Sequence[Snapshot] | None, zones: Sequence[str] | None
+) -> Iterator[Finding]:
+    if snapshots is None:
+        yield _unchecked("dead requests and leftovers")
+        return
+    backend = session._backend
+    dead = [s for s in snapshots if s.phase in DEAD and (zones is None or s.ref.zone in zones)]
+    if dead:
+        names = ", ".join(
+            f"{s.ref} ({s.state}, {backend.owner_of(s) or 'owner unknown'})" for s in dead
+        )
+        fix = "`tpukit reap` removes yours; `tpukit down NAME` removes any."
+        yield Finding("dead requests", "warning", f"These still hold quota: {names}.", fix)
+    else:
+        yield Finding("dead requests", "passed", "None holds quota.")
+    try:
+        backend.context.ledger.guards()  # It takes the write lock, which a create needs too.
+        leftovers = find_leftovers(backend.context, snapshots, backend.owner_label)
+    except TpukitError as error:
+        yield Finding.of("ledger", "failed", error)
+        return
+    yield Finding("ledger", "passed", f"{backend.context.ledger.path} is sound.")
+    if billing := [each for each in leftovers if each.snapshot.phase not in DEAD]:
+        names = ", ".join(f"{each.snapshot.ref} ({each.reason})" for each in billing)
+        yield Finding(
+            "leftovers", "warning", f"These may be billing: {names}.", "Run `tpukit reap`."
+        )
+
+
+def _unchecked(check: str) -> Finding:
+    return Finding(check, "unknown", "Not checked, because of the failure above.")

@@ -1,0 +1,168 @@
+"""Ending a spec: create it, or attach to the caller's own resource of that name."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from typing import TYPE_CHECKING
+
+from tpukit._lifecycle.acquisition import Acquisition, Found
+from tpukit._lifecycle.guard import fragile_place
+from tpukit._lifecycle.ledger import Mode
+from tpukit._lifecycle.process import Process
+from tpukit._lifecycle.teardown import finishing_command, tear_down
+from tpukit._model import labels
+from tpukit._model.descriptions import Description
+from tpukit._model.notices import warn
+from tpukit._model.orders import Order, Waves
+from tpukit._model.snapshots import DEAD, Phase, Snapshot
+from tpukit._render.progress import say
+from tpukit._resources import attaching, families, planning
+from tpukit._resources.backend import Backend
+from tpukit._resources.handle import Handle
+from tpukit.errors import CloudError, ConflictError, ZoneUnavailableError
+
+if TYPE_CHECKING:
+    from tpukit._resources.session import Session
+
+
+def create(
+    session: Session,
+    description: Description,
+    *,
+    scoped: bool = False,
+    wait: bool = True,
+    timeout: float | None = None,
+    expires: float | None = None,
+) -> Handle:
+    """`scoped` ties it to this process. `expires` is a deadline that has already been set."""
+    choices = planning.choose(session, description, ask_google=True)
+    backend = session._backend
+    context = backend.context
+    _warn_of_risks(backend, choices, scoped)
+    marks = {labels.OWNER: backend.owner_label}
+    marks |= {labels.PROCESS: str(Process.current())} if scoped else {}
+    marks |= {labels.EXPIRES: str(math.ceil(expires))} if expires else {}
+    waves = planning.plan(session, choices, marks, timeout and context.clock.now() + timeout)
+    found = _claim_name(session, waves, scoped) if description.name else []
+    if found and (race := found[0][1].labels.get(labels.RACE)):
+        waves, found = _in_race(waves, found, {labels.RACE: race})
+    acquisition = Acquisition(context, waves, scoped=scoped, found=found)
+    handle = families.family(description.family).handle_class(
+        session,
+        acquisition.tracker,
+        acquisition=acquisition,
+        description=choices[0][0],
+        created=not found,
+    )
+    handle._begin(scoped=scoped, wait=wait, timeout=timeout)
+    if found:
+        handle._reconcile()
+    return handle
+
+
+def _warn_of_risks(backend: Backend, choices: planning.Choices, scoped: bool) -> None:
+    for doubt in dict.fromkeys(doubt for choice, _ in choices for doubt in choice.doubts()):
+        warn(doubt)
+    endless = [(c, zones) for c, zones in choices if not c.ttl and c.tier != "flex-start"]
+    if any(choice.races and len(zones) > 1 for choice, zones in endless):
+        warn(
+            "This races several zones with no ttl. If this machine sleeps, nothing withdraws the "
+            "other requests, and every one that is granted bills. Add ttl(...)."
+        )
+    if endless and scoped and backend.detached and (place := fragile_place()):
+        warn(
+            f"In {place}, tpukit's guard can die together with this process, which would leave "
+            f"the {choices[0][0].title} billing. Add ttl(...)."
+        )
+
+
+def _claim_name(session: Session, waves: Waves, scoped: bool) -> Found:
+    """The caller's own live resources of that name, after clearing away what is finished with."""
+    backend, orders = session._backend, [order for wave in waves for order in wave]
+    context = backend.context
+    live, dead, leaving = list[Snapshot](), list[Snapshot](), list[Snapshot]()
+    for snapshot in _namesakes(backend, orders):
+        row, mine = context.row_for(snapshot), backend.owns(snapshot)
+        expired = (snapshot.expires or math.inf) <= context.clock.now()
+        if snapshot.phase is Phase.DELETING or (mine and (expired or context.is_leaving(row))):
+            leaving.append(snapshot)
+        elif scoped or not mine:
+            raise _in_use(backend, snapshot)
+        else:
+            (dead if snapshot.phase in DEAD else live).append(snapshot)
+            if row.mode is Mode.SCOPED and snapshot.phase not in DEAD:
+                say(f"{snapshot.ref} belongs to a `with` block, and goes when that block ends.")
+    attaching.require_one_race(backend, live)
+    found = [(_matching_order(backend, orders, snapshot), snapshot) for snapshot in live]
+    if blocking := dead + ([] if live else leaving):
+        with session._progress() as report:
+            notices = tear_down(context, [context.row_for(each) for each in blocking], report)
+        if notices and not live:
+            raise ConflictError(
+                " ".join(notices), hint="Use another name, or wait until it is gone."
+            )
+    for snapshot in live:
+        if snapshot.phase is Phase.STOPPED:
+            attaching.handle_on(session, snapshot)._resume()
+    return found
+
+
+def _namesakes(backend: Backend, orders: Sequence[Order]) -> list[Snapshot]:
+    name, context = orders[0].ref.name, backend.context
+    kinds = families.family(orders[0].description.family).kinds
+    found: list[Snapshot] = []
+    for zone in dict.fromkeys(order.ref.zone for order in orders):
+        try:
+            found += filter(None, [attaching.look(backend, kinds, zone, name)])
+        except ZoneUnavailableError:
+            continue  # The create reports it, with the other zones' causes.
+        except CloudError:
+            # Going on could make a second one, if the first is there.
+            if any((row.name, row.zone) == (name, zone) for row in context.ledger.rows()):
+                raise
+            say(f"{zone} did not answer, so tpukit cannot tell whether {name} exists there.")
+    return found
+
+
+def _in_use(backend: Backend, snapshot: Snapshot) -> ConflictError:
+    if not backend.owns(snapshot):
+        owner = backend.owner_of(snapshot)
+        whose = f"belongs to {owner}" if owner else "was not created by tpukit"
+        return ConflictError(
+            f"{snapshot.ref} exists and {whose}.",
+            hint=f"Use another name, or tpukit.attach({snapshot.ref.name!r}) to work with it.",
+        )
+    command = finishing_command(backend.context, backend.context.row_for(snapshot))
+    return ConflictError(
+        f"{snapshot.ref} exists ({snapshot.state}), and `with` would delete it at the end.",
+        hint=f"Use another name, attach with create(), or remove it: {command}",
+    )
+
+
+def _matching_order(backend: Backend, orders: Sequence[Order], snapshot: Snapshot) -> Order:
+    kind, mismatches = backend.context.kinds(snapshot.ref.kind), []
+    for order in orders:
+        if order.ref.zone == snapshot.ref.zone:
+            differences = kind.differences(order.description, snapshot)
+            if order.description.ttl and not snapshot.ttl:
+                differences.append("ttl was not set when it was created")
+            if not differences:
+                return order
+            mismatches.append(differences)
+    command = finishing_command(backend.context, backend.context.row_for(snapshot))
+    raise ConflictError(
+        f"{snapshot.ref} exists, and differs in what cannot change: {'; '.join(mismatches[0])}.",
+        hint=f"Use another name, or remove it first: {command}",
+    )
+
+
+def _in_race(waves: Waves, found: Found, mark: Mapping[str, str]) -> tuple[Waves, Found]:
+    """The same plan, as part of the race that is already on."""
+
+    def joined(order: Order) -> Order:
+        return replace(order, marks={**order.marks, **mark})
+
+    rejoined = [(order and joined(order), snapshot) for order, snapshot in found]
+    return [[joined(order) for order in wave] for wave in waves], rejoined

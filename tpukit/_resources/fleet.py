@@ -1,0 +1,148 @@
+"""Everything in a project as rows, and which of it is the caller's to clean up."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Sequence
+from datetime import timedelta
+from typing import TYPE_CHECKING, Any
+
+from tpukit._lifecycle import reaping
+from tpukit._lifecycle.expiry import needs_start, start_ttl
+from tpukit._lifecycle.poller import Survey
+from tpukit._lifecycle.reaping import Leftover
+from tpukit._lifecycle.teardown import tear_down
+from tpukit._lifecycle.tracker import Tracker
+from tpukit._model import cost, rules
+from tpukit._model.durations import moment
+from tpukit._model.notices import warn
+from tpukit._model.snapshots import Listing, Phase, Snapshot
+from tpukit._render import frames
+from tpukit._render.progress import say
+from tpukit._resources import families
+from tpukit._resources.backend import Backend
+from tpukit.errors import ApiDisabledError, LedgerError, PermissionDeniedError, TpukitError
+
+if TYPE_CHECKING:
+    import pandas as pd
+
+    from tpukit._resources.session import Session
+
+COLUMNS = {
+    **dict.fromkeys(
+        ("name", "kind", "zone", "type", "tier", "state", "health", "owner"), frames.TEXT
+    ),
+    "hosts": frames.COUNT,
+    "create_time": frames.TIME,
+    "age": frames.DURATION,
+    "expires_at": frames.TIME,
+    "time_left": frames.DURATION,
+    "cost_per_hour": frames.NUMBER,
+    "cost_so_far": frames.NUMBER,
+}
+_REAP_COLUMNS = {
+    **dict.fromkeys(("name", "kind", "zone", "type", "state", "reason"), frames.TEXT),
+    "deleted": frames.FLAG,
+}
+_NOT_BILLING = (Phase.WAITING, Phase.STOPPED, Phase.LOST, Phase.FAILED, Phase.ENDED, Phase.GONE)
+
+
+def gather(survey: Survey) -> tuple[list[Snapshot], list[str]]:
+    """The resources, each whole standing for its parts, and the zones that did not answer."""
+    listings = [each for each in survey.values() if isinstance(each, Listing)]
+    for failure in survey.values():
+        # Few projects use every API, and what a closed one would list cannot be the caller's.
+        closed = isinstance(failure, ApiDisabledError | PermissionDeniedError)
+        if isinstance(failure, TpukitError) and not (closed and listings):
+            raise failure
+    snapshots = {snapshot.ref: snapshot for each in listings for snapshot in each.snapshots}
+    wholes = [snapshot for snapshot in snapshots.values() if snapshot.part_of not in snapshots]
+    silent = sorted({zone for each in listings for zone in each.unreachable})
+    return sorted(wholes, key=lambda each: (each.ref.name, each.ref.zone)), silent
+
+
+def surveyed(backend: Backend, kinds: Sequence[str]) -> list[Snapshot]:
+    snapshots, silent = gather(backend.context.poller.survey(kinds))
+    if silent:
+        warn(f"{', '.join(silent)} did not answer, so what is there is missing from this list.")
+    return snapshots
+
+
+def fleet_rows(session: Session, snapshots: Sequence[Snapshot]) -> list[dict[str, Any]]:
+    backend, prices, now = session._backend, session._profile.prices, session._clock.now()
+    rows = []
+    for each in snapshots:
+        spent = cost.cost_so_far(each, now, prices)
+        age = each.create_time and timedelta(seconds=round(now - each.create_time.timestamp()))
+        left = (
+            None if each.expires is None else timedelta(seconds=max(round(each.expires - now), 0))
+        )
+        rows.append(
+            {
+                "name": each.ref.name,
+                "kind": each.ref.kind,
+                "zone": each.ref.zone,
+                "type": each.type,
+                "tier": each.tier,
+                "state": each.state,
+                "health": each.health,
+                "owner": backend.owner_of(each),
+                "hosts": len(each.hosts),
+                "create_time": each.create_time,
+                "age": age,
+                "expires_at": None if each.expires is None else moment(each.expires),
+                "time_left": left,
+                "cost_per_hour": 0.0 if each.phase in _NOT_BILLING else spent.per_hour,
+                "cost_so_far": spent.total,
+            }
+        )
+    return rows
+
+
+def fleet_frame(session: Session, kind: str) -> pd.DataFrame:
+    kinds = families.family(kind).kinds
+    return frames.frame(fleet_rows(session, surveyed(session._backend, kinds)), COLUMNS)
+
+
+def leftovers(session: Session) -> list[Leftover]:
+    backend, kinds = session._backend, families.family("tpu").kinds
+    context, snapshots = backend.context, surveyed(backend, kinds)
+    snapshots += reaping.close_stale_rows(context, snapshots, kinds)
+    for snapshot in snapshots:
+        if needs_start(snapshot) and backend.owns(snapshot):
+            start_ttl(context, Tracker(context.poller, context.clock, snapshot))
+    return reaping.find_leftovers(context, snapshots, backend.owner_label)
+
+
+def remove(session: Session, found: Sequence[Leftover]) -> None:
+    with session._progress() as report:
+        notices = tear_down(session._backend.context, [each.row for each in found], report)
+    for notice in notices:
+        warn(notice)
+
+
+def reap_frame(session: Session, dry_run: bool) -> pd.DataFrame:
+    delete = not rules.flag(dry_run, "dry_run")
+    found = leftovers(session)
+    if delete:
+        remove(session, found)
+    pending = {row.uid for row in session._backend.context.ledger.rows()} if delete else set()
+    rows = [
+        {
+            **each.snapshot.ref._asdict(),
+            "type": each.snapshot.type,
+            "state": each.snapshot.state,
+            "reason": each.reason,
+            "deleted": delete and each.row.uid not in pending,
+        }
+        for each in found
+    ]
+    return frames.frame(rows, _REAP_COLUMNS)
+
+
+def mention_leftovers(backend: Backend) -> None:
+    # A ledger that cannot be read is reported by whatever needs it.
+    with contextlib.suppress(LedgerError):
+        if rows := reaping.suspected_leftovers(backend.context):
+            names = ", ".join(str(row.ref) for row in rows)
+            say(f"An earlier run may have left {names}. `tpukit reap` looks, and can delete.")

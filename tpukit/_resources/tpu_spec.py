@@ -1,0 +1,153 @@
+"""The verbs of a TPU spec."""
+
+from __future__ import annotations
+
+import os
+import re
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING, Self
+
+from tpukit._catalog.runtimes import full_tensorflow_version
+from tpukit._model import rules, tpu
+from tpukit._model.software import Software
+from tpukit._model.tpu import Disk, Network, TpuDescription
+from tpukit._resources.software import SoftwareVerbs
+from tpukit._resources.spec import DescriptionVerb, LabelsVerb
+from tpukit.errors import InvalidSpecError
+
+if TYPE_CHECKING:
+    from tpukit._resources.tpu_handle import Tpu  # noqa: F401
+
+_MOST_SLICES = 256
+
+
+class TpuSpec(
+    DescriptionVerb[TpuDescription, "Tpu"], LabelsVerb[TpuDescription, "Tpu"], SoftwareVerbs
+):
+    """A TPU to create: by default on demand, with external IPs and the runtime for JAX."""
+
+    __slots__ = ()
+
+    def spot(self) -> Self:
+        """Cheaper capacity that Google can take back at any time."""
+        return self._tier(tpu.SPOT)
+
+    def preemptible(self) -> Self:
+        """Like `spot`, and it ends within 24 hours."""
+        return self._tier(tpu.PREEMPTIBLE)
+
+    def reserved(self, name: str | None = None) -> Self:
+        """Use any matching reservation, or the named one, which takes a queued request."""
+        reservation = None if name is None else rules.resource_path(name, "reservation")
+        return self._tier(tpu.RESERVED)._with(reservation=reservation)
+
+    def flex_start(self) -> Self:
+        """Queue for capacity that is not preempted. Google ends it at the ttl, or in 7 days."""
+        return self._tier(tpu.FLEX_START)
+
+    def queued(self) -> Self:
+        """Wait in Google's queue, in all its zones at once."""
+        return self._with(queued=True)
+
+    def slices(self, n: int) -> Self:
+        """Multislice: n slices of this type behind one handle, through a queued request."""
+        return self._with(slices=rules.count(n, "slices", 1, _MOST_SLICES))
+
+    def topology(self, topology: str) -> Self:
+        """A shape for the same chips other than the default, such as ``"4x4x16"``."""
+        shape = re.sub(r"\s", "", rules.text(topology, "A topology").lower())
+        if not re.fullmatch(r"[1-9][0-9]{0,3}(x[1-9][0-9]{0,3}){1,2}", shape):
+            raise InvalidSpecError(f"{topology!r} is not a topology such as '4x4' or '2x2x4'.")
+        return self._with(topology=shape)
+
+    def or_else(self, spec: TpuSpec) -> Self:
+        """What to try when this has failed in all its zones. Repeating it adds another.
+
+        The alternative takes this spec's name and labels, and its zones, ttl and software unless
+        it has its own.
+        """
+        if not isinstance(spec, TpuSpec):
+            raise InvalidSpecError(f"or_else() takes a TPU spec, not {type(spec).__name__}.")
+        return self._with(alternatives=(*self._description.alternatives, spec._description))
+
+    def via(self, route: str) -> Self:
+        """Which of Google's APIs creates it: ``"tpu-api"`` or ``"compute"``."""
+        if route not in ("tpu-api", "compute"):
+            raise InvalidSpecError(f"via() takes 'tpu-api' or 'compute', not {route!r}.")
+        return self._with(via=route)
+
+    def runtime(self, version: str) -> Self:
+        """The TPU API's runtime version, in place of the generation's default."""
+        runtime = rules.text(version, "A runtime").strip()
+        if not re.fullmatch(r"[\w.-]+", runtime):
+            raise InvalidSpecError(f"{version!r} is not a runtime such as 'v2-alpha-tpuv6e'.")
+        return self._with(runtime=runtime)
+
+    def tensorflow(self, version: str) -> Self:
+        """The runtime that carries this TensorFlow version."""
+        return self._with(tensorflow=full_tensorflow_version(version))
+
+    def network(
+        self,
+        name: str | None = None,
+        subnetwork: str | None = None,
+        external_ips: bool = True,
+        cidr_block: str | None = None,
+        service_networking: bool = False,
+    ) -> Self:
+        """Its network. Without external IPs it needs Private Google Access, and NAT for pip."""
+        if cidr_block is not None and service_networking:
+            raise InvalidSpecError("cidr_block cannot be combined with service_networking.")
+        network = Network(
+            name=None if name is None else rules.resource_path(name, "network"),
+            subnetwork=None
+            if subnetwork is None
+            else rules.resource_path(subnetwork, "subnetwork"),
+            external_ips=rules.flag(external_ips, "external_ips"),
+            cidr_block=None if cidr_block is None else rules.cidr_block(cidr_block),
+            service_networking=rules.flag(service_networking, "service_networking"),
+        )
+        return self._with(network=network)
+
+    def service_account(self, email: str, scopes: Sequence[str] = ()) -> Self:
+        """The identity of its hosts. With no scopes it may use every Cloud API that IAM allows."""
+        return self._with(
+            service_account=rules.email(email, "service account"), scopes=rules.scopes(scopes)
+        )
+
+    def disk(self, source: str, read_only: bool = False) -> Self:
+        """Attach an existing disk. Several hosts can share one only if it is read-only."""
+        disk = Disk(rules.resource_path(source, "disk"), rules.flag(read_only, "read_only"))
+        others = tuple(each for each in self._description.disks if each.source != disk.source)
+        return self._with(disks=(*others, disk))
+
+    def metadata(self, metadata: Mapping[str, str] | None = None, /, **more: str) -> Self:
+        """Add VM metadata. Anyone who can see the TPU can read it: use `secrets` for secrets."""
+        added = rules.entries(metadata, more, "metadata()")
+        return self._with(metadata=rules.metadata({**dict(self._description.metadata), **added}))
+
+    def tags(self, *tags: str) -> Self:
+        """Add network tags, which firewall rules target."""
+        added = [rules.name(tag, "tag") for tag in rules.flattened(tags)]
+        return self._with(tags=tuple(sorted({*self._description.tags, *added})))
+
+    def startup_script(self, script: str | os.PathLike[str]) -> Self:
+        """A script's text, which every host runs as root at each boot."""
+        if isinstance(script, os.PathLike):
+            raise InvalidSpecError(
+                "startup_script() takes the script's text.",
+                hint=f"Write startup_script(Path({str(Path(script))!r}).read_text()).",
+            )
+        rules.metadata({"startup-script": script})
+        return self._with(startup_script=script)
+
+    def _tier(self, tier: str) -> Self:
+        return self._with(tiers=self._description.tiers | {tier})
+
+    @property
+    def _software(self) -> Software:
+        return self._description.software
+
+    def _with_software(self, software: Software) -> Self:
+        return self._with(software=software)
