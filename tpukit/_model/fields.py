@@ -1,0 +1,191 @@
+"""Google's own JSON as a frozen tree, and the check of such a tree against a table.
+
+A table is a dict of field names. Each value is `str`, `bool`, `int`, `float`, `INT64`, a frozenset
+of enum names, a list holding the table of its items, a nested table, or ``{"*": table}`` for a map.
+"""
+
+from __future__ import annotations
+
+import difflib
+import re
+from collections.abc import Iterable, Iterator, Mapping
+from typing import Any
+
+from tpukit.errors import InvalidSpecError
+
+Table = Any
+INT64 = "int64"
+"""A whole number, which Google's JSON writes as text."""
+
+SECRET_FIELDS = frozenset({"rawKey", "rsaEncryptedKey"})
+_MASK = "***"
+_WANTED = {
+    str: "text",
+    bool: "True or False",
+    int: "a whole number",
+    INT64: "a whole number",
+    float: "a number",
+}
+
+
+def one_of(names: str) -> frozenset[str]:
+    """An enum, from its names with spaces between."""
+    return frozenset(names.split())
+
+
+class Fields(Mapping[str, Any]):
+    """A JSON object that is frozen and hashable. Objects in it are `Fields`, and lists tuples."""
+
+    __slots__ = ("_items",)
+
+    def __init__(self, json: Mapping[str, Any] | None = None) -> None:
+        given = json or {}
+        self._items = {key: _frozen(given[key]) for key in sorted(given) if given[key] is not None}
+
+    def __getitem__(self, key: str) -> Any:
+        return self._items[key]
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._items)
+
+    def __len__(self) -> int:
+        return len(self._items)
+
+    def __hash__(self) -> int:
+        return hash(tuple(self._items.items()))
+
+    def __repr__(self) -> str:
+        # Metadata is left out as well: people put tokens in startup scripts.
+        return repr(_without(self, SECRET_FIELDS | {"metadata"}))
+
+    def at(self, path: str, default: Any = None) -> Any:
+        """The value at a dotted path such as ``"scheduling.preemptible"``."""
+        value: Any = self
+        for key in path.split("."):
+            if not isinstance(value, Fields) or key not in value:
+                return default
+            value = value[key]
+        return value
+
+    def merged(self, more: Mapping[str, Any]) -> Fields:
+        """With those fields set: objects merge, lists and values replace, and None removes."""
+        items = dict(self._items)
+        for key, value in more.items():
+            if isinstance(value, Mapping):
+                old = items.get(key)
+                inner = (old if isinstance(old, Fields) else Fields()).merged(value)
+                # An empty object can mean something, but not one that was only emptied.
+                items[key] = inner if inner or not value else None
+            else:
+                items[key] = value
+        return Fields(items)
+
+    def json(self) -> dict[str, Any]:
+        """A copy in plain dicts and lists, secrets included."""
+        plain: dict[str, Any] = _without(self, frozenset())
+        return plain
+
+
+def checked(value: Any, table: Table, where: str = "") -> Any:
+    """The value as Google's JSON has it. Names may be in snake_case, and None passes through."""
+    if value is None:
+        return None
+    if isinstance(table, dict):
+        return _object(value, table, where)
+    if isinstance(table, list):
+        if not isinstance(value, list | tuple) or any(item is None for item in value):
+            raise _wrong(value, where, "a list with no None in it")
+        return [checked(item, table[0], f"{where}[{index}]") for index, item in enumerate(value)]
+    if isinstance(table, frozenset):
+        if isinstance(value, str) and value in table:
+            return value
+        raise _wrong(value, where, f"one of {', '.join(sorted(table))}")
+    if table == INT64 and type(value) in (int, str) and re.fullmatch(r"-?[0-9]{1,18}", str(value)):
+        return str(int(value))
+    if table in (str, bool) and isinstance(value, table):
+        return value
+    if (table is int and type(value) is int and abs(value) < 2**31) or (
+        table is float and type(value) in (int, float)
+    ):
+        return value
+    raise _wrong(value, where, _WANTED[table])
+
+
+def masked(json: Any) -> Any:
+    """A copy that is safe to show."""
+    return _without(json, SECRET_FIELDS)
+
+
+def secrets_in(json: Any) -> Iterator[str]:
+    if isinstance(json, Mapping):
+        for key, value in json.items():
+            yield from [value] if key in SECRET_FIELDS else secrets_in(value)
+    elif isinstance(json, list | tuple):
+        for item in json:
+            yield from secrets_in(item)
+
+
+def departures(wanted: Any, actual: Any, ignored: Iterable[str] = (), where: str = "") -> list[str]:
+    """Where Google's reply lacks what was asked for. What Google adds is no departure.
+
+    A name matches the URL that Google makes of it, and an absent value a false or empty one.
+    `ignored` are field names, at any depth.
+    """
+    skipped = SECRET_FIELDS.union(ignored)
+    if isinstance(wanted, Mapping):
+        inner = actual if isinstance(actual, Mapping) else {}
+        return [
+            found
+            for key in wanted
+            if key not in skipped
+            for found in departures(wanted[key], inner.get(key), skipped, f"{where}.{key}")
+        ]
+    if isinstance(wanted, list | tuple):
+        return [
+            f"{where[1:]}[{index}] differs"
+            for index, item in enumerate(wanted)
+            if all(departures(item, each, skipped, where) for each in actual or [None])
+        ]
+    if isinstance(wanted, str) and isinstance(actual, str):
+        same = f"/{actual}".endswith("/" + re.sub(r"^https://.*?/(?=projects/)", "", wanted))
+    else:
+        same = actual == wanted or (actual is None and wanted in (False, "", "0"))
+    return [] if same else [f"{where[1:]} is {actual!r}, not {wanted!r}"]
+
+
+def _object(value: Any, table: dict[str, Table], where: str) -> dict[str, Any]:
+    if not isinstance(value, Mapping) or not all(isinstance(key, str) for key in value):
+        raise _wrong(value, where, "a dict")
+    if "*" in table:
+        return {key: checked(item, table["*"], f"{where}.{key}") for key, item in value.items()}
+    names, result = {name.lower(): name for name in table}, {}
+    for key, item in value.items():
+        name = names.get(key.replace("_", "").lower())
+        path = f"{where}.{name or key}".lstrip(".")
+        if name is None:
+            close = difflib.get_close_matches(key, table, n=1)
+            hint = f"Did you mean {close[0]!r}?" if close else f"There are: {', '.join(table)}."
+            raise InvalidSpecError(f"{path} is not a field that can be set.", hint=hint)
+        if name in result:
+            raise InvalidSpecError(f"{path} is given twice.")
+        result[name] = checked(item, table[name], path)
+    return result
+
+
+def _wrong(value: Any, where: str, wanted: str) -> InvalidSpecError:
+    # A key that was put in the wrong place is still a secret.
+    shown = isinstance(value, str | int | float) and not re.search(r"Key\b|^metadata", where)
+    given = repr(value) if shown else type(value).__name__
+    return InvalidSpecError(f"{where or 'The fields'} must be {wanted}, not {given}.")
+
+
+def _frozen(value: Any) -> Any:
+    if isinstance(value, Mapping):
+        return value if isinstance(value, Fields) else Fields(value)
+    return tuple(map(_frozen, value)) if isinstance(value, list | tuple) else value
+
+
+def _without(value: Any, hidden: frozenset[str]) -> Any:
+    if isinstance(value, Mapping):
+        return {k: _MASK if k in hidden else _without(item, hidden) for k, item in value.items()}
+    return [_without(item, hidden) for item in value] if isinstance(value, list | tuple) else value

@@ -1,0 +1,64 @@
+"""A reservation as the TPU, VM or pool that consumes it names it."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from tpukit.errors import InvalidSpecError
+
+AFFINITY_KEY = "compute.googleapis.com/reservation-name"
+_PATH = re.compile(
+    r"(?:(?:https://[a-z.]+/compute/\w+/)?projects/(?P<project>[a-z0-9][a-z0-9.:-]*)/"
+    r"(?:(?:zones|locations)/(?P<zone>[a-z0-9-]+)/)?reservations/)?(?P<name>[A-Za-z0-9][\w.-]*)"
+)
+
+
+@dataclass(frozen=True)
+class Reserved:
+    """A handle or a path gives the project and zone; a bare name gives neither."""
+
+    name: str
+    project: str | None = None
+    zone: str | None = None
+
+    @classmethod
+    def parse(cls, text: object) -> Reserved:
+        if isinstance(text, str) and (match := _PATH.fullmatch(text)):
+            return cls(**match.groupdict())
+        raise InvalidSpecError(
+            f"{text!r} is not a reservation.",
+            hint="Give its handle, its name, or its path from 'projects/'.",
+        )
+
+    @classmethod
+    def named_in(cls, affinity: Mapping[str, Any] | None) -> Reserved | None:
+        """The one reservation that a ``reservationAffinity`` names, if it does."""
+        values = (affinity or {}).get("values", ())
+        return cls.parse(values[0]) if len(values) == 1 else None
+
+    def __str__(self) -> str:
+        """What `parse` reads, in the form that the TPU API takes."""
+        if self.project is None:
+            return self.name
+        where = f"locations/{self.zone}/" if self.zone else ""
+        return f"projects/{self.project}/{where}reservations/{self.name}"
+
+    def affinity(self, own_project: str | None = None) -> dict[str, Any]:
+        """The ``reservationAffinity`` of a VM, a template or a pool in that project."""
+        shared = self.project not in (None, own_project)
+        value = f"projects/{self.project}/reservations/{self.name}" if shared else self.name
+        return {
+            "consumeReservationType": "SPECIFIC_RESERVATION",
+            "key": AFFINITY_KEY,
+            "values": [value],
+        }
+
+    def zone_problem(self, zones: Sequence[str]) -> str | None:
+        """Why something in those zones cannot consume it."""
+        others = [zone for zone in zones if zone != self.zone]
+        if self.zone and others:
+            return f"Reservation {self.name} is in {self.zone}, not in {', '.join(others)}."
+        return None

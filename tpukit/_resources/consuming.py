@@ -1,0 +1,28 @@
+"""What the `reserved` verb of every spec accepts."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
+
+from tpukit._model.reserved import Reserved
+from tpukit._model.snapshots import Phase
+from tpukit.errors import InvalidSpecError
+
+if TYPE_CHECKING:
+    from tpukit._resources.handle import Handle
+
+
+def consumed(reservation: Handle | str) -> Reserved:
+    """From a reservation's handle, name or path. Makes no call."""
+    if isinstance(reservation, str):
+        return Reserved.parse(reservation)
+    from tpukit._resources.handle import Handle
+
+    if not isinstance(reservation, Handle) or reservation._kind.family != "reservation":
+        raise InvalidSpecError(
+            f"reserved() takes a reservation's handle or name, not {type(reservation).__name__}.",
+            hint="A spec's create() and tpukit.attach(name, kind='reservation') give a handle.",
+        )
+    if reservation._snapshot.phase is Phase.GONE:
+        raise InvalidSpecError(f"Reservation {reservation.name} has been deleted.")
+    return Reserved(reservation.name, reservation.project, reservation.zone)
