@@ -37,10 +37,18 @@ class Generation:
     def __repr__(self) -> str:
         return f"Generation({self.name!r})"
 
+    def __reduce__(self) -> tuple[object, ...]:
+        # There is one of each, and they compare by identity.
+        return _named, (self.name,)
+
     @functools.cached_property
     def sizes(self) -> dict[int, str]:
         """The default topology of each listed size."""
         return {chips_in(shape) * self.units_per_chip: shape for shape in self.topologies}
+
+
+def _named(name: str) -> Generation:
+    return generations()[name]
 
 
 def chips_in(topology: str) -> int:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import contextlib
-import logging
+import contextvars
 import threading
 from collections import Counter, deque
 from collections.abc import Sequence
@@ -14,15 +14,16 @@ from tpukit._lifecycle.attempt import Attempt
 from tpukit._lifecycle.context import Context, Report
 from tpukit._lifecycle.expiry import start_ttl
 from tpukit._lifecycle.ledger import Mode, Row
-from tpukit._lifecycle.poller import FAST, SLOW
+from tpukit._lifecycle.poller import FAST, SLOW, gone
 from tpukit._lifecycle.process import Process
 from tpukit._lifecycle.removal import Removal
 from tpukit._lifecycle.teardown import hand_over
-from tpukit._lifecycle.tracker import Tracker, gone
+from tpukit._lifecycle.tracker import Tracker
 from tpukit._model.events import Progress
 from tpukit._model.notices import warn
 from tpukit._model.orders import Order, Race, Waves
 from tpukit._model.snapshots import GRANTED, Phase, Ref, Snapshot
+from tpukit._render.progress import say
 from tpukit.errors import CloudError, TpukitError
 
 # How many times a zone is tried, by what went wrong there. Any other error ends the whole search:
@@ -128,7 +129,10 @@ class Acquisition:
     def drive_in_background(self) -> None:
         """For a caller that does not wait. With one candidate there is nothing to decide."""
         if self._contested and not self.finished:
-            threading.Thread(target=self._drive, name="tpukit-acquire", daemon=True).start()
+            run = contextvars.copy_context().run
+            threading.Thread(
+                target=run, args=[self._drive], name="tpukit-acquire", daemon=True
+            ).start()
 
     def scope(self) -> None:
         """From now on, whatever it creates or has created goes when this process does."""
@@ -319,9 +323,9 @@ class Acquisition:
 
 
 def _unheard(progress: Progress) -> None:
-    """With nobody waiting, only what alarms is worth a log line."""
+    """With nobody waiting, only what alarms is told."""
     if progress.alarming:
-        logging.getLogger("tpukit").warning("%s: %s", progress.ref, progress.note)
+        say(f"{progress.ref}: {progress.state} ({progress.note})")
 
 
 def _rank(snapshot: Snapshot) -> int:

@@ -113,6 +113,8 @@ class Attempt:
         outcome = self._kind.outcome(ref, self.row.operation, "create")
         if outcome.error:
             raise outcome.error
+        if self.row.google_id and self._kind.was_preempted(self.snapshot):
+            raise PreemptedError(f"Google took back {ref} as it was starting.", hint="Try again.")
         waited = self._context.clock.now() - self._checked
         if self.row.google_id or waited >= (_APPEARING_SECONDS if outcome.done else DOUBT_SECONDS):
             raise NotFoundError(f"{ref} was deleted before it was ready.", hint="Create it again.")

@@ -20,6 +20,9 @@ class Kind(ABC):
     family: ClassVar[str]
     """The public kind, as in ``attach(kind=...)``."""
 
+    nested: ClassVar[bool] = False
+    """Whether its names are ``PARENT/NAME``, in the parent's zone or region."""
+
     @abstractmethod
     def requests(self, order: Order) -> list[dict[str, Any]]:
         """The calls that `submit` makes, as method, url and body."""
@@ -73,6 +76,14 @@ class Kind(ABC):
     def explain(self, error: TpukitError, order: Order) -> TpukitError:
         """A create's failure, with whatever this kind can add on what to do."""
         return error
+
+    def locate(self, description: Description) -> Description:
+        """A nested description, with what its parent decides filled in."""
+        return description
+
+    def was_preempted(self, snapshot: Snapshot) -> bool:
+        """For what has vanished since that snapshot: whether Google took it back."""
+        return False
 
     def zones_with(self, description: Description, pattern: str) -> Sequence[str]:
         """The zones matching a pattern in which Google offers it."""

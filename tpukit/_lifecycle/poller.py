@@ -8,11 +8,12 @@ import threading
 import weakref
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from typing import NamedTuple, Protocol
+from dataclasses import replace
+from typing import Any, NamedTuple, Protocol
 
 from tpukit._clock import Clock
 from tpukit._lifecycle.kind import Kind
-from tpukit._model.snapshots import Listing, Phase, Ref, Snapshot
+from tpukit._model.snapshots import DELETED, Listing, Phase, Ref, Snapshot
 from tpukit.errors import CloudError, TpukitError
 
 FAST = 1.0
@@ -32,13 +33,19 @@ class Reading(NamedTuple):
     time: float
 
 
+def gone(snapshot: Snapshot) -> Snapshot:
+    """The same resource, once it is deleted."""
+    nothing: dict[str, Any] = {"health": None, "hosts": (), "enforcer": None, "maintenance": None}
+    return replace(snapshot, state=DELETED, phase=Phase.GONE, **nothing)
+
+
 class Follower(Protocol):
     """Is handed every reading of its resource, whoever asked for it."""
 
     @property
     def snapshot(self) -> Snapshot: ...
 
-    def receive(self, ref: Ref, reading: Reading) -> None: ...
+    def receive(self, reading: Reading) -> None: ...
 
 
 class Poller:
@@ -103,6 +110,18 @@ class Poller:
         survey, readings = self._list(kinds, zone)
         self._deliver(self._store(readings))
         return survey
+
+    def last_word(self, snapshot: Snapshot) -> Snapshot | TpukitError:
+        """What became of a resource that no longer exists. A preempted VM leaves nothing behind."""
+        try:
+            preempted = self._kinds(snapshot.ref.kind).was_preempted(snapshot)
+        except TpukitError as error:
+            return error if isinstance(error, CloudError) else gone(snapshot)
+        return (
+            replace(gone(snapshot), state="PREEMPTED", phase=Phase.LOST)
+            if preempted
+            else gone(snapshot)
+        )
 
     def follow(self, follower: Follower) -> None:
         with self._lock:
@@ -197,8 +216,8 @@ class Poller:
         with self._lock:
             followers = list(self._followers) if readings else []
         for follower in followers:
-            if reading := readings.get(ref := follower.snapshot.ref):
-                follower.receive(ref, reading)
+            if reading := readings.get(follower.snapshot.ref):
+                follower.receive(reading)
 
     def _stir(self) -> None:
         if not (self._watched or self._surveyors):

@@ -6,13 +6,12 @@ import logging
 import threading
 from collections import deque
 from collections.abc import Callable
-from dataclasses import replace
 
 from tpukit._clock import Clock
 from tpukit._lifecycle.poller import Poller, Reading
 from tpukit._model.durations import moment
 from tpukit._model.events import Event, changes, ready_condition
-from tpukit._model.snapshots import DELETED, Phase, Ref, Snapshot
+from tpukit._model.snapshots import Phase, Snapshot
 from tpukit.errors import TpukitError
 
 _LONGEST_HISTORY = 10_000
@@ -60,19 +59,23 @@ class Tracker:
             self._rewatch()
         return cancel
 
-    def receive(self, ref: Ref, reading: Reading) -> None:
+    def receive(self, reading: Reading) -> None:
+        mine, answer = self.snapshot, reading.answer
+        if self.steered or mine.phase is Phase.GONE:
+            return
+        if answer is None or (
+            isinstance(answer, Snapshot) and not answer.is_same(mine.uid, mine.google_id)
+        ):
+            if not mine.raw:  # It has never been seen, so it may be yet to appear.
+                return
+            answer = self._poller.last_word(mine)
         with self._lock:
-            mine, answer = self.snapshot, reading.answer
-            if self.steered or mine.phase is Phase.GONE or reading.ticket < self._ticket:
+            if self.snapshot.phase is Phase.GONE or reading.ticket < self._ticket:
                 return
             if isinstance(answer, TpukitError):
                 self.error = answer
                 return
             self._ticket = reading.ticket
-            if answer is None or not answer.is_same(mine.uid, mine.google_id):
-                if not mine.raw:  # It has never been seen, so it may be yet to appear.
-                    return
-                answer = gone(mine)
             events = self._record(answer)
         self._announce(events)
 
@@ -104,16 +107,3 @@ class Tracker:
                         callback(event)
                     except Exception:
                         _log.exception("A %r callback of %s failed", event.type, event.name)
-
-
-def gone(snapshot: Snapshot) -> Snapshot:
-    """The last word on a resource."""
-    return replace(
-        snapshot,
-        state=DELETED,
-        phase=Phase.GONE,
-        health=None,
-        hosts=(),
-        enforcer=None,
-        maintenance=None,
-    )

@@ -8,6 +8,7 @@ from typing import ClassVar
 
 from tpukit._catalog.accelerators import Accelerator
 from tpukit._model.rules import Pairs
+from tpukit._model.snapshots import Ref
 from tpukit._model.software import Software
 
 
@@ -17,6 +18,9 @@ class Description:
 
     family: ClassVar[str]
     """The public kind, as in ``attach(kind=...)``."""
+
+    nested: ClassVar[bool] = False
+    """Whether it lives inside something that exists, which decides its `place`."""
 
     name: str | None = None
     zones: tuple[str, ...] = ()
@@ -54,6 +58,19 @@ class Description:
     def chips(self) -> tuple[Accelerator, int] | None:
         """The TPU type that it is billed for, and how many slices of it."""
         return None
+
+    @property
+    def place(self) -> str | None:
+        """Where it must be, if that is not a choice among `zones`."""
+        return None
+
+    @property
+    def name_stem(self) -> str:
+        """How its default names begin."""
+        return f"{self.family.replace('_', '-')}-"
+
+    def ref(self, zone: str, name: str) -> Ref:
+        return Ref(self.kind, zone, name)
 
     def choices(self) -> Iterator[Description]:
         """Itself, then what to try if it cannot be had."""

@@ -4,12 +4,20 @@ from __future__ import annotations
 
 import sys
 import warnings
+from collections.abc import Callable
+from contextvars import ContextVar
 from types import FrameType
 
 from tpukit.errors import TpukitWarning
 
+listener: ContextVar[Callable[[str], None] | None] = ContextVar("listener", default=None)
+"""While set, it takes every warning and notice in their place, as a widget must."""
+
 
 def warn(message: str) -> None:
+    if listen := listener.get():
+        listen(message)
+        return
     level = 1
     frame: FrameType | None = sys._getframe()
     while frame and frame.f_globals.get("__name__", "").startswith(("tpukit.", "contextlib")):

@@ -13,6 +13,7 @@ from typing import Any
 from tpukit._clock import Clock
 from tpukit._model.durations import format_duration
 from tpukit._model.events import Progress
+from tpukit._model.notices import listener
 from tpukit._model.snapshots import Ref
 
 _LINES_IN_A_CELL = 30
@@ -20,6 +21,9 @@ _LINES_IN_A_CELL = 30
 
 def say(message: str) -> None:
     """A notice for the user, which no warning filter hides or turns into an exception."""
+    if listen := listener.get():
+        listen(message)
+        return
     with contextlib.suppress(OSError, ValueError):  # The terminal may be gone.
         print(f"tpukit: {message}", file=sys.stderr, flush=True)
 
@@ -97,7 +101,7 @@ def _surface() -> _Lines:
 @contextlib.contextmanager
 def showing_progress(clock: Clock, *, enabled: bool) -> Iterator[Callable[[Progress], None]]:
     started, last = clock.now(), dict[Ref, Progress]()
-    surface = _surface() if enabled else None
+    surface = _surface() if enabled and not listener.get() else None
 
     def report(progress: Progress) -> None:
         text = f"{progress.ref}: {progress.state}" + (

@@ -11,7 +11,7 @@ from tpukit._model import labels, rules
 from tpukit._model.snapshots import DEAD, Phase, Ref, Snapshot, TpuSnapshot
 from tpukit._resources import families
 from tpukit._resources.backend import Backend
-from tpukit._resources.fleet import gather
+from tpukit._resources.fleet import gather, remove
 from tpukit.errors import (
     ApiDisabledError,
     CloudError,
@@ -48,6 +48,20 @@ def attach(session: Session, name: str, zone: str | None, family: str) -> Handle
     return handle
 
 
+def delete_named(
+    session: Session, names: Sequence[str], zone: str | None, family: str, *, force: bool
+) -> None:
+    """Delete them together, in any state. If one name is at fault, none is deleted."""
+    backend, rows = session._backend, []
+    for name in dict.fromkeys(names):
+        found = find(session, name, zone, family)
+        require_one_race(backend, found)
+        for snapshot in found:
+            backend.require_own(snapshot, force)
+            rows.append(backend.context.row_for(snapshot))
+    remove(session, rows)
+
+
 def handle_on(session: Session, snapshot: Snapshot) -> Handle:
     context = session._backend.context
     handle_class = families.family(context.kinds(snapshot.ref.kind).family).handle_class
@@ -56,12 +70,21 @@ def handle_on(session: Session, snapshot: Snapshot) -> Handle:
 
 def find(session: Session, name: str, zone: str | None, family: str) -> list[Snapshot]:
     """Everything of that name, of which there is at least one."""
-    kinds, name = families.family(family).kinds, rules.existing_name(name)
-    zone = None if zone is None else rules.zone(zone)
-    backend, silent = session._backend, list[str]()
-    if zone:
-        found = list(filter(None, [look(backend, kinds, zone, name)]))
+    kinds, backend, silent = families.family(family).kinds, session._backend, list[str]()
+    if backend.context.kinds(kinds[0]).nested:
+        everything, silent = gather(backend.context.poller.survey(kinds))
+        found = [
+            each
+            for each in everything
+            if name in (each.ref.name, each.ref.name.rpartition("/")[2])
+            and zone in (None, each.ref.zone, *each.raw.get("locations", ()))
+        ]
+    elif zone is not None:
+        found = list(
+            filter(None, [look(backend, kinds, rules.zone(zone), rules.existing_name(name))])
+        )
     else:
+        rules.existing_name(name)
         everything, silent = gather(backend.context.poller.survey(kinds))
         found = [each for each in everything if each.ref.name == name]
         # A request made with gcloud can name its node otherwise.
@@ -92,8 +115,17 @@ def look(backend: Backend, kinds: Sequence[str], zone: str, name: str) -> Snapsh
         except (ApiDisabledError, PermissionDeniedError) as error:
             closed.append(error)
             continue
-        if found:
-            return (found.part_of and poller.refresh(found.part_of)) or found
+        if found is None:
+            continue
+        whole = poller.refresh(found.part_of) if found.part_of else None
+        if isinstance(whole, TpuSnapshot) and (
+            whole.slices > 1 or len(whole.hosts) > len(found.hosts)
+        ):
+            raise ConflictError(
+                f"{name} is only part of {whole.ref}, which is used and deleted as one.",
+                hint=f"Use the name {whole.ref.name!r}.",
+            )
+        return whole or found
     if len(closed) == len(kinds):
         raise closed[-1]
     return None
@@ -105,5 +137,7 @@ def require_one_race(backend: Backend, snapshots: Sequence[Snapshot]) -> None:
     if len(snapshots) > 1 and (
         len(races) > 1 or None in races or not all(map(backend.owns, snapshots))
     ):
-        zones = " and ".join(each.ref.zone for each in snapshots)
-        raise ConflictError(f"{snapshots[0].ref.name} exists in {zones}.", hint="Give one zone.")
+        several = " and ".join(str(each.ref) for each in snapshots)
+        same_name = len({each.ref.name for each in snapshots}) == 1
+        hint = "Give one zone." if same_name else "Give one of these names in full."
+        raise ConflictError(f"That name stands for {several}.", hint=hint)

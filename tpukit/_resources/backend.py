@@ -16,6 +16,7 @@ from tpukit._lifecycle.guard import DetachedGuard, ThreadGuard
 from tpukit._lifecycle.ledger import Ledger
 from tpukit._model import labels
 from tpukit._model.snapshots import Snapshot
+from tpukit.errors import ConflictError
 
 
 class Backend:
@@ -46,6 +47,14 @@ class Backend:
 
     def owns(self, snapshot: Snapshot) -> bool:
         return snapshot.labels.get(labels.OWNER) == self.owner_label
+
+    def require_own(self, snapshot: Snapshot, force: bool) -> None:
+        """Before a delete. What has no owner label is deleted on the user's word."""
+        if labels.OWNER in snapshot.labels and not (force or self.owns(snapshot)):
+            raise ConflictError(
+                f"{snapshot.ref} belongs to {self.owner_of(snapshot)}.",
+                hint="To delete it all the same, pass force=True (--force on the command line).",
+            )
 
     def owner_of(self, snapshot: Snapshot) -> str | None:
         """None for what tpukit did not create."""

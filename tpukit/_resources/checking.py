@@ -20,7 +20,7 @@ if TYPE_CHECKING:
 
 
 def check_session(session: Session) -> Findings:
-    findings, snapshots = _access(session, "tpu")
+    findings, snapshots = _access(session, "tpu", "node")
     try:
         session._profile  # noqa: B018
         findings.append(Finding("profile", "passed", "Its settings are valid."))
@@ -33,7 +33,7 @@ def check_session(session: Session) -> Findings:
 
 
 def check_spec(session: Session, description: Description) -> Findings:
-    findings, snapshots = _access(session, description.family)
+    findings, snapshots = _access(session, description.family, description.kind)
     try:
         choices = planning.choose(session, description, ask_google=snapshots is not None)
         waves = planning.plan(session, choices, {labels.OWNER: ""})
@@ -50,7 +50,9 @@ def check_spec(session: Session, description: Description) -> Findings:
     return Findings(dict.fromkeys([*findings, Finding("quota and capacity", "unknown", detail)]))
 
 
-def _access(session: Session, family: str) -> tuple[list[Finding], Sequence[Snapshot] | None]:
+def _access(
+    session: Session, family: str, kind: str
+) -> tuple[list[Finding], Sequence[Snapshot] | None]:
     """Each step needs the one before. The snapshots are None unless all were passed."""
     findings: list[Finding] = []
     steps = ["identity", "project", "API"]
@@ -59,6 +61,8 @@ def _access(session: Session, family: str) -> tuple[list[Finding], Sequence[Snap
         findings.append(Finding("identity", "passed", f"You are {account}."))
         findings.append(Finding("project", "passed", f"It is {session.project}."))
         survey = session._backend.context.poller.survey(families.family(family).kinds)
+        if isinstance(refusal := survey.get(kind), TpukitError):
+            raise refusal
         snapshots, silent = gather(survey)
     except TpukitError as error:
         # Only Google's answer shows whether a token is good.

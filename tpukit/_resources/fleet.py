@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 from tpukit._lifecycle import reaping
 from tpukit._lifecycle.expiry import needs_start, start_ttl
+from tpukit._lifecycle.ledger import Row
 from tpukit._lifecycle.poller import Survey
 from tpukit._lifecycle.reaping import Leftover
 from tpukit._lifecycle.teardown import tear_down
@@ -62,7 +63,10 @@ def gather(survey: Survey) -> tuple[list[Snapshot], list[str]]:
 
 
 def surveyed(backend: Backend, kinds: Sequence[str]) -> list[Snapshot]:
-    snapshots, silent = gather(backend.context.poller.survey(kinds))
+    survey = backend.context.poller.survey(kinds)
+    snapshots, silent = gather(survey)
+    if isinstance(denied := survey.get("node"), PermissionDeniedError):
+        warn(f"The TPU API's TPUs are missing from this list. {denied}")
     if silent:
         warn(f"{', '.join(silent)} did not answer, so what is there is missing from this list.")
     return snapshots
@@ -99,9 +103,13 @@ def fleet_rows(session: Session, snapshots: Sequence[Snapshot]) -> list[dict[str
     return rows
 
 
-def fleet_frame(session: Session, kind: str) -> pd.DataFrame:
+def listed_rows(session: Session, kind: str) -> list[dict[str, Any]]:
     kinds = families.family(kind).kinds
-    return frames.frame(fleet_rows(session, surveyed(session._backend, kinds)), COLUMNS)
+    return fleet_rows(session, surveyed(session._backend, kinds))
+
+
+def fleet_frame(session: Session, kind: str) -> pd.DataFrame:
+    return frames.frame(listed_rows(session, kind), COLUMNS)
 
 
 def leftovers(session: Session) -> list[Leftover]:
@@ -114,9 +122,10 @@ def leftovers(session: Session) -> list[Leftover]:
     return reaping.find_leftovers(context, snapshots, backend.owner_label)
 
 
-def remove(session: Session, found: Sequence[Leftover]) -> None:
+def remove(session: Session, found: Sequence[Leftover | Row]) -> None:
+    rows = [each if isinstance(each, Row) else each.row for each in found]
     with session._progress() as report:
-        notices = tear_down(session._backend.context, [each.row for each in found], report)
+        notices = tear_down(session._backend.context, rows, report)
     for notice in notices:
         warn(notice)
 

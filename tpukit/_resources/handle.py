@@ -14,10 +14,10 @@ from tpukit._lifecycle.acquisition import Acquisition
 from tpukit._lifecycle.attempt import ending
 from tpukit._lifecycle.kind import Kind
 from tpukit._lifecycle.ledger import GUARDED, Row
+from tpukit._lifecycle.poller import gone
 from tpukit._lifecycle.teardown import finishing_command, tear_down
-from tpukit._lifecycle.tracker import Tracker, gone
+from tpukit._lifecycle.tracker import Tracker
 from tpukit._lifecycle.waiting import wait_until_ready
-from tpukit._model import labels
 from tpukit._model.descriptions import Description
 from tpukit._model.durations import Duration, format_moment, moment, parse_duration, parse_timeout
 from tpukit._model.events import Condition
@@ -25,7 +25,7 @@ from tpukit._model.notices import warn
 from tpukit._model.snapshots import Phase, Snapshot
 from tpukit._render.progress import say
 from tpukit._resources.display import HandleDisplay
-from tpukit.errors import AuthenticationError, ConflictError, TeardownError, TpukitError
+from tpukit.errors import AuthenticationError, TeardownError, TpukitError
 
 if TYPE_CHECKING:
     from tpukit._resources.session import Session
@@ -137,12 +137,7 @@ class Handle(HandleDisplay):
 
     def delete(self, force: bool = False) -> None:
         """Delete it and confirm that it is gone. What another person owns needs `force`."""
-        snapshot = self._snapshot
-        if labels.OWNER in snapshot.labels and not (force or self._backend.owns(snapshot)):
-            raise ConflictError(
-                f"{snapshot.ref} belongs to {self.owner}.",
-                hint="To delete it all the same, pass force=True (--force on the command line).",
-            )
+        self._backend.require_own(self._snapshot, force)
         for notice in self._tear_down(self._all_rows()):
             warn(notice)
 
@@ -293,8 +288,9 @@ class Handle(HandleDisplay):
         self._let_go()
         with self._session._progress() as report:
             notices = tear_down(self._context, rows, report)
-        if not notices and not self._snapshot.raw:  # It was never seen, so no reading ends it.
-            self._tracker.show(gone(self._snapshot))
+        snapshot = self._snapshot
+        if not notices and (not snapshot.raw or any(row.uid == snapshot.uid for row in rows)):
+            self._tracker.show(gone(snapshot))
         return notices
 
 

@@ -14,7 +14,6 @@ from tpukit._model import cost, labels
 from tpukit._model.descriptions import Description
 from tpukit._model.orders import Order, Waves, unique_id
 from tpukit._model.profile import Profile
-from tpukit._model.snapshots import Ref
 from tpukit.errors import CloudError, InvalidSpecError, LedgerError
 
 if TYPE_CHECKING:
@@ -27,10 +26,13 @@ def choose(session: Session, description: Description, *, ask_google: bool) -> C
     """Each alternative with its zones. Raises if any is invalid or outside the profile."""
     profile = session._profile
     completed = replace(description, ttl=description.ttl or profile.ttl)
+    if completed.nested and ask_google:
+        completed.validate()
+        completed = session._backend.context.kinds(completed.kind).locate(completed)
     for choice in completed.choices():
         choice.validate()
         _refuse(choice, profile.objection_to(choice, session._clock.now()))
-        for zone in choice.zones:
+        for zone in choice.zones or (choice.known_zones if choice.nested else ()):
             if not _is_pattern(zone):
                 _refuse(choice, profile.objection_in(choice, zone))
     return [(each, _zones(session, profile, each, ask_google)) for each in completed.choices()]
@@ -40,7 +42,7 @@ def plan(
     session: Session, choices: Choices, marks: Mapping[str, str], valid_until: float | None = None
 ) -> Waves:
     first = choices[0][0]
-    name = first.name or f"{first.family.replace('_', '-')}-{unique_id()[:10]}"
+    name = first.name or f"{first.name_stem}{unique_id()[:10]}"
     if any(choice.races and len(zones) > 1 for choice, zones in choices):
         marks = {labels.RACE: unique_id(), **marks}
     try:
@@ -52,7 +54,7 @@ def plan(
         ) from error
     waves: list[list[Order]] = []
     for choice, zones in choices:
-        orders = [Order(Ref(choice.kind, z, name), choice, marks, key, valid_until) for z in zones]
+        orders = [Order(choice.ref(z, name), choice, marks, key, valid_until) for z in zones]
         waves += [orders] if choice.races else [[order] for order in orders]
     return waves
 
@@ -77,6 +79,8 @@ def estimate(session: Session, description: Description) -> cost.Estimate:
 
 
 def _zones(session: Session, profile: Profile, choice: Description, ask_google: bool) -> list[str]:
+    if choice.place:
+        return [choice.place]
     named = [zone for zone in choice.zones if not _is_pattern(zone)]
     matches = list(dict.fromkeys(_matches(session, profile, choice, ask_google)))
     zones = [z for z in matches if z in named or not profile.objection_in(choice, z)]
@@ -84,10 +88,11 @@ def _zones(session: Session, profile: Profile, choice: Description, ask_google: 
         _refuse(choice, profile.objection_in(choice, matches[0]))
     if not zones:
         asked = choice.zones or profile.zones
+        known = ", ".join(choice.known_zones) or "none"
         raise InvalidSpecError(
             f"No zone known to have {choice.title}"
             + (f" matches {', '.join(asked)}." if asked else "."),
-            hint=f"Name one with zones(). Known zones: {', '.join(choice.known_zones) or 'none'}.",
+            hint=f"Name one with zones(). Known zones: {known}.",
         )
     # Unasked, a TPU goes to one zone only: another region has other prices, and egress.
     return zones if choice.zones or profile.zones else zones[:1]

@@ -1,0 +1,179 @@
+"""Keeping a job alive across preemptions."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+from dataclasses import replace
+from typing import TYPE_CHECKING, TypeVar
+
+from tpukit._lifecycle.attempt import ending
+from tpukit._lifecycle.poller import SLOW
+from tpukit._model import rules
+from tpukit._model.durations import Duration, parse_timeout
+from tpukit._model.snapshots import Phase, Snapshot
+from tpukit._render.progress import say
+from tpukit._resources.creation import create
+from tpukit._resources.host_source import loss_in
+from tpukit._resources.tpu_handle import Tpu
+from tpukit._resources.tpu_spec import TpuSpec
+from tpukit.errors import (
+    CloudError,
+    InvalidSpecError,
+    PreemptedError,
+    RemoteError,
+    WaitTimeoutError,
+)
+
+if TYPE_CHECKING:
+    from tpukit._resources.session import Session
+
+T = TypeVar("T")
+
+_MOST = 1_000_000
+_CONFIRMATION_SECONDS = 30
+_KILLED = (137, 143, 255)
+
+
+class Supervisor:
+    """Only Google's word counts as a loss. Anything else that ends the job is its own failure."""
+
+    def __init__(
+        self,
+        session: Session,
+        spec: TpuSpec,
+        max_preemptions: int | None,
+        max_failures: int,
+        timeout: Duration | None,
+    ) -> None:
+        if not isinstance(spec, TpuSpec):
+            raise InvalidSpecError(f"supervise() takes a TPU spec, not {type(spec).__name__}.")
+        self._session = session
+        self._clock = session._clock
+        self._description = spec._description
+        self._preemptions_left = (
+            math.inf
+            if max_preemptions is None
+            else rules.count(max_preemptions, "max_preemptions", 0, _MOST)
+        )
+        self._failures_left = rules.count(max_failures, "max_failures", 0, _MOST)
+        self._timeout = parse_timeout(timeout)
+        self._expires: float | None = None
+        self._calls = 0
+        self._maintained = False
+
+    def run(self, job: Callable[[Tpu], T]) -> T:
+        if not callable(job):
+            raise InvalidSpecError(f"supervise() takes a function, not {type(job).__name__}.")
+        while True:
+            try:
+                tpu = self._acquire()
+                with tpu:
+                    return self._work(tpu, job)
+            except _Replace as lost:
+                say(f"{lost} Getting another.")
+
+    def _acquire(self) -> Tpu:
+        description, timeout = self._description, self._timeout
+        if self._expires is not None:
+            left = self._expires - self._clock.now()
+            if left <= 0:
+                raise WaitTimeoutError(
+                    "The ttl ran out before the job was complete.",
+                    hint="It covers all attempts together: allow a longer one.",
+                )
+            description = replace(description, ttl=left, alternatives=_without_ttl(description))
+            timeout = min(left, timeout or left)
+        try:
+            tpu = create(
+                self._session, description, scoped=True, timeout=timeout, expires=self._expires
+            )
+        except PreemptedError as error:  # during its set-up
+            self._count_preemption(error)
+            raise _Replace(error.message) from error
+        assert isinstance(tpu, Tpu)
+        return tpu
+
+    def _work(self, tpu: Tpu, job: Callable[[Tpu], T]) -> T:
+        while True:
+            self._calls += 1
+            tpu.attempt = self._calls
+            self._maintained = False
+            # It keeps the poller looking, so that a maintenance that is soon over is still seen.
+            stop_looking = tpu._tracker.listen(None, lambda event: self._look(tpu))
+            try:
+                tpu.wait()
+                result = job(tpu)
+                tpu._finish_work()
+                return result
+            except Exception as error:
+                self._recover(tpu, error)
+            finally:
+                stop_looking()
+
+    def _look(self, tpu: Tpu) -> None:
+        self._maintained |= tpu._snapshot.under_maintenance
+
+    def _recover(self, tpu: Tpu, error: Exception) -> None:
+        """Return to call the job again on this TPU; raise to leave it."""
+        snapshot = self._confirmed(tpu, error)
+        self._expires = snapshot.expires
+        expired = snapshot.expires is not None and snapshot.expires <= self._clock.now()
+        loss = loss_in(snapshot)
+        if loss and (expired or not isinstance(loss, PreemptedError)):
+            # Someone deleted or stopped it, or its time is up: neither is to be undone.
+            raise ending(replace(snapshot, phase=Phase.GONE) if expired else snapshot) from error
+        if snapshot.phase is Phase.LOST:
+            self._count_preemption(ending(snapshot))
+            raise _Replace(ending(snapshot).message) from error
+        if loss or isinstance(error, PreemptedError) or (self._maintained and _host_fell(error)):
+            self._count_preemption(loss or error)
+            say(f"{snapshot.ref} is under maintenance. The job runs again when that is over.")
+            self._outlast_maintenance(tpu)
+            return
+        if self._failures_left == 0 or expired:
+            raise error
+        self._failures_left -= 1
+        say(f"The job failed with {type(error).__name__}, and runs again.")
+        # Whatever is left of this call must end first, or two writers would share a checkpoint.
+        _end_work(tpu)
+
+    def _confirmed(self, tpu: Tpu, error: Exception) -> Snapshot:
+        """What Google says of it, however long an outage lasts."""
+        # Hosts can fall a little before Google's record says why.
+        until = self._clock.now() + (_CONFIRMATION_SECONDS if _host_fell(error) else 0)
+        while True:
+            try:
+                snapshot = tpu.refresh()._snapshot
+                if loss_in(snapshot) or self._clock.now() >= until:
+                    return snapshot
+            except CloudError:
+                pass
+            self._clock.sleep(SLOW)
+
+    def _outlast_maintenance(self, tpu: Tpu) -> None:
+        while self._confirmed(tpu, Exception()).under_maintenance:
+            self._clock.sleep(SLOW)
+        tpu._close_hosts()
+        tpu._prepared = False  # Maintenance can erase the boot disks.
+
+    def _count_preemption(self, error: Exception) -> None:
+        if self._preemptions_left == 0:
+            error.add_note("tpukit: max_preemptions is used up.")
+            raise error
+        self._preemptions_left -= 1
+
+
+def _host_fell(error: BaseException | None) -> bool:
+    """Whether a host went away, which is not the same as a command failing on it."""
+    if isinstance(error, RemoteError):
+        return error.exit_code is None or error.exit_code in _KILLED
+    return error is not None and _host_fell(error.__cause__)
+
+
+def _end_work(tpu: Tpu) -> None:
+    pass
+
+
+class _Replace(Exception):
+    """Leaves a lost TPU's block, which removes its remains."""
