@@ -1,0 +1,3 @@
+from tpukit._cli import main
+
+main()

@@ -1,0 +1,52 @@
+"""The ``tpukit`` command: thin layers over the public functions."""
+
+from __future__ import annotations
+
+import sys
+import warnings
+
+import typer
+
+from tpukit._cli import demo, inventory, launch, serve
+from tpukit._render.progress import say
+from tpukit.errors import TpukitError, TpukitWarning
+
+app = typer.Typer(
+    help="Get, use and release Google Cloud TPUs.",
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+)
+for _command in (
+    demo.demo,
+    launch.run,
+    launch.up,
+    inventory.ls,
+    inventory.down,
+    inventory.reap,
+    inventory.doctor,
+    serve.emulator,
+):
+    app.command()(_command)
+
+
+def main() -> None:
+    """tpukit's own errors and warnings are sentences, so they are shown without a traceback."""
+    show_other = warnings.showwarning
+
+    def show(message: Warning | str, category: type[Warning], *rest: object) -> None:
+        if issubclass(category, TpukitWarning):
+            say(f"warning: {message}")
+        else:
+            show_other(message, category, *rest)  # type: ignore[arg-type]
+
+    warnings.showwarning = show  # type: ignore[assignment]
+    try:
+        app()
+    except TpukitError as error:
+        say(f"{type(error).__name__}: {error}")
+        # A note that begins with the program's name has been said already.
+        for note in getattr(error, "__notes__", ()):
+            if not note.startswith("tpukit: "):
+                say(note)
+        sys.exit(1)

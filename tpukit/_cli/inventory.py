@@ -1,0 +1,111 @@
+"""``tpukit ls``, ``down``, ``reap`` and ``doctor``."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Sequence
+from datetime import datetime, timedelta
+from typing import Annotated, Any
+
+import typer
+
+from tpukit._cli.options import Kind, Project, session_for
+from tpukit._model.cost import dollars
+from tpukit._model.durations import format_duration
+from tpukit._render.progress import say
+
+_SHOWN = (
+    "name",
+    "kind",
+    "zone",
+    "type",
+    "state",
+    "health",
+    "owner",
+    "age",
+    "time_left",
+    "cost_per_hour",
+)
+
+
+def ls(
+    as_json: Annotated[
+        bool, typer.Option("--json", help="Print JSON, with durations in seconds.")
+    ] = False,
+    kind: Kind = "tpu",
+    project: Project = None,
+) -> None:
+    """List every TPU and queued request in the project."""
+    from tpukit._resources import fleet
+
+    rows = fleet.listed_rows(session_for(project), kind)
+    if as_json:
+        typer.echo(json.dumps(rows, indent=2, default=_plain))
+    elif rows:
+        _table(_SHOWN, [[_cell(key, row[key]) for key in _SHOWN] for row in rows])
+    else:
+        say("There are none.")
+
+
+def down(
+    names: Annotated[list[str], typer.Argument(metavar="NAME...")],
+    zone: Annotated[str | None, typer.Option(help="Needed where a name is in several.")] = None,
+    force: Annotated[bool, typer.Option("--force", help="Even if another person owns it.")] = False,
+    kind: Kind = "tpu",
+    project: Project = None,
+) -> None:
+    """Delete by name, and confirm that it is gone."""
+    from tpukit._resources.attaching import delete_named
+
+    delete_named(session_for(project), names, zone, kind, force=force)
+
+
+def reap(
+    yes: Annotated[bool, typer.Option("--yes", "-y", help="Delete what is listed.")] = False,
+    project: Project = None,
+) -> None:
+    """List your own expired, orphaned and dead resources. Delete them only with --yes."""
+    from tpukit._resources import fleet
+
+    session = session_for(project)
+    found = fleet.leftovers(session)
+    if not found:
+        say("Nothing of yours is left over.")
+        return
+    rows = [
+        [s.ref.name, s.ref.kind, s.ref.zone, s.state, each.reason]
+        for each in found
+        for s in [each.snapshot]
+    ]
+    _table(("name", "kind", "zone", "state", "reason"), rows)
+    if yes:
+        fleet.remove(session, found)
+    else:
+        say("Nothing was deleted. To delete these, run the command again with --yes.")
+
+
+def doctor(project: Project = None) -> None:
+    """Check credentials, project, API and leftovers. Exits with 1 if a check fails."""
+    findings = session_for(project).doctor()
+    typer.echo(repr(findings))
+    raise typer.Exit(0 if findings.ok else 1)
+
+
+def _plain(value: datetime | timedelta) -> str | float:
+    return value.isoformat() if isinstance(value, datetime) else value.total_seconds()
+
+
+def _cell(key: str, value: Any) -> str:
+    if key == "cost_per_hour":
+        return dollars(value)
+    if isinstance(value, timedelta):
+        return format_duration(value.total_seconds())
+    return "-" if value is None else str(value)
+
+
+def _table(header: Sequence[str], rows: Sequence[Sequence[str]]) -> None:
+    """Plain columns that are never cut short, so that names can be copied and piped."""
+    lines = [[title.upper() for title in header], *rows]
+    widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
+    for line in lines:
+        typer.echo("  ".join(map(str.ljust, line, widths)).rstrip())

@@ -1,0 +1,146 @@
+"""``tpukit run`` and ``tpukit up``."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import re
+import shlex
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+import tpukit
+from tpukit._cli.options import Project, session_for
+from tpukit._render.progress import say
+from tpukit.errors import InvalidSpecError, RemoteError
+
+if TYPE_CHECKING:
+    from tpukit import Tpu, TpuSpec
+
+Type = Annotated[str, typer.Argument(metavar="TYPE", help="The TPU type, such as v6e-16.")]
+Name = Annotated[str | None, typer.Option(help="Its name; by default a unique one.")]
+Zones = Annotated[list[str] | None, typer.Option("--zone", help="A zone or pattern; repeatable.")]
+Spot = Annotated[bool, typer.Option("--spot", help="Cheaper capacity that can be preempted.")]
+Queued = Annotated[bool, typer.Option("--queued", help="Wait in line, in all zones at once.")]
+Ttl = Annotated[str | None, typer.Option(help="Delete it this long after it is ready, as in 8h.")]
+Pip = Annotated[list[str] | None, typer.Option(help="A package for the hosts; repeatable.")]
+Timeout = Annotated[str | None, typer.Option(help="How long to wait for it, as in 2h.")]
+
+_IMPORTS_JAX = re.compile(rb"^\s*(import|from)\s+(\w+\s*,\s*)*(jax|flax|optax)\b", re.MULTILINE)
+# TPU images come without JAX.
+_JAX_IF_MISSING = (
+    "python -c 'import importlib.util as u; raise SystemExit(not u.find_spec(\"jax\"))' "
+    "|| python -m pip install --quiet 'jax[tpu]'"
+)
+
+
+def run(
+    type: Type,
+    script: Annotated[Path, typer.Argument(exists=True, dir_okay=False, help="A Python script.")],
+    arguments: Annotated[list[str] | None, typer.Argument(metavar="[-- ARGS]")] = None,
+    zones: Zones = None,
+    spot: Spot = False,
+    queued: Queued = False,
+    ttl: Ttl = None,
+    name: Name = None,
+    pip: Pip = None,
+    upload: Annotated[
+        list[Path] | None,
+        typer.Option(exists=True, help="A file or folder to copy too; repeatable."),
+    ] = None,
+    secret: Annotated[
+        list[str] | None, typer.Option(help="A variable of this shell to pass on; repeatable.")
+    ] = None,
+    recover: Annotated[
+        bool, typer.Option("--recover", help="Start again after preemptions.")
+    ] = False,
+    timeout: Timeout = None,
+    emulator: Annotated[bool, typer.Option("--emulator", help="Use no Google account.")] = False,
+    project: Project = None,
+) -> None:
+    """Create a TPU, run a script on every host, tear down, and exit with the script's code."""
+    command = f"exec {shlex.join(['python', '-u', f'./{script.name}', *(arguments or ())])}"
+
+    def job(tpu: Tpu) -> None:
+        for path in (*(upload or ()), script):
+            tpu.upload(path)
+        try:
+            tpu.run(command)
+        except RemoteError as error:
+            if error.exit_code is None:
+                raise
+            raise _ScriptFailed(error) from error
+
+    with tpukit.emulator.Emulator() if emulator else contextlib.nullcontext():
+        session = session_for(project)
+        spec = _spec(session, type, name, zones, spot, queued, ttl, pip)
+        spec = spec.secrets(**{variable: _from_shell(variable) for variable in secret or ()})
+        if _IMPORTS_JAX.search(script.read_bytes()):
+            spec = spec.setup(_JAX_IF_MISSING)
+        try:
+            session.supervise(spec, job, max_preemptions=None if recover else 0, timeout=timeout)
+        except _ScriptFailed as failure:
+            error = failure.error
+            say(f"{script.name} exited with code {error.exit_code} on worker {error.worker}.")
+            if error.hint:
+                say(error.hint)
+            raise typer.Exit(error.exit_code or 1) from None
+
+
+def up(
+    type: Type,
+    name: Name = None,
+    zones: Zones = None,
+    spot: Spot = False,
+    queued: Queued = False,
+    ttl: Ttl = None,
+    pip: Pip = None,
+    timeout: Timeout = None,
+    wait: Annotated[bool, typer.Option(help="Wait until it is ready.")] = True,
+    project: Project = None,
+) -> None:
+    """Create a TPU, or attach to your own of that name, and print its name. It stays until `down`."""
+    spec = _spec(session_for(project), type, name, zones, spot, queued, ttl, pip)
+    tpu = spec.create(wait=wait, timeout=timeout)
+    ending = f"at {tpu.expires_at:%Y-%m-%d %H:%M} UTC, or by" if tpu.expires_at else "by"
+    say(f"It is {tpu.state}, and is deleted {ending}: tpukit down {tpu.name}")
+    typer.echo(tpu.name)
+
+
+class _ScriptFailed(Exception):
+    """Tells the script's own exit code apart from that of a failed set-up."""
+
+    def __init__(self, error: RemoteError) -> None:
+        super().__init__(error.message)
+        self.error = error
+
+
+def _spec(
+    session: tpukit.Session,
+    type: str,
+    name: str | None,
+    zones: list[str] | None,
+    spot: bool,
+    queued: bool,
+    ttl: str | None,
+    pip: list[str] | None,
+) -> TpuSpec:
+    spec = session.tpu(type)
+    spec = spec if name is None else spec.name(name)
+    spec = spec.zones(*(zone for each in zones for zone in each.split(","))) if zones else spec
+    spec = spec.spot() if spot else spec
+    spec = spec.queued() if queued else spec
+    spec = spec if ttl is None else spec.ttl(ttl)
+    return spec.pip(*pip) if pip else spec
+
+
+def _from_shell(variable: str) -> str:
+    if variable not in os.environ:
+        raise InvalidSpecError(
+            f"--secret takes the name of a variable that is set, and {variable.partition('=')[0]} "
+            "is not one.",
+            hint="Export it first: a value on the command line would show in the process list.",
+        )
+    return os.environ[variable]
