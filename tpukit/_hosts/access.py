@@ -4,15 +4,22 @@ from __future__ import annotations
 
 import asyncio
 import os
+import threading
 from collections.abc import Sequence
 from pathlib import Path
+from typing import TYPE_CHECKING
 
-from tpukit._hosts import commands, loop, probes, transfers
+from tpukit._hosts import commands, jobs, loop, probes, ray, transfers
 from tpukit._hosts.environments import Environments, names_program
+from tpukit._hosts.jobs import Record
 from tpukit._hosts.machines import Machines
+from tpukit._hosts.tunnels import Forward, Tunnel
 from tpukit._model.results import PerHost, Probe, RunResult, Transfer
 from tpukit._render.output import Console
 from tpukit.errors import InvalidSpecError
+
+if TYPE_CHECKING:
+    from tpukit._hosts.calls import Calls
 
 Workers = Sequence[int] | None
 
@@ -23,6 +30,17 @@ class Access:
     def __init__(self, machines: Machines) -> None:
         self.machines = machines
         self.environments = Environments(machines)
+        self._calls: Calls | None = None
+        self._lock = threading.Lock()
+
+    @property
+    def calls(self) -> Calls:
+        # Importing ipyparallel takes a while, and commands do without it.
+        from tpukit._hosts.calls import Calls
+
+        with self._lock:
+            self._calls = self._calls or Calls(self.machines, self.environments)
+            return self._calls
 
     def prepare(self) -> None:
         async def work(console: Console) -> None:
@@ -34,7 +52,7 @@ class Access:
         self, workers: Workers, command: object, check: bool, stream: bool, timeout: float | None
     ) -> PerHost[RunResult]:
         text, machines = commands.shell_text(command), self.machines
-        check_timeout(timeout)
+        commands.check_timeout(timeout)
 
         async def work(console: Console) -> PerHost[RunResult]:
             choose = machines.program_links if names_program(text, "python") else machines.links
@@ -69,8 +87,40 @@ class Access:
 
         return self.machines.block(work)
 
+    def submit(self, workers: Workers, command: object, name: str | None) -> Record:
+        text = commands.shell_text(command)
+        jobs.check_name(name)
+
+        async def work(console: Console) -> Record:
+            links = await self.machines.program_links(workers)
+            await self.environments.for_command(links, text, console)
+            return await jobs.submit(self.machines, links, text, name)
+
+        return self.machines.block(work)
+
+    def jobs(self, workers: Workers) -> list[Record]:
+        async def work(console: Console) -> list[Record]:
+            return await jobs.records(await self.machines.links(workers))
+
+        return self.machines.block(work)
+
+    def forward(self, workers: Workers, port: int, local_port: int) -> Forward:
+        _check_port(port, lowest=1)
+        _check_port(local_port, lowest=0)
+
+        async def work(console: Console) -> Forward:
+            link = (await self.machines.links(workers))[0]
+            await link.connection()
+            tunnel = Tunnel(self.machines, link, port)
+            return Forward(tunnel, await tunnel.listen(local_port))
+
+        return self.machines.block(work)
+
+    def ray(self) -> str:
+        return self.machines.block(lambda shown: ray.start(self.machines, self.environments, shown))
+
     def probe(self, workers: Workers, timeout: float) -> PerHost[Probe]:
-        check_timeout(timeout)
+        commands.check_timeout(timeout)
 
         async def work(console: Console) -> PerHost[Probe]:
             links = await self.machines.links(workers)
@@ -89,10 +139,9 @@ class Access:
         return self.machines.block(work)
 
 
-def check_timeout(timeout: object) -> None:
-    """Refuse what is not a number of seconds."""
-    if timeout is not None and not (isinstance(timeout, int | float) and timeout >= 0):
-        raise InvalidSpecError(f"A timeout is a number of seconds, not {timeout!r}.")
+def _check_port(port: object, lowest: int) -> None:
+    if not isinstance(port, int) or not lowest <= port <= 65535:
+        raise InvalidSpecError(f"A port is a number from 1 to 65535, not {port!r}.")
 
 
 def _path_text(path: object) -> str:

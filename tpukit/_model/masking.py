@@ -14,17 +14,17 @@ class Mask:
 
     def __init__(self, values: Iterable[str] = ()) -> None:
         lines = {line for value in values for line in value.splitlines() if len(line) >= _SHORTEST}
-        self._lines = sorted(lines, key=len, reverse=True)
+        self.lines = sorted(lines, key=len, reverse=True)
 
     def __call__(self, text: str) -> str:
-        for line in self._lines:
+        for line in self.lines:
             text = text.replace(line, _MASK)
         return text
 
     def split(self, text: str) -> tuple[str, str]:
         """Mask part of a stream: what is safe to pass on, and an end that may begin a secret."""
         text = self(text)
-        for size in range(min(len(text), len(self._lines[0]) if self._lines else 0), 0, -1):
-            if any(line.startswith(text[-size:]) for line in self._lines):
+        for size in range(min(len(text), len(self.lines[0]) if self.lines else 0), 0, -1):
+            if any(line.startswith(text[-size:]) for line in self.lines):
                 return text[:-size], text[-size:]
         return text, ""

@@ -6,7 +6,7 @@ import html
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import TypeVar
+from typing import Protocol, TypeVar
 
 from tpukit._model.masking import Mask
 
@@ -141,11 +141,15 @@ class Probe:
         return html_table([self._row()])
 
 
-_Answer = TypeVar("_Answer", RunResult, Probe)
+class _Row(Protocol):
+    def _row(self) -> dict[str, str]: ...
+
+
+_Answer = TypeVar("_Answer", bound=_Row)
 
 
 class PerHost(list[_Answer]):
-    """A list in worker order, which a notebook shows as one table."""
+    """A list that a notebook shows as one table."""
 
     def __repr__(self) -> str:
         return "[" + ",\n ".join(map(repr, self)) + "]"

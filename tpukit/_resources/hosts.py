@@ -6,8 +6,8 @@ import contextlib
 import operator
 import os
 import threading
-from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING, Any, ParamSpec
 
 from tpukit.errors import InvalidSpecError
 
@@ -16,12 +16,16 @@ if TYPE_CHECKING:
 
     from tpukit._catalog.accelerators import Accelerator
     from tpukit._hosts.access import Access
+    from tpukit._hosts.jobs import Job, Record
+    from tpukit._hosts.tunnels import Forward
     from tpukit._model.hosts import HostSource
     from tpukit._model.results import PerHost, Probe, RunResult, Transfer
     from tpukit._model.software import Software
 
     Command = str | Sequence[str | os.PathLike[str]]
     AnyPath = str | os.PathLike[str]
+
+P = ParamSpec("P")
 
 
 class _Opener:
@@ -37,6 +41,7 @@ class _Opener:
     ) -> None:
         self.source = source
         self.name = name
+        self.submitted: list[Job] = []
         self._home = home
         self._software = software
         self._platform = platform
@@ -71,6 +76,11 @@ class _Opener:
             with contextlib.suppress(Exception):
                 access.machines.close()
 
+    def job(self, record: Record) -> Job:
+        from tpukit._hosts.jobs import Job
+
+        return Job(lambda: self.open().machines, record)
+
     def worker(self, number: Any) -> int:
         count = len(self.source.hosts())
         with contextlib.suppress(TypeError):
@@ -102,6 +112,44 @@ class _HostWork:
             timeout: Seconds after which it is stopped and `WaitTimeoutError` is raised.
         """
         return self._opener.open().run(self._chosen, command, check, stream, timeout)
+
+    def call(self, function: Callable[P, Any], /, *args: P.args, **kwargs: P.kwargs) -> list[Any]:
+        """Call a function on each host at once, and give what each returned, in worker order.
+
+        Its output streams here, and device arrays come back as NumPy. If it raises or dies on a
+        host, the others are interrupted and `RemoteError` has that host's traceback.
+        """
+        if not callable(function):
+            hint = "run() takes a command." if isinstance(function, str) else None
+            raise InvalidSpecError(f"call() takes a function, not {function!r}.", hint=hint)
+        return self._opener.open().calls.perform(self._chosen, "call", function, args, kwargs)
+
+    def _run_cell(self, code: str, sent: dict[str, Any], fetched: list[str]) -> list[Any]:
+        return self._opener.open().calls.perform(self._chosen, "cell", code, sent, fetched)
+
+    def restart_python(self) -> None:
+        """End the interpreters behind `call` and ``%%tpu``, which releases the chips."""
+        self._opener.open().calls.restart(self._chosen)
+
+    def submit(self, command: Command, name: str | None = None) -> Job:
+        """Start a command on each host as a job, which outlives this process.
+
+        Raises:
+            ConflictError: A job of that name is still running.
+        """
+        job = self._opener.job(self._opener.open().submit(self._chosen, command, name))
+        self._opener.submitted.append(job)
+        return job
+
+    def jobs(self) -> PerHost[Job]:
+        """The jobs on the hosts, whoever submitted them, oldest first."""
+        from tpukit._model.results import PerHost
+
+        return PerHost(map(self._opener.job, self._opener.open().jobs(self._chosen)))
+
+    def forward(self, port: int, *, local_port: int = 0) -> Forward:
+        """Serve a port of the first worker on this machine's loopback, by default on a free one."""
+        return self._opener.open().forward(self._chosen, port, local_port)
 
     def upload(self, local: AnyPath, remote: AnyPath | None = None) -> Transfer:
         """Copy a file or folder to each host, but for what is unchanged or in .gitignore.
@@ -164,6 +212,8 @@ class HostMethods(_HostWork):
 
     def _await_jobs(self) -> None:
         """Wait for the jobs that this handle submitted."""
+        for job in list(self._opener.submitted):
+            job._settle()
 
     def _close_hosts(self) -> None:
         """Let go of the hosts, which open again on the next use."""
@@ -174,6 +224,10 @@ class HostMethods(_HostWork):
         from tpukit._hosts import frameworks
 
         return frameworks.jax_config(self._opener.source.hosts(), self._opener.worker(worker))
+
+    def ray(self) -> str:
+        """Start Ray on all hosts, as the job ``ray``, and give the head's internal address."""
+        return self._opener.open().ray()
 
     def tf_resolver(self) -> Any:
         """TensorFlow's ``TPUClusterResolver`` for the hosts, with internal addresses."""

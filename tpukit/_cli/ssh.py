@@ -1,0 +1,43 @@
+"""``tpukit ssh``."""
+
+from __future__ import annotations
+
+import shlex
+import shutil
+import subprocess
+import tempfile
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+import tpukit
+
+
+def ssh(
+    name: Annotated[str, typer.Argument(help="The TPU.")],
+    command: Annotated[
+        list[str] | None, typer.Argument(help="After --, a command in place of a shell.")
+    ] = None,
+    zone: Annotated[str | None, typer.Option(help="Its zone, if the name is not enough.")] = None,
+    worker: Annotated[int, typer.Option(help="The host.")] = 0,
+    config: Annotated[
+        bool, typer.Option("--config", help="Print OpenSSH's configuration, for VS Code.")
+    ] = False,
+) -> None:
+    """Open a shell on one of a TPU's hosts."""
+    tpu = tpukit.attach(name, zone=zone)
+    if config:
+        typer.echo(tpu.ssh_config(), nl=False)
+        return
+    program = shutil.which("ssh")
+    if program is None:
+        raise tpukit.TpukitError("There is no ssh program.", hint="Install OpenSSH's client.")
+    words = command or []
+    with tempfile.TemporaryDirectory() as folder:
+        path = Path(folder, "config")
+        path.write_text(tpu.workers(worker).ssh_config())
+        # One word is shell text, as for run(); several are quoted.
+        remote = [shlex.join(words)] if len(words) > 1 else words
+        code = subprocess.call([program, "-F", str(path), "--", f"{tpu.name}-{worker}", *remote])
+    raise typer.Exit(code)

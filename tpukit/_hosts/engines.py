@@ -1,0 +1,122 @@
+"""The Python that lives on one host between calls, and between the client's connections."""
+
+from __future__ import annotations
+
+import asyncio
+import contextlib
+import json
+import pickle
+from typing import Any
+
+from tpukit._hosts import scripts
+from tpukit._hosts.channels import Broken, Channel
+from tpukit._hosts.connections import Link
+from tpukit._hosts.environments import Environments, engine_requirements
+from tpukit._hosts.machines import Machines
+from tpukit._render.output import Console
+from tpukit.errors import RemoteError
+
+_SOURCES = ("supervisor", "kernel", "pickling")
+_DISPLAYS = ("display_data", "update_display_data", "execute_result")
+_ATTEMPTS = 3
+
+
+class Engine:
+    """For use on the loop, by whoever holds `lock`.
+
+    Attributes:
+        python: Its version, once it has been reached.
+    """
+
+    def __init__(self, machines: Machines, environments: Environments, link: Link) -> None:
+        self.link = link
+        self.lock = asyncio.Lock()
+        self.python = ""
+        self._machines = machines
+        self._environments = environments
+        self._ident: str | None = None
+        self._channel: Channel | None = None
+
+    async def ready(self, console: Console) -> None:
+        """Reach the host's engine, or start one."""
+        if self._channel and not self._channel.is_broken:
+            return None
+        if self._ident is None:
+            await self._environments.install(self.link, "ipyparallel", engine_requirements())
+        busy = f"{self.link} is busy with an earlier call; restart_python() would end that."
+        for _ in range(_ATTEMPTS):
+            state = await scripts.ask(
+                self.link,
+                "engines.ensure",
+                await self._machines.prelude(self.link),
+                self._machines.mask,
+                sources={name: scripts.source(name) for name in _SOURCES},
+            )
+            if self._ident not in (None, state["ident"]):
+                console.note(f"Python on {self.link} has restarted, and its state was lost.")
+            self._ident, self.python = state["ident"], state["python"]
+            channel = await self._connect(state)
+            try:
+                with contextlib.suppress(Broken):
+                    return await channel.greet(lambda: console.note(busy))
+            except asyncio.CancelledError:
+                channel.close()
+                raise
+        raise self._no_tunnel()
+
+    async def _connect(self, state: dict[str, Any]) -> Channel:
+        self._channel = Channel(self._machines, self.link, state)
+        await self._channel.open()
+        return self._channel
+
+    def _no_tunnel(self) -> RemoteError:
+        return RemoteError(
+            f"Python runs on {self.link}, but the tunnel to it keeps closing.",
+            hint="Check that its SSH server allows TCP forwarding, or call restart_python().",
+            worker=self.link.worker,
+        )
+
+    async def perform(
+        self, request: dict[str, Any], payload: bytes, console: Console
+    ) -> dict[str, Any]:
+        """The outcome, which has an ``error`` if it raised, and ``died`` too if it did."""
+
+        def show(kind: str, content: dict[str, Any]) -> None:
+            if kind == "stream":
+                stream = "stdout" if content["name"] == "stdout" else "stderr"
+                console.write(self.link.worker, stream, content["text"])
+            elif kind in _DISPLAYS:
+                console.display(self.link.worker, content["data"], content.get("metadata", {}))
+
+        modules = self._environments.module_versions(self.link)
+        header = json.dumps(request | {"modules": modules}).encode()
+        assert self._channel
+        channel, quick_breaks, clock = self._channel, 0, asyncio.get_running_loop().time
+        while quick_breaks < 4 * _ATTEMPTS:
+            channel.on_output, began = show, clock()
+            try:
+                return dict(pickle.loads(await channel.request(header, payload)))
+            except Broken:
+                quick_breaks = quick_breaks + 1 if clock() - began < 1.0 else 0
+            finally:
+                channel.on_output = None
+            await asyncio.sleep(0.05 * quick_breaks)
+            state = await scripts.ask(self.link, "engines.find")
+            if state.get("ident") != self._ident:
+                await self.link.pool.raise_if_lost()
+                self._ident = None
+                return {"error": state.get("ended", "It was restarted."), "died": True}
+            # The engine knows the request by its id, so sending it again cannot run it twice.
+            channel = await self._connect(state)
+            console.note(f"Reconnected to {self.link}; output in between is only in its log.")
+        raise self._no_tunnel()
+
+    async def interrupt(self) -> None:
+        await scripts.ask(self.link, "engines.interrupt")
+
+    async def stop(self) -> None:
+        """End the process; the next use starts another."""
+        await scripts.ask(self.link, "engines.stop")
+        self._ident = None
+        if self._channel:
+            self._channel.close()

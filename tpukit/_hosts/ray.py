@@ -1,0 +1,91 @@
+"""A Ray cluster over the hosts, kept as a job so that it can be found again and cancelled."""
+
+from __future__ import annotations
+
+import asyncio
+import re
+import shlex
+from collections.abc import Sequence
+from importlib import metadata
+
+from tpukit._hosts import commands, jobs, loop, scripts
+from tpukit._hosts.connections import Link
+from tpukit._hosts.environments import Environments
+from tpukit._hosts.machines import Machines
+from tpukit._render.output import Console
+from tpukit.errors import RemoteError
+
+JOB_NAME = "ray"
+_START_SECONDS = 300.0
+_RAY = "python -m ray.scripts.scripts start --block --disable-usage-stats"
+# Every port is left to the system, since hosts may share an address.
+_PORTS = "--min-worker-port=0 --max-worker-port=0 --dashboard-agent-listen-port=0"
+_COUNT_NODES = """
+import sys, time, ray
+ray.init(address=sys.argv[1], logging_level="ERROR", log_to_driver=False)
+while sum(node["Alive"] for node in ray.nodes()) < int(sys.argv[2]):
+    time.sleep(0.2)
+"""
+
+
+async def start(machines: Machines, environments: Environments, console: Console) -> str:
+    """The head's address, once every host has joined."""
+    links = await machines.links()
+    await environments.prepare(links, console, python=True)
+    running = [
+        each
+        for each in await jobs.records(links)
+        if each["name"] == JOB_NAME and "running" in each["states"]
+    ]
+    found = re.search(r"--address=(\S+)", running[0]["command"]) if running else None
+    if found:
+        await _await_nodes(machines, links, running[0]["id"], found[1])
+        return found[1]
+    console.note(f"Starting Ray on {machines.name}.")
+    await loop.together(environments.install(link, "ray", [_requirement()]) for link in links)
+    head = links[0].host.ip_address
+    (port,) = await scripts.ask(links[0], "ports.free", address=head, count=1)
+    address = f"{head}:{port}"
+    addresses = shlex.join(link.host.ip_address for link in links)
+    command = (
+        f'addresses=({addresses}); role="--address={address} "\n'
+        f'[ "$TPUKIT_WORKER" = 0 ] && role="--head --port={port} --include-dashboard=false"\n'
+        f'exec {_RAY} {_PORTS} $role --node-ip-address="${{addresses[TPUKIT_WORKER]}}"'
+    )
+    job = await jobs.submit(machines, links, command, JOB_NAME)
+    await _await_nodes(machines, links, job["id"], address)
+    return address
+
+
+async def _await_nodes(machines: Machines, links: Sequence[Link], job: str, address: str) -> None:
+    async def fail_if_it_ends(link: Link) -> None:
+        while True:
+            seen = await scripts.ask(link, "jobs.watch", id=job, offset=None, seconds=5, most=2000)
+            if seen["state"] != "running":
+                log = machines.mask(jobs.tail(seen))
+                raise RemoteError(f"Ray ended on {link}:\n{log}", worker=link.worker)
+
+    count = shlex.join(["python", "-c", _COUNT_NODES, address, str(len(links))])
+    tasks: list[asyncio.Task[object]] = [
+        asyncio.create_task(
+            commands.run(machines, links[:1], count, None, check=True, timeout=_START_SECONDS)
+        ),
+        *(asyncio.create_task(fail_if_it_ends(link)) for link in links),
+    ]
+    try:
+        done, _ = await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
+        done.pop().result()
+    except RemoteError:
+        # Half a cluster would hold the name, and stand in the way of the next try.
+        await loop.together(scripts.ask(link, "jobs.cancel", id=job) for link in links)
+        raise
+    finally:
+        await loop.cancel(tasks)
+
+
+def _requirement() -> str:
+    """The version that is installed here, if one is, since a driver must match its cluster."""
+    try:
+        return f"ray=={metadata.version('ray')}"
+    except metadata.PackageNotFoundError:
+        return "ray"

@@ -1,0 +1,123 @@
+"""Starts, finds, interrupts and stops the host's one engine."""
+
+from __future__ import annotations
+
+import contextlib
+import fcntl
+import json
+import os
+import signal
+import subprocess
+import sys
+import time
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+_FOLDER = Path.home() / ".tpukit" / "engine"
+_START_SECONDS = 180
+_STOP_SECONDS = 60
+
+
+def find() -> dict[str, Any]:
+    """How to connect to the engine, or else how the last one ended."""
+    with _exclusive():
+        return _state() or {"ended": _ending()}
+
+
+def ensure(sources: dict[str, str]) -> dict[str, Any]:
+    """How to connect to the engine, which is started if there is none."""
+    with _exclusive():
+        # The controller picks ports before it binds them, and can lose one meanwhile.
+        for _ in range(3):
+            state = _state() or _start(sources)
+            if state:
+                return state
+        sys.exit(f"Python did not start: {_ending()}")
+
+
+def interrupt() -> None:
+    state = _state()
+    if state:
+        os.killpg(state["pid"], signal.SIGINT)
+
+
+def stop() -> None:
+    """Return only once the process has gone, and with it its hold on the chips."""
+    with _exclusive():
+        state = _state()
+        if not state:
+            return
+        # JAX swallows SIGTERM.
+        with contextlib.suppress(ProcessLookupError):
+            os.killpg(state["pid"], signal.SIGKILL)
+        deadline = time.monotonic() + _STOP_SECONDS
+        while _is_alive():
+            if time.monotonic() > deadline:
+                sys.exit(f"Process {state['pid']} does not end, even when killed.")
+            time.sleep(0.01)
+        _await_exit_record()
+
+
+@contextlib.contextmanager
+def _exclusive() -> Iterator[None]:
+    _FOLDER.mkdir(mode=0o700, parents=True, exist_ok=True)
+    with open(_FOLDER / "lock", "w") as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        yield
+
+
+def _is_alive() -> bool:
+    # Unlike a process id, a lock means nothing stale after a reboot.
+    try:
+        with open(_FOLDER / "alive") as alive:
+            fcntl.lockf(alive, fcntl.LOCK_SH | fcntl.LOCK_NB)
+    except FileNotFoundError:
+        return False
+    except OSError:
+        return True
+    return False
+
+
+def _state() -> dict[str, Any] | None:
+    return json.loads((_FOLDER / "state").read_text()) if _is_alive() else None
+
+
+def _start(sources: dict[str, str]) -> dict[str, Any] | None:
+    for name, text in sources.items():
+        (_FOLDER / f"tpukit_{name}.py").write_text(text)
+    for name in ("exit", "crash.log", "security/ipcontroller-engine.json"):
+        (_FOLDER / name).unlink(missing_ok=True)
+    python = os.environ.get("TPUKIT_HOST_PYTHON") or str(_FOLDER.parent / "env" / "bin" / "python")
+    with open(_FOLDER / "crash.log", "ab") as log:
+        supervisor = subprocess.Popen(
+            [python, str(_FOLDER / "tpukit_supervisor.py")],
+            stdin=subprocess.DEVNULL,
+            stdout=log,
+            stderr=log,
+            start_new_session=True,
+        )
+    deadline = time.monotonic() + _START_SECONDS
+    while not _is_alive() and supervisor.poll() is None:
+        if time.monotonic() > deadline:
+            os.killpg(supervisor.pid, signal.SIGKILL)
+            sys.exit(f"Python did not start within {_START_SECONDS} s: {_ending()}")
+        time.sleep(0.02)
+    return _state()
+
+
+def _await_exit_record() -> None:
+    for _ in range(200):
+        if (_FOLDER / "exit").exists():
+            return
+        time.sleep(0.01)
+
+
+def _ending() -> str:
+    _await_exit_record()
+    parts = []
+    for name in ("exit", "crash.log"):
+        with contextlib.suppress(OSError):
+            text = (_FOLDER / name).read_text(errors="replace")
+            parts.append(text.partition("Extension modules:")[0][-3000:].strip())
+    return "\n".join(filter(None, parts)) or "The host may have restarted."

@@ -1,0 +1,64 @@
+"""Pickles values with device arrays as NumPy. Both ends use it.
+
+Unpickling a device array would start a runtime, and take the chips or fail for want of them.
+"""
+
+from __future__ import annotations
+
+import io
+import sys
+from typing import Any
+
+import cloudpickle
+
+
+def _is(value: object, module: str, name: str) -> bool:
+    kind = getattr(sys.modules.get(module), name, None)
+    return isinstance(kind, type) and isinstance(value, kind)
+
+
+def _plain(array: Any) -> Any:
+    jax = sys.modules["jax"]
+    is_key = jax.dtypes.issubdtype(array.dtype, jax.dtypes.prng_key)
+    return jax.random.key_data(array) if is_key else array
+
+
+def _as_numpy(value: Any) -> Any:
+    if _is(value, "jax", "Array"):
+        return sys.modules["numpy"].array(_plain(value))
+    if _is(value, "torch", "Tensor") and value.device.type != "cpu":
+        tensor = value.detach().cpu()
+        # NumPy has no bfloat16 of its own.
+        return (tensor.float() if str(tensor.dtype) == "torch.bfloat16" else tensor).numpy()
+    if _is(value, "tensorflow", "Tensor") or _is(value, "tensorflow", "Variable"):
+        return sys.modules["numpy"].array(value.numpy())
+    return None
+
+
+def joined(index: int) -> Any:
+    """Stands in a pickle for an array that spans hosts; the caller's unpickler replaces it."""
+    raise TypeError("An array that spans hosts can only be returned by all of them together.")
+
+
+class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
+    """Sets aside this host's part of each array that spans hosts, for the caller to join.
+
+    Gathering it here would be a collective, which hangs unless every host returns the array.
+    """
+
+    def __init__(self) -> None:
+        self.file = io.BytesIO()
+        self.parts: list[tuple[Any, str, list[Any]]] = []
+        super().__init__(self.file, protocol=5)
+
+    def reducer_override(self, value: Any) -> Any:
+        if _is(value, "jax", "Array") and not (
+            value.is_fully_addressable or value.is_fully_replicated
+        ):
+            whole = _plain(value)
+            shards = [each for each in whole.addressable_shards if each.replica_id == 0]
+            pieces = [(each.index, _as_numpy(each.data)) for each in shards]
+            self.parts.append((whole.shape, str(whole.dtype), pieces))
+            return joined, (len(self.parts) - 1,)
+        array = _as_numpy(value)
+        return super().reducer_override(value) if array is None else array.__reduce_ex__(4)

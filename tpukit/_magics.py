@@ -1,0 +1,105 @@
+"""``%%tpu``, which runs a cell on every host."""
+
+from __future__ import annotations
+
+import argparse
+import contextlib
+import shlex
+from typing import Any, NoReturn
+
+from IPython.core.error import UsageError
+
+from tpukit._resources.hosts import HostMethods, Workers
+from tpukit.errors import RemoteError, TpukitError
+
+
+class _Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        raise UsageError(f"{message}\n{self.format_usage().replace('%tpu', '%%tpu', 1).strip()}")
+
+
+def _names(text: str) -> list[str]:
+    names = [name for name in text.split(",") if name]
+    if not all(name.isidentifier() for name in names):
+        raise argparse.ArgumentTypeError(f"{text!r} is not a list of variables such as a,b")
+    return names
+
+
+def _numbers(text: str) -> list[int]:
+    if not all(each.isdecimal() for each in text.split(",")):
+        raise argparse.ArgumentTypeError(f"{text!r} is not a list of workers such as 0,1")
+    return [int(each) for each in text.split(",")]
+
+
+def _parser() -> _Parser:
+    parser = _Parser(prog="%tpu", add_help=False)
+    parser.add_argument("handle", nargs="?")
+    parser.add_argument("--send", type=_names, action="extend", default=[], metavar="A,B")
+    parser.add_argument("--fetch", type=_names, action="extend", default=[], metavar="A,B")
+    parser.add_argument("--workers", type=_numbers, metavar="0,1")
+    return parser
+
+
+def _handle(namespace: dict[str, Any], name: str | None) -> HostMethods | Workers:
+    if name is not None:
+        named = namespace.get(name)
+        if not isinstance(named, HostMethods | Workers):
+            raise UsageError(f"{name!r} is not a variable that holds a TPU.")
+        return named
+    # IPython keeps the results of earlier cells under names with an underscore.
+    found = {
+        id(value): (key, value)
+        for key, value in list(namespace.items())
+        if isinstance(value, HostMethods) and not key.startswith("_")
+    }
+    handles = dict(found.values())
+    if len(handles) > 1:
+        handles = {key: value for key, value in handles.items() if _has_hosts(value)} or handles
+    if not handles:
+        raise UsageError("No variable holds a TPU. Make one with: tpu = tpukit.tpu(...).create()")
+    if len(handles) > 1:
+        choices = " or ".join(f"%%tpu {key}" for key in handles)
+        raise UsageError(f"Several TPUs are in use, so name one: {choices}")
+    return next(iter(handles.values()))
+
+
+def _has_hosts(handle: HostMethods) -> bool:
+    with contextlib.suppress(TpukitError):
+        return bool(handle._opener.source.hosts())
+    return False
+
+
+def load_ipython_extension(ipython: Any) -> None:
+    """What ``%load_ext tpukit`` calls."""
+    parser = _parser()
+
+    def tpu(line: str, cell: str) -> None:
+        """Run the cell on every host of a TPU. Its variables last there from cell to cell.
+
+        %%tpu [HANDLE] [--send A,B] [--fetch A,B] [--workers 0,1]
+
+        HANDLE is the variable that holds the TPU, and is optional while only one is in use.
+        --send copies variables to the hosts first.
+        --fetch copies variables back afterwards, each as a list in worker order.
+        """
+        try:
+            options = parser.parse_args(shlex.split(line, comments=True))
+        except ValueError as error:
+            raise UsageError(str(error)) from None
+        namespace = ipython.user_ns
+        hosts = _handle(namespace, options.handle)
+        if options.workers:
+            hosts = hosts.workers(*options.workers)
+        if missing := [name for name in options.send if name not in namespace]:
+            raise UsageError(f"There is no variable {missing[0]!r} to send.")
+        sent = {name: namespace[name] for name in options.send}
+        try:
+            fetched = hosts._run_cell(cell, sent, options.fetch)
+        except RemoteError as error:
+            # The traceback that matters is the host's, which is in the message.
+            raise error.with_traceback(None) from None
+        namespace.update({name: [each[name] for each in fetched] for name in options.fetch})
+
+    # Without this, IPython would put variables in place of $words and {words} in the line.
+    tpu.__dict__["_ipython_magic_no_var_expand"] = True
+    ipython.register_magic_function(tpu, "cell")
