@@ -101,7 +101,7 @@ def up(
     wait: Annotated[bool, typer.Option(help="Wait until it is ready.")] = True,
     project: Project = None,
 ) -> None:
-    """Create a TPU, or attach to your own of that name, and print its name. It stays until `down`."""
+    """Create a TPU, or attach to yours of that name, and print its name. It stays."""
     spec = _spec(session_for(project), type, name, zones, spot, queued, ttl, pip)
     tpu = spec.create(wait=wait, timeout=timeout)
     ending = f"at {tpu.expires_at:%Y-%m-%d %H:%M} UTC, or by" if tpu.expires_at else "by"

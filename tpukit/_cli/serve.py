@@ -18,7 +18,7 @@ def emulator(
     port: Annotated[int, typer.Option(help="The loopback port; by default a free one.")] = 0,
     project: Annotated[str, typer.Option(help="The project to point at.")] = "emulated-project",
 ) -> None:
-    """Serve the emulator until stopped, after printing the lines that point tpukit and gcloud at it."""
+    """Print the lines that point tpukit and gcloud at an emulator, and serve until stopped."""
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     with (
         contextlib.suppress(KeyboardInterrupt),

@@ -12,6 +12,7 @@ from tpukit._lifecycle.poller import SLOW
 from tpukit._model import rules
 from tpukit._model.durations import Duration, parse_timeout
 from tpukit._model.snapshots import Phase, Snapshot
+from tpukit._model.tpu import TpuDescription
 from tpukit._render.progress import say
 from tpukit._resources.creation import create
 from tpukit._resources.host_source import loss_in
@@ -82,7 +83,7 @@ class Supervisor:
                     "The ttl ran out before the job was complete.",
                     hint="It covers all attempts together: allow a longer one.",
                 )
-            description = replace(description, ttl=left, alternatives=_without_ttl(description))
+            description = _with_ttl(description, left)
             timeout = min(left, timeout or left)
         try:
             tpu = create(
@@ -162,6 +163,10 @@ class Supervisor:
             error.add_note("tpukit: max_preemptions is used up.")
             raise error
         self._preemptions_left -= 1
+
+
+def _with_ttl(tpu: TpuDescription, ttl: float) -> TpuDescription:
+    return replace(tpu, ttl=ttl, alternatives=tuple(_with_ttl(a, ttl) for a in tpu.alternatives))
 
 
 def _host_fell(error: BaseException | None) -> bool:
