@@ -15,6 +15,8 @@ APIS = [
     ("oslogin", "v1"),
     ("container", "v1"),
     ("compute", "v1"),
+    ("compute", "beta"),
+    ("cloudresourcemanager", "v1"),
 ]
 _TYPES = {"string": str, "boolean": bool, "integer": int, "number": (int, float)}
 _TYPES |= {"object": dict, "array": list, "any": object}

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 import re
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 
 from tpukit.errors import InvalidSpecError
 
@@ -37,6 +37,22 @@ def texts(mapping: Mapping[str, str], name: str) -> dict[str, str]:
     if not isinstance(mapping, Mapping):
         raise InvalidSpecError(f"{name} is a mapping of text to text.")
     return {text(k, f"A key of {name}"): text(v, f"{name}[{k!r}]") for k, v in mapping.items()}
+
+
+def text_lists(mapping: Mapping[str, Sequence[str]], name: str) -> dict[str, list[str]]:
+    lists = mapping.values() if isinstance(mapping, Mapping) else [None]
+    if not all(isinstance(each, list | tuple | set) for each in lists):
+        raise InvalidSpecError(f"{name} is a mapping of text to lists of text.")
+    return {
+        text(key, f"A key of {name}"): [text(each, f"An item of {name}[{key!r}]") for each in items]
+        for key, items in mapping.items()
+    }
+
+
+def name(value: str) -> str:
+    if not isinstance(value, str) or not re.fullmatch(r"[a-z]([-a-z0-9]{0,61}[a-z0-9])?", value):
+        raise InvalidSpecError(f"A name has lowercase letters, digits and hyphens, not {value!r}.")
+    return value
 
 
 def zone(value: str) -> str:

@@ -14,11 +14,14 @@ from typing import Self
 
 from tpukit._clock import Clock
 from tpukit._emulator import arguments as check
-from tpukit._emulator.compute.project import ProjectService
+from tpukit._emulator.compute.reading import COLLECTIONS
+from tpukit._emulator.compute.service import ComputeService
+from tpukit._emulator.compute.store import shown
 from tpukit._emulator.conditions import ConditionScripts
 from tpukit._emulator.gateway import Call, Gateway
 from tpukit._emulator.hosts.farm import Farm
 from tpukit._emulator.http import HttpServer, api_handler
+from tpukit._emulator.iam import IamService
 from tpukit._emulator.incidents import IncidentScripts
 from tpukit._emulator.loop import LOOPBACK, Loop
 from tpukit._emulator.oslogin import OsLoginService
@@ -26,14 +29,14 @@ from tpukit._emulator.rest import Route
 from tpukit._emulator.status import Json
 from tpukit._emulator.tpu import discovery
 from tpukit._emulator.tpu.locations import LocationService
-from tpukit._emulator.tpu.records import NodeHistory
 from tpukit._emulator.tpu.service import TpuService
 from tpukit._emulator.tpu.views import View
-from tpukit._emulator.world import World
-from tpukit.errors import TpukitError
+from tpukit._emulator.world import NodeHistory, World
+from tpukit.errors import InvalidSpecError, TpukitError
 
 _log = logging.getLogger("tpukit.emulator")
 _TICK_SECONDS = 0.05
+_LISTED = (*(each for each in COLLECTIONS if each != "operations"), "nodePools")
 
 
 class EmulatedCloud(ConditionScripts, IncidentScripts):
@@ -59,10 +62,12 @@ class EmulatedCloud(ConditionScripts, IncidentScripts):
         self._world = World.on(self.clock)
         self._farm = Farm(self._world, startup_scripts=startup_scripts)
         self._tpu = TpuService(self._world, self._farm)
+        self._compute = ComputeService(self._world, self._farm, self._tpu.reservations.chips_used)
         routes = [
             *self._tpu.routes,
             *LocationService(self._world).routes,
-            *ProjectService(self._world).routes,
+            *self._compute.routes,
+            *IamService(self._world).routes,
             *OsLoginService(self._world).routes,
             Route("GET", discovery.PATH, lambda _: discovery.document(self.endpoint), public=True),
         ]
@@ -153,14 +158,26 @@ class EmulatedCloud(ConditionScripts, IncidentScripts):
             requests = self._tpu.queue.by_name.values()
             return [View(r.version).message("QueuedResource", r.fields) for r in requests]
 
+    def resources(self, collection: str | None = None) -> list[Json]:
+        """Every project's Compute Engine resources and node pools, as the v1 APIs show them.
+
+        `collection` is as in the URL, such as ``instances`` or ``nodePools``.
+        """
+        if collection not in (None, *_LISTED):
+            raise InvalidSpecError(f"collection is one of {_LISTED}, not {collection!r}.")
+        wanted = [collection] if collection else _LISTED
+        with self._world.current():
+            found = [each for name in wanted for each in self._compute.store.all(name)]
+            return [shown(each.current()) for each in found]
+
     def history(self) -> list[NodeHistory]:
-        """A record of each node that ever existed, oldest first.
+        """A record of each node, lone instance and slice that ever existed, oldest first.
 
         It has `name`, `project`, `zone`, `accelerator_type`, `labels` and `chips`, and the
         clock times `created`, `ready` and `deleted`.
         """
         with self._world.current():
-            return copy.deepcopy(self._tpu.nodes.history)
+            return copy.deepcopy(self._world.history)
 
     async def _tick(self) -> None:
         """Startup scripts must start, and deadlines pass, while nobody is asking."""

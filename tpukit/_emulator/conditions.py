@@ -5,16 +5,21 @@ from __future__ import annotations
 import math
 import random
 from collections.abc import Mapping, Sequence
+from typing import Literal
 
 from tpukit._catalog.accelerators import parse_accelerator
 from tpukit._emulator import arguments as check
+from tpukit._emulator.compute.machine_types import VM_FAMILIES
+from tpukit._emulator.compute.service import ComputeService
+from tpukit._emulator.compute.store import Path
 from tpukit._emulator.faults import Chaos, Fault, LostReply, Rule
 from tpukit._emulator.hosts.farm import Farm
 from tpukit._emulator.status import ApiError, Code, Json
+from tpukit._emulator.tpu.records import Name
 from tpukit._emulator.tpu.service import TpuService
 from tpukit._emulator.world import World
 from tpukit._emulator.zones import LateFailure
-from tpukit.errors import InvalidSpecError
+from tpukit.errors import ConflictError, InvalidSpecError
 
 
 class ConditionScripts:
@@ -22,7 +27,9 @@ class ConditionScripts:
 
     _world: World
     _tpu: TpuService
+    _compute: ComputeService
     _farm: Farm
+    project: str
 
     def delay(
         self,
@@ -78,10 +85,12 @@ class ConditionScripts:
     def quota(self, limit: int | None, *, zone: str | None = None) -> None:
         """Limit a project's use of a zone, in the units of a type's name; None lifts it.
 
-        Each generation has its own quota, and so does its Spot and preemptible tier.
+        Each generation has its own quota, and so does its Spot and preemptible tier. VMs
+        without TPUs count their processors. The TPU API and Compute Engine count apart.
         """
         with self._world.current():
             self._world.zones.quotas[check.any_zone(zone)] = check.count(limit, "limit")
+            self._world.zones.announce_stock()
 
     def rate_limit(self, creates_per_minute: int | None) -> None:
         """Refuse a project's creates beyond this many in any minute; None lifts it."""
@@ -109,11 +118,55 @@ class ConditionScripts:
         with self._world.current():
             self._world.project_metadata = check.texts(mapping, "The metadata")
 
-    def add_network(self, name: str, subnetworks: Mapping[str, str] | None = None) -> None:
+    def iam_policy(self, roles: Mapping[str, Sequence[str]]) -> None:
+        """Replace the members of each role, such as ``serviceAccount:EMAIL``, in every project.
+
+        Until then the default compute service account has ``roles/editor``.
+        """
+        with self._world.current():
+            self._world.iam_roles = check.text_lists(roles, "The policy")
+
+    def add_network(
+        self,
+        name: str,
+        subnetworks: Mapping[str, str] | None = None,
+        *,
+        private_google_access: bool = False,
+    ) -> None:
         """Add a VPC network with a subnetwork for each region given, or else in auto mode."""
         by_region = check.texts(subnetworks or {}, "subnetworks")
         with self._world.current():
             self._world.networks[check.text(name, "A network's name")] = by_region
+            with_access = self._world.networks_with_google_access
+            (with_access.add if private_google_access else with_access.discard)(name)
+
+    def add_tpu_reservation(
+        self,
+        name: str,
+        zone: str,
+        accelerator_type: str,
+        *,
+        api: Literal["tpu-api", "compute"] = "tpu-api",
+    ) -> None:
+        """Give `project` a reservation of as many chips as that type has, in one of the APIs."""
+        accelerator = parse_accelerator(accelerator_type)
+        family = VM_FAMILIES.get(accelerator.generation.name) if accelerator.generation else None
+        if api not in ("tpu-api", "compute"):
+            raise InvalidSpecError(f"api is 'tpu-api' or 'compute', not {api!r}.")
+        in_tpu_api = Name(self.project, check.zone(zone), "reservations", check.name(name))
+        in_compute = Path(self.project, f"zones/{zone}", "reservations", name)
+        with self._world.current():
+            if (
+                in_tpu_api in self._tpu.reservations.by_name
+                or in_compute in self._compute.store.by_path
+            ):
+                raise ConflictError(f"There is already a reservation named {name!r} in {zone}.")
+            if api == "tpu-api":
+                self._tpu.reservations.add(in_tpu_api, accelerator)
+            elif family and accelerator.chips:
+                self._compute.reservations.add_for_tpus(in_compute, family, accelerator.chips)
+            else:
+                raise InvalidSpecError(f"Compute Engine has no reservations of {accelerator.name}.")
 
     def bare_hosts(self) -> None:
         """Give later nodes no ready-made Python environment, like a fresh TPU VM."""
@@ -123,7 +176,7 @@ class ConditionScripts:
     def deny_service_account(self, name: str, *, zone: str | None = None) -> None:
         """Answer 403 to the token of a node's hosts, until `heal`. It need not exist yet."""
         with self._world.current():
-            self._tpu.nodes.denied_accounts.add((check.text(name, "name"), check.any_zone(zone)))
+            self._world.denied_accounts.add((check.text(name, "name"), check.any_zone(zone)))
 
     def fail(
         self,
@@ -188,7 +241,7 @@ class ConditionScripts:
             self._world.zones.late_failures.clear()
             self._world.zones.closed.clear()
             self._world.zones.unreachable.clear()
-            self._tpu.nodes.denied_accounts.clear()
+            self._world.denied_accounts.clear()
             self._tpu.limits.creates_per_minute = None
 
     def _add_rule(

@@ -1,10 +1,13 @@
-"""The scripting calls that act on a TPU that exists."""
+"""The scripting calls that act on a TPU or VM that exists."""
 
 from __future__ import annotations
 
 from pathlib import Path
 
 from tpukit._emulator import arguments as check
+from tpukit._emulator.compute.service import ComputeService
+from tpukit._emulator.compute.vms import Vm
+from tpukit._emulator.hosts.group import HostGroup
 from tpukit._emulator.rest import timestamp
 from tpukit._emulator.tpu.records import Name, Node, QueuedRequest
 from tpukit._emulator.tpu.schema import SCHEMAS
@@ -19,19 +22,26 @@ _REQUEST_ONLY_STATES = _ENUMS["RequestState"].keys() - _ENUMS["NodeState"].keys(
 class IncidentScripts:
     """Part of `EmulatedCloud`.
 
-    `name` is the id or full name of a node, or of a queued request and then means all its
-    nodes. `zone` tells apart those of one id. Workers count on through a request's slices.
+    `name` is the id or full name of a node or an instance, or of a queued request or a group
+    and then means all its machines. `zone` tells apart those of one id. Workers count on
+    through a request's slices.
     """
 
     _world: World
     _tpu: TpuService
+    _compute: ComputeService
 
     def preempt(self, name: str, *, zone: str | None = None) -> None:
         """Take the TPU back, ending its hosts' processes and erasing their files.
 
-        A node stays, as PREEMPTED. A queued request loses its nodes and ends SUSPENDED.
+        A node stays, as PREEMPTED. A queued request loses its nodes and ends SUSPENDED. An
+        instance is stopped or deleted, as its termination action says, and its slice with it.
         """
         with self._world.current():
+            if vms := self._vms(name, zone):
+                for vm in list(vms[0].unit.vms):
+                    self._compute.vms.preempt(vm)
+                return
             node = self._nodes(name, zone)[0]
             if node.request:
                 self._tpu.queue.suspend(node.request, "SERVICE")
@@ -44,7 +54,10 @@ class IncidentScripts:
         """Announce maintenance. While it lasts the hosts are down; then they boot again."""
         window = check.seconds(start_in, "start_in"), check.seconds(duration, "duration")
         with self._world.current():
-            for node in self._nodes(name, zone):
+            vms = self._vms(name, zone)
+            for vm in vms:
+                self._compute.vms.plan_maintenance(vm, *window)
+            for node in () if vms else self._nodes(name, zone):
                 self._tpu.nodes.plan_maintenance(node, *window)
 
     def symptom(
@@ -78,6 +91,12 @@ class IncidentScripts:
         given = {"state": state, "health": health, "healthDescription": description}
         changes = {key: check.text(value, key) for key, value in given.items() if value is not None}
         with self._world.current():
+            if vms := self._vms(name, zone):
+                if changes.keys() != {"state"}:
+                    raise InvalidSpecError("An instance has a state, and no health.")
+                for vm in vms:
+                    vm.fields["status"] = state
+                return
             nodes, request = self._find(name, zone)
             if request and state and (state in _REQUEST_ONLY_STATES or not nodes):
                 self._tpu.queue.set_state(request, changes.pop("state"))
@@ -87,24 +106,42 @@ class IncidentScripts:
     def reboot(self, name: str, *, zone: str | None = None) -> None:
         """Restart the running hosts: processes end, HOME stays, the startup script runs."""
         with self._world.current():
-            for node in self._nodes(name, zone):
-                if node.hosts.running:
-                    node.hosts.halt()
-                    node.hosts.boot()
+            for hosts in self._hosts(name, zone):
+                if hosts.running:
+                    hosts.halt()
+                    hosts.boot()
 
     def disconnect(self, name: str, *, zone: str | None = None) -> None:
         """Drop every open SSH connection. Processes live on."""
         with self._world.current():
-            for node in self._nodes(name, zone):
-                node.hosts.disconnect()
+            for hosts in self._hosts(name, zone):
+                hosts.disconnect()
 
     def host_folder(self, name: str, worker: int = 0, *, zone: str | None = None) -> Path:
         """The HOME of one host."""
         with self._world.current():
+            if vms := self._vms(name, zone):
+                return vms[check.whole(worker, "worker", 0, len(vms) - 1)].hosts.host(0).disk().home
             node, worker = self._worker(name, zone, worker)
             if node.hosts.erased:
                 raise NotFoundError(f"{name!r} is {node.state}, and its hosts are gone.")
             return node.hosts.host(worker).disk().home
+
+    def _hosts(self, name: str, zone: str | None) -> list[HostGroup]:
+        return [each.hosts for each in self._vms(name, zone) or self._nodes(name, zone)]
+
+    def _vms(self, name: str, zone: str | None) -> list[Vm]:
+        """Those of the instance or group of that name; none if Compute Engine has neither."""
+        known = {path: [vm] for path, vm in self._compute.vms.by_path.items()}
+        known |= {path: group.vms for path, group in self._compute.groups.by_path.items()}
+        paths = [p for p in known if name in (p.name, str(p)) and zone in (None, p.place)]
+        if paths:
+            in_tpu_api = (*self._tpu.nodes.by_name, *self._tpu.queue.by_name)
+            twins = (each for each in in_tpu_api if each.id == name and zone in (None, each.zone))
+            _check_single(name, {*map(str, paths), *map(str, twins)})
+            if not known[paths[0]]:
+                raise ConflictError(f"The group {name!r} has no instances.")
+        return known[paths[0]] if paths else []
 
     def _find(self, name: str, zone: str | None) -> tuple[list[Node], QueuedRequest | None]:
         def named(each: Name) -> bool:
@@ -114,12 +151,10 @@ class IncidentScripts:
         requests = [each for key, each in self._tpu.queue.by_name.items() if named(key)]
         places = {node.name[:2] for node in nodes} | {each.name[:2] for each in requests}
         if not places:
-            raise NotFoundError(f"The emulator has no node or queued request named {name!r}.")
-        if len(places) > 1:
-            listed = ", ".join(sorted("/".join(place) for place in places))
-            raise InvalidSpecError(
-                f"{name!r} exists in several places: {listed}.", hint="Give zone= or a full name."
+            raise NotFoundError(
+                f"The emulator has no node or queued request named {name!r}, and no instance."
             )
+        _check_single(name, {"/".join(place) for place in places})
         return (nodes, nodes[0].request) if nodes else (list(requests[0].nodes), requests[0])
 
     def _nodes(self, name: str, zone: str | None) -> list[Node]:
@@ -133,3 +168,11 @@ class IncidentScripts:
         each = nodes[0].shape.hosts
         index, worker = divmod(check.whole(worker, "worker", 0, each * len(nodes) - 1), each)
         return nodes[index], worker
+
+
+def _check_single(name: str, places: set[str]) -> None:
+    if len(places) > 1:
+        raise InvalidSpecError(
+            f"{name!r} exists in several places: {', '.join(sorted(places))}.",
+            hint="Give zone= or a full name.",
+        )

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import copy
 import json
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -24,6 +25,7 @@ def _exactly(kind: type, check: Callable[[Any], object] = bool) -> Callable[[Any
 _SCALARS: dict[str, Callable[[Any], Any]] = {
     "string": _exactly(str),
     "bool": _exactly(bool),
+    "optional": _exactly(bool),  # A flag that stays when it is false.
     "int32": lambda value: int(str(value)),
     "int64": lambda value: str(int(str(value))),
     "time": _exactly(str, read_timestamp),
@@ -33,31 +35,54 @@ _SCALARS: dict[str, Callable[[Any], Any]] = {
 }
 
 
+def numbered(*names: str | None) -> dict[str, int]:
+    """An enum whose values count from 0. None marks a number that is not in use."""
+    return {name: number for number, name in enumerate(names) if name}
+
+
 @dataclass(frozen=True)
 class Schema:
     """The messages of one API version.
 
-    A field's type is a scalar's, an enum's or a message's name, in brackets if it repeats.
+    A field's type is a scalar's, an enum's or a message's name, in brackets if it repeats. A
+    message with the field ``*`` carries any field that it does not list, unchecked.
     """
 
     messages: Mapping[str, Mapping[str, str]]
     enums: Mapping[str, Mapping[str, int]]
 
+    @classmethod
+    def from_tables(
+        cls, tables: Iterable[Mapping[str, str]], enums: Mapping[str, Mapping[str, int]]
+    ) -> Schema:
+        """In a table each message is a list of field:type; a bare field is a string."""
+        messages: dict[str, dict[str, str]] = {}
+        for table in tables:
+            for message, fields in table.items():
+                pairs = (field.partition(":") for field in fields.split())
+                messages.setdefault(message, {}).update({n: k or "string" for n, _, k in pairs})
+        return cls(messages, enums)
+
+    def check(self, kind: str, body: Any, where: str = "") -> Json:
+        """Check a request's body, and return it with enum names."""
+        return dict(self._read(kind, {} if body is None else copy.deepcopy(body), where))
+
     def read(self, kind: str, body: Any, where: str = "") -> Json:
-        """Check a request's body, and return it with enum names and without default values."""
-        return self.write(kind, self._read(kind, {} if body is None else body, where))
+        """As `check`, and without default values."""
+        return self.write(kind, self.check(kind, body, where))
 
     def write(self, kind: str, message: Json, *, integer_enums: bool = False) -> Json:
         """A fresh copy of the fields that this version has, without default values."""
         fields = self.messages[kind]
         return {
-            name: self._write(fields[name], value, integer_enums)
+            name: self._write(fields.get(name, "*"), value, integer_enums)
             for name, value in message.items()
-            if name in fields and not self._is_default(fields[name], value)
+            if (name in fields or "*" in fields)
+            and not self._is_default(fields.get(name, "*"), value)
         }
 
     def _is_default(self, kind: str, value: Any) -> bool:
-        if kind in self.messages:
+        if kind in self.messages or kind == "optional" or (kind == "*" and value == {}):
             return value is None
         return not value or (kind in self.enums and self.enums[kind].get(value) == 0)
 
@@ -68,7 +93,7 @@ class Schema:
             return self.write(kind, value, integer_enums=integer_enums)
         if kind in self.enums and integer_enums:
             return self.enums[kind].get(value, value)
-        return dict(value) if isinstance(value, dict) else value
+        return copy.deepcopy(value) if isinstance(value, dict | list) else value
 
     def _read(self, kind: str, value: Any, where: str) -> Any:
         try:
@@ -88,11 +113,13 @@ class Schema:
         message = {}
         for key, value in given.items():
             name = camel_case(key)
-            if name not in fields:
+            if name not in fields and "*" not in fields:
                 problem = f"Unknown name \"{key}\" at '{where}': Cannot find field."
                 raise _bad_request(where, f"Invalid JSON payload received. {problem}")
-            if value is not None:
+            if value is not None and name in fields:
                 message[name] = self._read(fields[name], value, f"{where}.{name}".lstrip("."))
+            elif value is not None:
+                message[name] = value
         return message
 
 

@@ -3,7 +3,10 @@
 from __future__ import annotations
 
 import base64
+import hashlib
+import json
 import re
+import uuid
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from datetime import UTC, datetime
@@ -68,20 +71,27 @@ def _compile(path: str) -> str:
     return _PATTERNS.setdefault(path, re.sub(r"\{(\w+)(?:=([^}]+))?\}", variable, path))
 
 
-def page(request: Request, items: Mapping[str, T], largest: int) -> tuple[list[T], str]:
+def page(
+    request: Request,
+    items: Mapping[str, T],
+    largest: int,
+    *,
+    size_name: str = "pageSize",
+    usual: int = _DEFAULT_PAGE,
+) -> tuple[list[T], str]:
     """One page in key order, and the token of the next.
 
     The token holds the last key served, so a deletion between pages hides nothing.
     """
     try:
-        size = int(request.query.get("pageSize") or 0)
+        size = int(request.query.get(size_name) or 0)
         after = base64.b64decode(request.query.get("pageToken", ""), b"-_", validate=True).decode()
     except ValueError:
         raise invalid("The page size or page token is invalid.") from None
     if size < 0:
         raise invalid("The page size must not be negative.")
     keys = sorted(key for key in items if key > after)
-    served = keys[: min(size or _DEFAULT_PAGE, largest)]
+    served = keys[: min(size or usual, largest)]
     token = base64.urlsafe_b64encode(served[-1].encode()).decode() if served != keys else ""
     return [items[key] for key in served], token
 
@@ -105,3 +115,31 @@ def read_duration(text: str) -> float:
     if not re.fullmatch(r"-?[0-9]{1,11}(\.[0-9]{1,9})?s", text):
         raise ValueError(f"{text!r} is not a number of seconds")
     return float(text[:-1])
+
+
+def is_request_id(text: str) -> bool:
+    try:
+        return uuid.UUID(text).int != 0
+    except ValueError:
+        return False
+
+
+def is_label(key: str, value: str) -> bool:
+    return key[:1].isalpha() and all(
+        re.fullmatch(r"[-\w]{0,63}", text) and text == text.lower() for text in (key, value)
+    )
+
+
+def fingerprint(value: object) -> str:
+    digest = hashlib.sha256(json.dumps(value, sort_keys=True).encode()).digest()
+    return base64.urlsafe_b64encode(digest[:8]).decode()
+
+
+def maintenance_notice(start: float, duration: float) -> Json:
+    return {
+        "type": "SCHEDULED",
+        "maintenanceStatus": "PENDING",
+        "windowStartTime": timestamp(start),
+        "latestWindowStartTime": timestamp(start),
+        "windowEndTime": timestamp(start + duration),
+    }

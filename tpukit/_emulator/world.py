@@ -25,6 +25,21 @@ class LoginKey:
 
 
 @dataclass
+class NodeHistory:
+    """The life of a node, VM or slice, in clock seconds. A time is None until it has come."""
+
+    name: str
+    project: str
+    zone: str
+    accelerator_type: str
+    labels: dict[str, str]
+    chips: int
+    created: float
+    ready: float | None = None
+    deleted: float | None = None
+
+
+@dataclass
 class World:
     """Project metadata and networks are scripted once and hold for every project."""
 
@@ -34,6 +49,10 @@ class World:
     largest_page: int = 1000
     project_metadata: dict[str, str] = field(default_factory=dict)
     networks: dict[str, dict[str, str]] = field(default_factory=lambda: {"default": {}})
+    networks_with_google_access: set[str] = field(default_factory=set)
+    iam_roles: dict[str, list[str]] | None = None
+    history: list[NodeHistory] = field(default_factory=list)
+    denied_accounts: set[tuple[str, str | None]] = field(default_factory=set)
     login_keys: dict[str, LoginKey] = field(default_factory=dict)
     # For each service account's token, a check that raises ApiError on what it may not do.
     permits: dict[str, Callable[[Request], None]] = field(default_factory=dict, repr=False)
@@ -60,3 +79,10 @@ class World:
     def project_id(self, id_or_number: str) -> str:
         """Google takes either in a URL, and uses the number in some of its replies."""
         return self._project_ids.get(id_or_number, id_or_number)
+
+    def default_account(self, project: str) -> str:
+        return f"{self.project_number(project)}-compute@developer.gserviceaccount.com"
+
+    def denies_account(self, names: set[str], zone: str) -> bool:
+        """Whether a script has refused the token of a machine that goes by these names."""
+        return any(name in names and where in (None, zone) for name, where in self.denied_accounts)

@@ -50,7 +50,7 @@ class Zones:
     def stock_out(self, zone: str | None, accelerator_type: str | None, seconds: float) -> None:
         until = self._timeline.now + seconds
         self._stockouts.append(_Stockout(zone, accelerator_type, until, set()))
-        self._timeline.at(until, self._announce_stock)
+        self._timeline.at(until, self.announce_stock)
 
     def restock(self, zone: str | None) -> None:
         if zone is None:
@@ -58,7 +58,7 @@ class Zones:
         else:
             for stockout in self._stockouts:
                 stockout.restocked.add(zone)
-        self._announce_stock()
+        self.announce_stock()
 
     def in_stock(self, zone: str, accelerator_type: str) -> bool:
         return not any(
@@ -90,6 +90,7 @@ class Zones:
         if zone in self.unreachable:
             raise ApiError.from_http(503)
 
-    def _announce_stock(self) -> None:
+    def announce_stock(self) -> None:
+        """Let whatever waits for capacity try again, once the step under way is complete."""
         for listener in self.on_restock:
-            listener()
+            self._timeline.after(0, listener)

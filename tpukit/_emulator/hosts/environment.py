@@ -49,24 +49,24 @@ def host_environment(machine: Machine, worker: int, disk: Disk, metadata: str) -
         variables.update(VIRTUAL_ENV=str(disk.venv), TPUKIT_HOST_PYTHON=str(disk.python))
     return {
         **variables,
-        **_jax_variables(machine, worker),
+        "TPU_SKIP_MDS_QUERY": "1",
+        "JAX_PLATFORMS": "cpu",
+        **(_tpu_variables(machine, worker) if machine.accelerator_type else {}),
         **dict.fromkeys(("GCE_METADATA_HOST", "GCE_METADATA_IP", "GCE_METADATA_ROOT"), metadata),
         "HOME": str(disk.home),
         "TMPDIR": str(disk.tmp),
         "PATH": path,
         "SHELL": SHELL,
-        "TPU_WORKER_ID": str(worker),
         # Otherwise setproctitle, which Ray uses, overwrites the marker of the host's processes.
         "SPT_NOENV": "1",
     }
 
 
-def _jax_variables(machine: Machine, worker: int) -> dict[str, str]:
+def _tpu_variables(machine: Machine, worker: int) -> dict[str, str]:
     """JAX learns its rank from no variable of its own, so its Open MPI detector is fed."""
     coordinator = machine.cluster.coordinator
     return {
-        "TPU_SKIP_MDS_QUERY": "1",
-        "JAX_PLATFORMS": "cpu",
+        "TPU_WORKER_ID": str(machine.first_worker + worker),
         "JAX_NUM_CPU_DEVICES": str(machine.devices_per_worker),
         "JAX_COORDINATOR_ADDRESS": coordinator,
         "JAX_COORDINATOR_BIND_ADDRESS": coordinator,

@@ -50,7 +50,8 @@ class Host:
         self.farm = group.farm
         serial = next(self.farm.serials)
         self.mark = f"{self.farm.mark}.{serial}."
-        self.hostname = f"t1v-n-{group.label}-w-{worker}"
+        machine = group.machine
+        self.hostname = machine.name if machine.is_instance else f"t1v-n-{group.label}-w-{worker}"
         self.key = Ed25519PrivateKey.generate()
         self.children: set[int] = set()
         self.has_run_commands = False
@@ -104,7 +105,9 @@ class Host:
             if not self.is_up:
                 raise OSError("The host is down.")
             if self._metadata is None:
-                handler = metadata_handler(world, machine, self._worker)
+                handler = metadata_handler(
+                    world, lambda: self._group.machine, self._worker, self.hostname
+                )
                 self._metadata = HttpServer(self.farm.loop, handler)
             disk, address = self.disk(), f"127.0.0.1:{self._metadata.port}"
             environment = host_environment(machine, self._worker, disk, address)

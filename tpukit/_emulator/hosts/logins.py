@@ -12,7 +12,7 @@ from tpukit._emulator.world import World
 def authorized_keys(world: World, metadata: Mapping[str, str], user: str) -> set[str]:
     """The user's current keys, each as its type and base64 text."""
     now, project = world.timeline.now, world.project_metadata
-    if _is_on(metadata.get("enable-oslogin", project.get("enable-oslogin"))):
+    if is_on(metadata.get("enable-oslogin", project.get("enable-oslogin"))):
         keys = [
             each.key
             for each in world.login_keys.values()
@@ -20,14 +20,14 @@ def authorized_keys(world: World, metadata: Mapping[str, str], user: str) -> set
         ]
     else:
         lines = metadata.get("ssh-keys", "").splitlines()
-        if not _is_on(metadata.get("block-project-ssh-keys")):
+        if not is_on(metadata.get("block-project-ssh-keys")):
             lines += project.get("ssh-keys", "").splitlines()
         entries = (line.strip().partition(":") for line in lines)
         keys = [key for owner, _, key in entries if owner == user and not _has_expired(key, now)]
     return {" ".join(key.split()[:2]) for key in keys}
 
 
-def _is_on(value: str | None) -> bool:
+def is_on(value: str | None) -> bool:
     return (value or "").lower() in ("true", "1", "y", "yes")
 
 

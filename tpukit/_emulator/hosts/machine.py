@@ -40,7 +40,11 @@ class Cluster:
 
 @dataclass(frozen=True)
 class Machine:
-    """One or more identical VMs. `metadata` gives their current metadata."""
+    """One or more identical VMs. `metadata` gives their current metadata.
+
+    An instance is one VM, which may be a slice's `first_worker`. It may have no accelerator type
+    and no service account.
+    """
 
     name: str
     project: str
@@ -53,3 +57,5 @@ class Machine:
     service_account: str
     token: str = field(repr=False)
     metadata: Callable[[], Mapping[str, str]] = field(repr=False)
+    first_worker: int = 0
+    is_instance: bool = False

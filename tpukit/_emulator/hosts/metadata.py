@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+from collections.abc import Callable
 
 from aiohttp import web
 
@@ -14,7 +15,9 @@ _FLAVOR = {"Metadata-Flavor": "Google"}
 _ROOT = "/computeMetadata/v1/"
 
 
-def metadata_handler(world: World, machine: Machine, worker: int) -> Handler:
+def metadata_handler(
+    world: World, machine: Callable[[], Machine], worker: int, name: str
+) -> Handler:
     """Serves the values as they are at each request, so a patch shows at once."""
 
     async def handle(request: web.BaseRequest) -> web.StreamResponse:
@@ -24,7 +27,7 @@ def metadata_handler(world: World, machine: Machine, worker: int) -> Handler:
         if request.method != "GET":
             return web.Response(status=405, headers=_FLAVOR)
         with world.current():
-            values = _values(world, machine, worker)
+            values = _values(world, machine(), worker, name)
         value = _look_up(values, request.path)
         if value is None:
             return web.Response(status=404, text="Not found.", headers=_FLAVOR)
@@ -35,21 +38,25 @@ def metadata_handler(world: World, machine: Machine, worker: int) -> Handler:
     return handle
 
 
-def _values(world: World, machine: Machine, worker: int) -> dict[str, str]:
+def _values(world: World, machine: Machine, worker: int, name: str) -> dict[str, str]:
     number = world.project_number(machine.project)
-    attributes = {
-        **machine.metadata(),
-        "agent-worker-number": str(worker),
+    of_tpu = {
+        "agent-worker-number": str(machine.first_worker + worker),
         "accelerator-type": machine.accelerator_type,
         "instance-id": machine.name,
     }
+    attributes = {**machine.metadata(), **(of_tpu if machine.accelerator_type else {})}
     token = {"access_token": machine.token, "expires_in": 3599, "token_type": "Bearer"}
+    of_account = {
+        "instance/service-accounts/default/email": machine.service_account,
+        "instance/service-accounts/default/token": json.dumps(token),
+    }
     values = {
         **{f"instance/attributes/{key}": value for key, value in attributes.items()},
         **{f"project/attributes/{key}": value for key, value in world.project_metadata.items()},
         "instance/zone": f"projects/{number}/zones/{machine.zone}",
-        "instance/service-accounts/default/email": machine.service_account,
-        "instance/service-accounts/default/token": json.dumps(token),
+        "instance/name": name,
+        **(of_account if machine.service_account else {}),
         "project/project-id": machine.project,
         "project/numeric-project-id": number,
     }

@@ -9,7 +9,7 @@ from collections.abc import Callable
 from tpukit._emulator.hosts.farm import Farm
 from tpukit._emulator.hosts.group import HostGroup
 from tpukit._emulator.hosts.machine import Cluster, Machine
-from tpukit._emulator.rest import Request, timestamp
+from tpukit._emulator.rest import Request, maintenance_notice, timestamp
 from tpukit._emulator.status import ApiError, Code, Json, invalid, with_eid
 from tpukit._emulator.tpu import rules
 from tpukit._emulator.tpu.operations import Operations
@@ -17,12 +17,11 @@ from tpukit._emulator.tpu.records import (
     Change,
     Name,
     Node,
-    NodeHistory,
     Operation,
     Order,
     QueuedRequest,
 )
-from tpukit._emulator.world import World
+from tpukit._emulator.world import NodeHistory, World
 
 _PREEMPTIBLE_LIFETIME = 24 * 3600
 _EXTERNAL_IPS = "networkConfig.enableExternalIps"
@@ -39,8 +38,6 @@ class Nodes:
         self._operations = operations
         self._farm = farm
         self.by_name: dict[Name, Node] = {}
-        self.history: list[NodeHistory] = []
-        self.denied_accounts: set[tuple[str, str | None]] = set()
 
     def create(self, order: Order, version: str) -> Operation:
         node = self.add(order, version, Cluster(order.shape.hosts))
@@ -66,7 +63,7 @@ class Nodes:
             name.id, name.project, name.zone, shape.name, labels, shape.chips, now
         )
         node = self.by_name[name] = Node(name, shape, fields, history, request)
-        self.history.append(history)
+        self._world.history.append(history)
         machine = Machine(
             name=name.id,
             project=name.project,
@@ -172,13 +169,7 @@ class Nodes:
     def plan_maintenance(self, node: Node, start_in: float, duration: float) -> None:
         self._cancel_maintenance(node)
         start = self._timeline.now + start_in
-        notice = node.fields["upcomingMaintenance"] = {
-            "type": "SCHEDULED",
-            "maintenanceStatus": "PENDING",
-            "windowStartTime": timestamp(start),
-            "latestWindowStartTime": timestamp(start),
-            "windowEndTime": timestamp(start + duration),
-        }
+        notice = node.fields["upcomingMaintenance"] = maintenance_notice(start, duration)
         description = f"The TPU had a maintenance event at {timestamp(start)}"
 
         def begin() -> None:
@@ -251,7 +242,7 @@ class Nodes:
             name = operation.target
         own = name == node.name or (node.request is not None and name == node.request.name)
         ids = {node.name.id, node.request.name.id if node.request else ""}
-        denied = any(i in ids and z in (None, node.name.zone) for i, z in self.denied_accounts)
+        denied = self._world.denies_account(ids, node.name.zone)
         if denied or not own or request.method not in _PERMISSIONS:
             permission = f"tpu.nodes.{_PERMISSIONS.get(request.method, 'create')}"
             resource = request.path.split("/", 2)[-1]

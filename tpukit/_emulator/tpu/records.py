@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, NamedTuple
 from tpukit._emulator.status import ApiError, Json
 from tpukit._emulator.timeline import Event
 from tpukit._emulator.tpu.shapes import Shape
+from tpukit._emulator.world import NodeHistory
 
 if TYPE_CHECKING:
     from tpukit._emulator.hosts.group import HostGroup
@@ -23,21 +24,6 @@ class Name(NamedTuple):
 
     def __str__(self) -> str:
         return f"projects/{self.project}/locations/{self.zone}/{self.collection}/{self.id}"
-
-
-@dataclass
-class NodeHistory:
-    """The life of one node, in clock seconds. `ready` and `deleted` are None until then."""
-
-    name: str
-    project: str
-    zone: str
-    accelerator_type: str
-    labels: dict[str, str]
-    chips: int
-    created: float
-    ready: float | None = None
-    deleted: float | None = None
 
 
 @dataclass(eq=False)

@@ -9,7 +9,7 @@ import secrets
 
 from tpukit._catalog.zones import region_of
 from tpukit._emulator.loop import LOOPBACK
-from tpukit._emulator.rest import timestamp
+from tpukit._emulator.rest import is_label, timestamp
 from tpukit._emulator.status import Json, invalid
 from tpukit._emulator.tpu.records import Name, Order
 from tpukit._emulator.tpu.shapes import shape_of
@@ -70,7 +70,7 @@ def check_mutable_fields(node: Json) -> None:
     if len(labels) > _MOST_LABELS:
         raise invalid(f"A resource can have at most {_MOST_LABELS} labels.")
     for key, value in labels.items():
-        if not (key[:1].isalpha() and _is_label_text(key) and _is_label_text(value)):
+        if not is_label(key, value):
             raise invalid(f"resource labels are invalid: {key!r}: {value!r}")
     for key, value in node.get("metadata", {}).items():
         if not re.fullmatch(r"[-\w]{1,128}", key, re.ASCII):
@@ -130,10 +130,6 @@ def _complete_network(world: World, name: Name, config: Json) -> None:
         _, found, rest = value.partition("projects/")
         path = f"{name.project}/{collection}/{value.rpartition('/')[2]}"
         config[key] = f"projects/{rest if found else path}"
-
-
-def _is_label_text(text: str) -> bool:
-    return bool(re.fullmatch(r"[-\w]{0,63}", text)) and text == text.lower()
 
 
 def _is_slash_29(block: str) -> bool:

@@ -2,47 +2,42 @@
 
 from __future__ import annotations
 
-from tpukit._emulator.messages import Schema
-
-
-def _numbered(*names: str | None) -> dict[str, int]:
-    return {name: number for number, name in enumerate(names) if name}
-
+from tpukit._emulator.messages import Schema, numbered
 
 _ENUMS = {
-    "NodeState": _numbered(
+    "NodeState": numbered(
         *("STATE_UNSPECIFIED", "CREATING", "READY", "RESTARTING", "REIMAGING", "DELETING"),
         *("REPAIRING", None, "STOPPED", "STOPPING", "STARTING", "PREEMPTED", "TERMINATED"),
         *("HIDING", "HIDDEN", "UNHIDING", "UNKNOWN"),
     ),
-    "RequestState": _numbered(
+    "RequestState": numbered(
         *("STATE_UNSPECIFIED", "CREATING", "ACCEPTED", "PROVISIONING", "FAILED", "DELETING"),
         *("ACTIVE", "SUSPENDING", "SUSPENDED", "WAITING_FOR_RESOURCES"),
     ),
-    "Health": _numbered(
+    "Health": numbered(
         *("HEALTH_UNSPECIFIED", "HEALTHY", None, "TIMEOUT"),
         *("UNHEALTHY_TENSORFLOW", "UNHEALTHY_MAINTENANCE"),
     ),
-    "SymptomType": _numbered(
+    "SymptomType": numbered(
         *("SYMPTOM_TYPE_UNSPECIFIED", "LOW_MEMORY", "OUT_OF_MEMORY", "EXECUTE_TIMED_OUT"),
         *("MESH_BUILD_FAIL", "HBM_OUT_OF_MEMORY", "PROJECT_ABUSE"),
     ),
-    "ApiVersion": _numbered("API_VERSION_UNSPECIFIED", "V1_ALPHA1", "V1", "V2_ALPHA1", "V2"),
+    "ApiVersion": numbered("API_VERSION_UNSPECIFIED", "V1_ALPHA1", "V1", "V2_ALPHA1", "V2"),
     "Chip": {"TYPE_UNSPECIFIED": 0, "V2": 2, "V3": 4, "V4": 7}
     | {"V5LITE_POD": 9, "V5P": 10, "V6E": 11},
-    "DiskMode": _numbered("DISK_MODE_UNSPECIFIED", "READ_WRITE", "READ_ONLY"),
-    "Initiator": _numbered("STATE_INITIATOR_UNSPECIFIED", "USER", "SERVICE"),
-    "MaintenanceType": _numbered("UNKNOWN_TYPE", "SCHEDULED", "UNSCHEDULED"),
-    "MaintenanceStatus": _numbered("UNKNOWN", "PENDING", "ONGOING"),
+    "DiskMode": numbered("DISK_MODE_UNSPECIFIED", "READ_WRITE", "READ_ONLY"),
+    "Initiator": numbered("STATE_INITIATOR_UNSPECIFIED", "USER", "SERVICE"),
+    "MaintenanceType": numbered("UNKNOWN_TYPE", "SCHEDULED", "UNSCHEDULED"),
+    "MaintenanceStatus": numbered("UNKNOWN", "PENDING", "ONGOING"),
     # No published proto has these three, so their numbers follow the documents' order.
-    "ProtectionTier": _numbered("PROTECTION_TIER_UNSPECIFIED", "STANDARD", "CAPACITY_OPTIMIZED"),
-    "ProvisioningModel": _numbered(
+    "ProtectionTier": numbered("PROTECTION_TIER_UNSPECIFIED", "STANDARD", "CAPACITY_OPTIMIZED"),
+    "ProvisioningModel": numbered(
         "PROVISIONING_MODEL_UNSPECIFIED", "STANDARD", "SPOT", "RESERVATION_BOUND", "FLEX_START"
     ),
-    "NodeProvisioningModel": _numbered(
+    "NodeProvisioningModel": numbered(
         "PROVISIONING_MODEL_UNSPECIFIED", "STANDARD", "SPOT", "RESERVATION_BOUND"
     ),
-    "WorkloadType": _numbered(
+    "WorkloadType": numbered(
         "WORKLOAD_TYPE_UNSPECIFIED", "THROUGHPUT_OPTIMIZED", "AVAILABILITY_OPTIMIZED"
     ),
 }
@@ -126,14 +121,7 @@ _V1 = {
 }
 
 
-def _schema(*tables: dict[str, str]) -> Schema:
-    messages: dict[str, dict[str, str]] = {}
-    for table in tables:
-        for message, fields in table.items():
-            pairs = (field.partition(":") for field in fields.split())
-            messages.setdefault(message, {}).update({n: kind or "string" for n, _, kind in pairs})
-    return Schema(messages, _ENUMS)
-
-
-SCHEMAS = {version: _schema(_COMMON, extra) for version, extra in _ONLY_IN.items()}
-SCHEMAS["v1"] = _schema(_V1)
+SCHEMAS = {
+    version: Schema.from_tables([_COMMON, extra], _ENUMS) for version, extra in _ONLY_IN.items()
+}
+SCHEMAS["v1"] = Schema.from_tables([_V1], _ENUMS)

@@ -2,12 +2,11 @@
 
 from __future__ import annotations
 
-import uuid
 from collections.abc import Callable, Mapping
 from typing import TypeVar
 
 from tpukit._emulator.hosts.farm import Farm
-from tpukit._emulator.rest import Request, Route, camel_case, page
+from tpukit._emulator.rest import Request, Route, camel_case, is_request_id, page
 from tpukit._emulator.status import ApiError, Code, Json, already_exists, invalid, not_found
 from tpukit._emulator.tpu import queue_rules, rules
 from tpukit._emulator.tpu.limits import Limits
@@ -16,11 +15,14 @@ from tpukit._emulator.tpu.nodes import Nodes
 from tpukit._emulator.tpu.operations import Operations
 from tpukit._emulator.tpu.queue import Queue
 from tpukit._emulator.tpu.records import Name, Operation
+from tpukit._emulator.tpu.reservations import Reservations
 from tpukit._emulator.tpu.schema import SCHEMAS
 from tpukit._emulator.tpu.views import View
 from tpukit._emulator.world import World
 
 T = TypeVar("T")
+_ALPHA = "/{version=v2alpha1}/projects/{project}/locations"
+_RESERVATIONS = _ALPHA + "/{zone}/{collection=reservations}"
 _NODES = "/{zone}/{collection=nodes}"
 _REQUESTS = LOCATIONS + "/{zone}/{collection=queuedResources}"
 _OPERATIONS = LOCATIONS + "/{zone}/{collection=operations}"
@@ -35,10 +37,11 @@ class TpuService:
         self.nodes = Nodes(world, self._operations, farm)
         self.queue = Queue(world, self._operations, self.nodes)
         self.limits = Limits(world, self.nodes, self.queue)
+        self.reservations = Reservations(world.timeline, self.nodes)
         nodes, request = LOCATIONS + _NODES, _REQUESTS + "/{id}"
         node = nodes + "/{id}"
         # Only v2alpha1 takes a request id for a node.
-        alpha = "/{version=v2alpha1}/projects/{project}/locations" + _NODES
+        alpha = _ALPHA + _NODES
         long = self._long_running
         self.routes = [
             Route("GET", node.replace("=v2|", "=v1|v2|"), self._get_node),
@@ -47,6 +50,7 @@ class TpuService:
             Route("GET", _REQUESTS, self._list_requests, PAGING),
             Route("GET", _OPERATIONS + "/{id}", self._get_operation),
             Route("GET", _OPERATIONS, self._list_operations, PAGING),
+            Route("GET", _RESERVATIONS, self._list_reservations, PAGING),
             Route("POST", alpha, long(self._create_node), ("nodeId", "requestId")),
             Route("POST", nodes, long(self._create_node), ("nodeId",)),
             Route("DELETE", alpha + "/{id}", long(self._delete_node), ("requestId",)),
@@ -66,7 +70,7 @@ class TpuService:
         def handle(request: Request) -> Json:
             self._world.zones.check_access(request["zone"])
             request_id = request.query.get("requestId", "")
-            if request_id and not _is_request_id(request_id):
+            if request_id and not is_request_id(request_id):
                 raise invalid("request_id must be a UUID, and not the zero UUID.")
             key = (request["project"], request.method, request_id)
             operation = self._operations.by_request_id.get(key) or begin(request)
@@ -124,6 +128,11 @@ class TpuService:
 
     def _list_operations(self, request: Request) -> Json:
         return self._list(request, self._operations.by_name, View.of(request).operation)
+
+    def _list_reservations(self, request: Request) -> Json:
+        reply = self._list(request, self.reservations.by_name, self.reservations.show)
+        reply.pop("unreachable", None)  # This reply has no such field.
+        return reply
 
     def _create_node(self, request: Request) -> Operation:
         given = _body(request, "Node", "node")
@@ -204,13 +213,6 @@ def _name(request: Request, resource_id: str) -> Name:
 
 def _body(request: Request, kind: str, where: str = "") -> Json:
     return SCHEMAS[request["version"]].read(kind, request.body, where)
-
-
-def _is_request_id(text: str) -> bool:
-    try:
-        return uuid.UUID(text).int != 0
-    except ValueError:
-        return False
 
 
 def _guest_attributes(attributes: Mapping[tuple[str, str], str], path: str) -> Json:

@@ -1,0 +1,239 @@
+"""Managed instance groups in bulk mode, whose VMs come all together or not at all."""
+
+from __future__ import annotations
+
+import copy
+import secrets
+import string
+
+from tpukit._catalog.generations import chips_in
+from tpukit._catalog.zones import region_of
+from tpukit._emulator.compute import errors, group_views, vm_defaults, vm_rules
+from tpukit._emulator.compute.capacity import Capacity, Claim
+from tpukit._emulator.compute.group_views import Group
+from tpukit._emulator.compute.machine_types import MachineType, machine_type
+from tpukit._emulator.compute.operations import Operations
+from tpukit._emulator.compute.reading import LISTING, paged, path_of
+from tpukit._emulator.compute.schema import body_of
+from tpukit._emulator.compute.store import NAME, Path, Resource, Store, check_scope
+from tpukit._emulator.compute.vms import Vms
+from tpukit._emulator.rest import Request, Route
+from tpukit._emulator.status import ApiError, Json
+from tpukit._emulator.world import World
+
+_LONGEST_BASE_NAME = 58
+_LARGEST_GROUP = 4000
+
+
+class GroupService:
+    """An insert is done at once; the group's status tells how its VMs are coming on."""
+
+    def __init__(
+        self, world: World, store: Store, operations: Operations, capacity: Capacity, vms: Vms
+    ) -> None:
+        self._world = world
+        self._store = store
+        self._operations = operations
+        self._capacity = capacity
+        self._vms = vms
+        self._waiting: list[Group] = []
+        self.by_path: dict[Path, Group] = {}
+        world.zones.on_restock.append(self._grant_waiting)
+        groups = path_of("instanceGroupManagers")
+        one = groups + "/{name}"
+        self.routes = [
+            operations.route("POST", groups, self._insert),
+            operations.route("DELETE", one, self._delete, "noGracefulShutdown"),
+            operations.route("POST", one + "/createInstances", self._create_instances),
+            Route("POST", one + "/listManagedInstances", self._list_managed, LISTING),
+        ]
+
+    def user_of(self, part: Path) -> str | None:
+        return next((str(each.path) for each in self.by_path.values() if part in each.parts), None)
+
+    def _find(self, request: Request) -> Group:
+        path = self._store.get(Path.of(request)).path
+        if path not in self.by_path:
+            raise errors.bad_request(f"'{path}' belongs to a node pool; change it through GKE.")
+        return self.by_path[path]
+
+    def _part(self, path: Path, reference: str, collection: str, where: str) -> Resource:
+        part = Path.parse(reference, path.project, collection, where)
+        if part.scope not in ("global", f"regions/{region_of(path.place)}"):
+            raise errors.bad_field(where, reference, "It must be in the region of the group.")
+        return self._store.get(part._replace(project=self._world.project_id(part.project)))
+
+    def _insert(self, request: Request) -> Resource:
+        given = body_of(request, "InstanceGroupManager")
+        path = Path.of(request, given.get("name", ""))
+        self._store.check_new(path)
+        reference = (given.get("versions") or [given])[0].get("instanceTemplate", "")
+        template = self._part(path, reference, "instanceTemplates", "resource.instanceTemplate")
+        properties = template.fields["properties"]
+        machine = machine_type(properties["machineType"], self._world.zones, path.place)
+        policy, topology = None, None
+        if reference := given.get("resourcePolicies", {}).get("workloadPolicy"):
+            where = "resource.resourcePolicies.workloadPolicy"
+            found = self._part(path, reference, "resourcePolicies", where)
+            policy = found.path
+            topology = found.fields.get("workloadPolicy", {}).get("acceleratorTopology")
+            given["resourcePolicies"] = {"workloadPolicy": policy.link}
+        fields = group_views.group_defaults(path, template.path.link) | given
+        fields["instanceTemplate"] = template.path.link
+        _check_bulk(fields, properties["scheduling"])
+        _check_size(given.get("targetSize", -1), machine, topology)
+        self._capacity.check(vm_rules.claim_for(path, properties, machine))
+        resource = self._store.add(path, "instanceGroupManager", fields)
+        group = self.by_path[path] = Group(resource, template, policy, topology, machine)
+        resource.refresh = lambda: group_views.refresh(group)
+        self._ask_for(group, _random_names(fields["baseInstanceName"], given["targetSize"]))
+        return self._operations.at_once(resource, "compute.instanceGroupManagers.insert")
+
+    def _create_instances(self, request: Request) -> Resource:
+        given, group = body_of(request, "CreateInstances"), self._find(request)
+        names = [each.get("name", "") for each in given.get("instances", ())]
+        if group.deletion:
+            raise errors.not_ready(str(group.path))
+        if group.wanted or group.vms:
+            raise errors.bad_request("Instances can be created only in a bulk group that is empty.")
+        if not names or len(set(names)) < len(names):
+            raise errors.bad_field("instances", names, "Each instance needs a name of its own.")
+        _check_size(len(names), group.machine, group.topology)
+        for name in names:
+            self._store.check_new(group.path._replace(collection="instances", name=name))
+        self._ask_for(group, names)
+        kind = "compute.instanceGroupManagers.createInstances"
+        return self._operations.at_once(group.resource, kind)
+
+    def _list_managed(self, request: Request) -> Json:
+        check_scope(self._world, request)
+        members = {
+            each["name"]: each for each in group_views.managed_instances(self._find(request))
+        }
+        served, more = paged(self._world, request, members)
+        return ({"managedInstances": served} if served else {}) | more
+
+    def _delete(self, request: Request) -> Resource:
+        group = self._find(request)
+        if group.deletion:
+            return group.deletion
+        if group.plan:
+            group.plan.cancel()
+        if group in self._waiting:
+            self._waiting.remove(group)
+        group.wanted = []
+        for vm in group.vms:
+            self._vms.shut_down(vm)
+
+        def finish() -> None:
+            for vm in group.vms:
+                self._vms.remove(vm)
+            self._store.remove(group.resource)
+            del self.by_path[group.path]
+
+        kind = "compute.instanceGroupManagers.delete"
+        group.deletion = self._operations.run(group.resource, kind, "delete", finish)
+        return group.deletion
+
+    def _ask_for(self, group: Group, names: list[str]) -> None:
+        if not names:
+            return
+        group.wanted, zones, timeline = names, self._world.zones, self._world.timeline
+        failure = zones.take_late_failure(group.path.place)
+
+        def join() -> None:
+            if failure:
+                group.obstacle, group.has_failed = (failure, timeline.now), True
+            else:
+                self._waiting.append(group)
+                self._grant_waiting()
+
+        group.plan = timeline.after(zones.delay("queue", group.path.place), join)
+
+    def _grant_waiting(self) -> None:
+        for group in list(self._waiting):
+            properties = group.template.fields["properties"]
+            claim = vm_rules.claim_for(group.path, properties, group.machine, len(group.wanted))
+            paths = [group.path._replace(collection="instances", name=n) for n in group.wanted]
+            try:
+                for path in paths:
+                    self._store.check_new(path)
+                self._capacity.grant(claim)
+            except ApiError as error:
+                group.obstacle = (error, self._world.timeline.now)
+            else:
+                self._waiting.remove(group)
+                self._provision(group, claim, paths)
+
+    def _provision(self, group: Group, claim: Claim, paths: list[Path]) -> None:
+        properties = copy.deepcopy(group.template.fields["properties"])
+        number = self._world.project_number(group.path.project)
+        origins = {"created-by": group.path, "instance-template": group.template.path}
+        properties["metadata"].setdefault("items", []).extend(
+            {"key": key, "value": str(path._replace(project=number))}
+            for key, path in origins.items()
+        )
+        unit = group.unit = self._vms.new_unit(claim, properties.get("labels", {}), group.parts)
+        for path in paths:
+            self._vms.add(path, vm_defaults.instance_fields(self._world, path, properties), unit)
+        group.wanted, group.obstacle = [], None
+
+        def bring_up() -> None:
+            for vm in group.vms:
+                if vm.status == "STAGING":
+                    self._vms.bring_up(vm)
+
+        seconds = self._world.zones.delay("create", group.path.place)
+        group.plan = self._world.timeline.after(seconds, bring_up)
+
+
+def _check_bulk(group: Json, scheduling: Json) -> None:
+    model, action = vm_rules.model_of(scheduling), scheduling.get("instanceTerminationAction")
+    limited = "maxRunDuration" in scheduling or "terminationTime" in scheduling
+    on_failure = group.get("instanceLifecyclePolicy", {}).get("defaultActionOnFailure")
+    base = group["baseInstanceName"]
+    rules = {
+        "The emulator serves only groups whose targetSizePolicy.mode is BULK.": (
+            group.get("targetSizePolicy", {}).get("mode") != "BULK"
+        ),
+        "A bulk group needs instanceLifecyclePolicy.defaultActionOnFailure DO_NOTHING.": (
+            on_failure != "DO_NOTHING"
+        ),
+        "A bulk group cannot be stateful or heal itself.": (
+            group.get("statefulPolicy") or group.get("autoHealingPolicies")
+        ),
+        "Spot VMs in a managed instance group need the termination action STOP.": (
+            model == "SPOT" and action == "DELETE"
+        ),
+        "A time limit in a group needs STANDARD or FLEX_START, and the action DELETE.": (
+            limited and (model not in ("STANDARD", "FLEX_START") or action != "DELETE")
+        ),
+        f"baseInstanceName must be a name of at most {_LONGEST_BASE_NAME} characters.": (
+            len(base) > _LONGEST_BASE_NAME or not NAME.fullmatch(f"{base}a")
+        ),
+    }
+    for why, broken in rules.items():
+        if broken:
+            raise errors.bad_field("resource", group["name"], why)
+
+
+def _check_size(size: int, machine: MachineType, topology: str | None) -> None:
+    where = "resource.targetSize"
+    if not 0 <= size <= _LARGEST_GROUP:
+        raise errors.bad_field(where, size, f"It must be given, from 0 to {_LARGEST_GROUP}.")
+    if topology is None:
+        if machine.chips and size > 1:
+            why = "A slice needs a workload policy with an accelerator topology."
+            raise errors.bad_field("resource.resourcePolicies", "", why)
+    elif not machine.fits(topology):
+        why = f"The topology does not suit the machine type {machine.name}."
+        raise errors.bad_field("resource.resourcePolicies.workloadPolicy", topology, why)
+    elif size not in (0, full := chips_in(topology) // machine.chips):
+        raise errors.bad_field(where, size, f"The topology {topology} needs 0 or {full} VMs.")
+
+
+def _random_names(base: str, count: int) -> list[str]:
+    names: set[str] = set()
+    while len(names) < count:
+        names.add(f"{base}-{''.join(secrets.choice(string.ascii_lowercase) for _ in range(4))}")
+    return sorted(names)

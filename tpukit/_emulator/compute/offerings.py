@@ -1,0 +1,128 @@
+"""What never changes by request: zones, regions, machine types and public images."""
+
+from __future__ import annotations
+
+import re
+import zlib
+
+from tpukit._catalog.generations import generations
+from tpukit._catalog.zones import listed_zones, region_of
+from tpukit._emulator.compute import errors
+from tpukit._emulator.compute.machine_types import machine_type
+from tpukit._emulator.compute.reading import LISTING, listing
+from tpukit._emulator.compute.store import (
+    LINKS,
+    PROJECT,
+    REGIONAL,
+    ZONAL,
+    check_scope,
+    last,
+    shown,
+)
+from tpukit._emulator.rest import Request, Route
+from tpukit._emulator.status import Json
+from tpukit._emulator.world import World
+
+_TPU_IMAGES = "ubuntu-os-accelerator-images"
+_RELEASES = {"debian-11": "debian-11-bullseye", "debian-12": "debian-12-bookworm"}
+_BUILD = "-v20260609"
+_IMAGE = re.compile(r"(?:(?:.*/)?projects/([^/]+)/)?global/images/(family/)?([^/]+)")
+_FEATURES = ("UEFI_COMPATIBLE", "VIRTIO_SCSI_MULTIQUEUE", "GVNIC")
+
+
+def zones_of(region: str) -> list[str]:
+    """Every region is taken to have zones a, b and c, besides those that have TPUs."""
+    with_tpus = (zone for zone in listed_zones() if region_of(zone) == region)
+    return sorted({*with_tpus, *(f"{region}-{letter}" for letter in "abc")})
+
+
+def image_at(reference: str, project: str) -> Json:
+    """Any image is taken to exist, except a family of TPU images that the catalogue lacks."""
+    match = _IMAGE.fullmatch(reference)
+    if match is None:
+        raise errors.bad_field("sourceImage", reference, "The URL is malformed.")
+    project, family, name = match[1] or project, match[2] and match[3], match[3]
+    if family:
+        known = {each.image_family for each in generations().values()}
+        if project == _TPU_IMAGES and "tpu" in family and family not in known:
+            raise errors.missing(f"projects/{project}/global/images/family/{family}")
+        name = _RELEASES.get(family, family) + _BUILD
+    root = f"{LINKS}projects/{project}/global"
+    return {
+        **_identity("image", name, f"{root}/images/{name}"),
+        "family": family,
+        "status": "READY",
+        "architecture": "ARM64" if "arm64" in name else "X86_64",
+        "diskSizeGb": "10",
+        "guestOsFeatures": [{"type": each} for each in _FEATURES],
+        "licenses": [f"{root}/licenses/{re.sub(r'-v[0-9]+$', '', name)}"],
+    }
+
+
+def _identity(kind: str, name: str, link: str) -> Json:
+    number = str(zlib.crc32(name.encode()))
+    return {"kind": f"compute#{kind}", "id": number, "name": name, "selfLink": link}
+
+
+class OfferingService:
+    """Lists show the regions that have TPUs. Any other zone or region can still be read."""
+
+    def __init__(self, world: World) -> None:
+        self._world = world
+        self.routes = [
+            Route("GET", PROJECT + "/{collection=zones|regions}", self._list_places, LISTING),
+            Route("GET", ZONAL, self._get_place),
+            Route("GET", REGIONAL, self._get_place),
+            Route("GET", ZONAL + "/machineTypes/{name}", self._get_machine_type),
+            Route("GET", PROJECT + "/{image=global/images/family/[^/]+}", self._get_image),
+            Route("GET", ZONAL + "/imageFamilyViews/{name}", self._get_family_view),
+        ]
+
+    def _place(self, project: str, scope: str) -> Json:
+        root, name = f"{LINKS}projects/{project}", last(scope)
+        if scope.startswith("zones/"):
+            kind, links = "zone", {"region": f"{root}/regions/{region_of(name)}"}
+            return _identity(kind, name, f"{root}/{scope}") | links | {"status": "UP"}
+        zones = [f"{root}/zones/{zone}" for zone in zones_of(name)]
+        return _identity("region", name, f"{root}/{scope}") | {"status": "UP", "zones": zones}
+
+    def _get_place(self, request: Request) -> Json:
+        check_scope(self._world, request)
+        return dict(shown(self._place(request["project"], request["scope"]), request["version"]))
+
+    def _list_places(self, request: Request) -> Json:
+        collection, scripted = request["collection"], self._world.zones
+        names = {region_of(zone) for zone in (*listed_zones(), *scripted.offers)}
+        if collection == "zones":
+            names = {zone for region in names for zone in zones_of(region)} | set(scripted.offers)
+        places = {
+            name: self._place(request["project"], f"{collection}/{name}")
+            for name in names - scripted.closed
+        }
+        return listing(self._world, request, f"{collection[:-1]}List", places)
+
+    def _get_machine_type(self, request: Request) -> Json:
+        check_scope(self._world, request)
+        path, zone = request.path.split("/", 3)[3], last(request["scope"])
+        try:
+            machine = machine_type(request["name"], self._world.zones, zone)
+        except errors.ComputeError:
+            raise errors.missing(path) from None
+        fields = _identity("machineType", machine.name, LINKS + path) | {
+            "zone": zone,
+            "guestCpus": machine.cpus,
+            "memoryMb": machine.memory_mb,
+            "isSharedCpu": machine.shares_cores,
+        }
+        if machine.chips:
+            kind = machine.name.partition("-")[0]
+            chips = {"guestAcceleratorType": kind, "guestAcceleratorCount": machine.chips}
+            fields["accelerators"] = [chips]
+        return dict(shown(fields, request["version"]))
+
+    def _get_image(self, request: Request) -> Json:
+        return dict(shown(image_at(request["image"], request["project"]), request["version"]))
+
+    def _get_family_view(self, request: Request) -> Json:
+        image = image_at(f"global/images/family/{request['name']}", request["project"])
+        return {"image": shown(image, request["version"])}

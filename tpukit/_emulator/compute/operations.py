@@ -1,0 +1,100 @@
+"""Compute Engine's operations, and the routes that reply with one."""
+
+from __future__ import annotations
+
+import secrets
+from collections.abc import Callable
+
+from tpukit._emulator.compute import errors
+from tpukit._emulator.compute.store import Path, Resource, Store, check_scope, pacific, shown
+from tpukit._emulator.rest import Request, Route, is_request_id
+from tpukit._emulator.status import ApiError, Json
+from tpukit._emulator.timeline import Event
+from tpukit._emulator.world import World
+
+
+class Operations:
+    """An operation is a resource of the store, in the scope of its target."""
+
+    def __init__(self, world: World, store: Store) -> None:
+        self._world = world
+        self._store = store
+        self._by_request_id: dict[tuple[str, str, str], Resource] = {}
+
+    def route(
+        self, method: str, path: str, begin: Callable[[Request], Resource], *query: str
+    ) -> Route:
+        """A method that replies with an operation: the same one, if a request id repeats."""
+
+        def handle(request: Request) -> Json:
+            check_scope(self._world, request)
+            request_id = request.query.get("requestId", "")
+            if request_id and not is_request_id(request_id):
+                raise errors.bad_field("requestId", request_id, "Must be a UUID that is not zero.")
+            key = (method, request.path.split("/", 3)[3], request_id)
+            operation = self._by_request_id.get(key) or begin(request)
+            if request_id:
+                self._by_request_id[key] = operation
+                operation.fields["clientOperationId"] = request_id
+            return dict(shown(operation.fields, request["version"]))
+
+        return Route(method, path, handle, ("requestId", *query))
+
+    def begin(self, target: Resource, kind: str, user: str = "user@example.com") -> Resource:
+        now = self._world.timeline.now
+        parts = (f"{int(now * 1e6):x}", secrets.token_hex(4), secrets.token_hex(4))
+        name = f"operation-{int(now * 1000)}-{'-'.join(parts)}"
+        fields = {
+            "operationType": kind,
+            "targetLink": target.path.link,
+            "targetId": target.fields["id"],
+            "status": "RUNNING",
+            "progress": 0,
+            "user": user,
+            "insertTime": pacific(now),
+            "startTime": pacific(now),
+        }
+        path = target.path._replace(collection="operations", name=name)
+        operation = self._store.add(path, "operation", fields)
+        del operation.fields["creationTimestamp"]
+        return operation
+
+    def end(self, operation: Resource, error: ApiError | None = None) -> None:
+        now = pacific(self._world.timeline.now)
+        operation.fields.update(status="DONE", progress=100, endTime=now)
+        if error:
+            operation.fields.update(errors.operation_failure(error))
+
+    def end_after(self, operation: Resource, step: str, finish: Callable[[], object]) -> Event:
+        """When that step's delay is over, run `finish`, which fails it by raising ApiError."""
+
+        def end() -> None:
+            try:
+                finish()
+            except ApiError as error:
+                self.end(operation, error)
+            else:
+                self.end(operation)
+
+        return self._world.timeline.after(self._world.zones.delay(step, operation.path.place), end)
+
+    def run(self, target: Resource, kind: str, step: str, finish: Callable[[], object]) -> Resource:
+        operation = self.begin(target, kind)
+        self.end_after(operation, step, finish)
+        return operation
+
+    def at_once(self, target: Resource, kind: str) -> Resource:
+        """For a change that is already made. Only the first reply shows it running."""
+        operation = self.begin(target, kind)
+        self._world.timeline.after(0, lambda: self.end(operation))
+        return operation
+
+    def report(self, target: Resource, kind: str, message: str) -> None:
+        """Leave a record of something that Google did by itself."""
+        operation = self.begin(target, kind, "system")
+        operation.fields["statusMessage"] = message
+        self.end(operation)
+
+    def target_of(self, path: Path) -> str | None:
+        operation = self._store.by_path.get(path)
+        return operation.fields["targetLink"] if operation else None

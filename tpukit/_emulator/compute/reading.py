@@ -1,0 +1,118 @@
+"""Get, list and aggregated list, which work alike for every collection."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Mapping
+
+from tpukit._emulator.compute import errors
+from tpukit._emulator.compute.filters import read_filter
+from tpukit._emulator.compute.store import (
+    ANYWHERE,
+    LINKS,
+    PROJECT,
+    Path,
+    Resource,
+    Store,
+    check_scope,
+    shown,
+)
+from tpukit._emulator.rest import Request, Route, page
+from tpukit._emulator.status import Json
+from tpukit._emulator.world import World
+
+LISTING = ("filter", "maxResults", "pageToken", "returnPartialSuccess")
+_LARGEST_PAGE = 500
+# Each collection's scopes, and the kinds of its list and its aggregated list.
+COLLECTIONS = {
+    name: (scopes, f"{name[:-1]}List", f"{name[:-1]}AggregatedList")
+    for name, scopes in {
+        "instances": "zones/[^/]+",
+        "instanceTemplates": "global|regions/[^/]+",
+        "resourcePolicies": "regions/[^/]+",
+        "instanceGroupManagers": "zones/[^/]+",
+        "reservations": "zones/[^/]+",
+        "operations": "zones/[^/]+|regions/[^/]+|global",
+    }.items()
+} | {
+    "resourcePolicies": ("regions/[^/]+", "resourcePolicyList", "resourcePolicyAggregatedList"),
+    "futureReservations": (
+        "zones/[^/]+",
+        "futureReservationsListResponse",
+        "futureReservationsAggregatedListResponse",
+    ),
+}
+
+
+def path_of(collection: str) -> str:
+    """The route of a collection."""
+    return f"{PROJECT}/{{scope={COLLECTIONS[collection][0]}}}/{{collection={collection}}}"
+
+
+def paged(world: World, request: Request, items: Mapping[str, Json]) -> tuple[list[Json], Json]:
+    """The page of those that pass the filter, and the field that leads to the next."""
+    passes = read_filter(request.query.get("filter", ""))
+    visible = {key: shown(each, request["version"]) for key, each in items.items()}
+    kept = {key: each for key, each in visible.items() if passes(each)}
+    largest = min(world.largest_page, _LARGEST_PAGE)
+    served, token = page(request, kept, largest, size_name="maxResults", usual=_LARGEST_PAGE)
+    return served, {"nextPageToken": token} if token else {}
+
+
+def listing(world: World, request: Request, kind: str, items: Mapping[str, Json]) -> Json:
+    served, more = paged(world, request, items)
+    return _envelope(request, kind) | ({"items": served} if served else {}) | more
+
+
+def _envelope(request: Request, kind: str) -> Json:
+    path = request.path.split("/", 3)[3]
+    link = shown(LINKS + path, request["version"])
+    return {"kind": f"compute#{kind}", "id": path, "selfLink": link}
+
+
+class Reader:
+    """Serves whatever is in the store."""
+
+    def __init__(self, world: World, store: Store) -> None:
+        self._world = world
+        self._store = store
+        aggregated = f"{PROJECT}/aggregated/{{collection={'|'.join(COLLECTIONS)}}}"
+        self.routes = [
+            *(Route("GET", path_of(each) + "/{name}", self._get) for each in COLLECTIONS),
+            *(Route("GET", path_of(each), self._list, LISTING) for each in COLLECTIONS),
+            Route("GET", aggregated, self._aggregate, (*LISTING, "includeAllScopes")),
+            # Google's wait is best effort, and may return before the operation is done.
+            Route("POST", ANYWHERE + "/{collection=operations}/{name}/wait", self._get),
+        ]
+
+    def _get(self, request: Request) -> Json:
+        check_scope(self._world, request)
+        return dict(shown(self._store.get(Path.of(request)).current(), request["version"]))
+
+    def _of_project(self, request: Request) -> Iterable[Resource]:
+        everyones = self._store.all(request["collection"])
+        return (each for each in everyones if each.path.project == request["project"])
+
+    def _list(self, request: Request) -> Json:
+        check_scope(self._world, request)
+        here = (each for each in self._of_project(request) if each.path.scope == request["scope"])
+        items = {each.path.name: each.current() for each in here}
+        return listing(self._world, request, COLLECTIONS[request["collection"]][1], items)
+
+    def _aggregate(self, request: Request) -> Json:
+        collection, zones = request["collection"], self._world.zones
+        zonal = "zones" in COLLECTIONS[collection][0]
+        silent = [f"zones/{zone}" for zone in sorted(zones.unreachable) if zonal]
+        if silent and not request.flag("returnPartialSuccess"):
+            raise errors.ComputeError(503, "backendError", f"{silent[0]} is unavailable.")
+        hidden = zones.closed | zones.unreachable
+        visible = (each for each in self._of_project(request) if each.path.place not in hidden)
+        served, more = paged(self._world, request, {str(e.path): e.current() for e in visible})
+        items: Json = {
+            scope: {"warning": {"code": "UNREACHABLE", "message": f"{scope} is unreachable."}}
+            for scope in silent
+        }
+        for each in served:
+            scope = Path.parse(each["selfLink"], "", collection, "selfLink").scope
+            items.setdefault(scope, {collection: []})[collection].append(each)
+        reply = _envelope(request, COLLECTIONS[collection][2]) | {"items": items} | more
+        return reply | ({"unreachables": silent} if silent else {})

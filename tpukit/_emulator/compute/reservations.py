@@ -1,0 +1,198 @@
+"""Reservations: of VMs, which users make, and of TPU chips, which only Google does."""
+
+from __future__ import annotations
+
+from tpukit._emulator.compute import errors
+from tpukit._emulator.compute.capacity import Capacity, Claim, size_of
+from tpukit._emulator.compute.machine_types import MachineType, machine_type
+from tpukit._emulator.compute.operations import Operations
+from tpukit._emulator.compute.reading import path_of
+from tpukit._emulator.compute.schema import body_of
+from tpukit._emulator.compute.store import Path, Resource, Store, seconds_in
+from tpukit._emulator.rest import Request, read_timestamp, timestamp
+from tpukit._emulator.status import Json
+from tpukit._emulator.world import World
+
+_MOST_VMS = 1000
+_PROJECT_MAP = "shareSettings.projectMap."
+
+
+class ReservationService:
+    """A reservation of VMs takes stock and quota itself, so its consumers need neither."""
+
+    def __init__(
+        self, world: World, store: Store, operations: Operations, capacity: Capacity
+    ) -> None:
+        self._world = world
+        self._store = store
+        self._operations = operations
+        self._capacity = capacity
+        self._claims: dict[Resource, Claim] = {}
+        one = path_of("reservations") + "/{name}"
+        self.routes = [
+            operations.route("POST", path_of("reservations"), self._insert),
+            operations.route("POST", one + "/resize", self._resize),
+            operations.route("PATCH", one, self._update, "paths", "updateMask"),
+            operations.route("DELETE", one, self._delete),
+        ]
+
+    def add_for_tpus(self, path: Path, family: str, chips: int, **more: object) -> Resource:
+        """A reservation in the aggregate form, which counts chips."""
+        kind = family.rpartition("_")[2].lower()
+        link = str(path._replace(collection="acceleratorTypes", name=kind))
+
+        def resources(count: int) -> list[Json]:
+            return [{"accelerator": {"acceleratorCount": count, "acceleratorType": link}}]
+
+        aggregate = {"vmFamily": family, "workloadType": "UNSPECIFIED"}
+        fields: Json = {
+            "aggregateReservation": aggregate | {"reservedResources": resources(chips)},
+            "specificReservationRequired": True,
+            "deploymentType": "DENSE",
+            "reservationSharingPolicy": {"serviceShareType": "ALLOW_ALL"},
+            "status": "READY",
+        }
+        reservation = self._add(path, fields | {k: v for k, v in more.items() if v is not None})
+
+        def refresh() -> None:
+            used = self._capacity.in_use(reservation)
+            shown = resources(used) if used else None
+            reservation.fields["aggregateReservation"]["inUseResources"] = shown
+
+        reservation.refresh = refresh
+        self._world.zones.announce_stock()
+        return reservation
+
+    def _add(self, path: Path, fields: Json) -> Resource:
+        usual = {
+            "specificReservationRequired": False,
+            "reservationSharingPolicy": {"serviceShareType": "DISALLOW_ALL"},
+        }
+        sharing = {"shareSettings": {"shareType": "LOCAL"} | fields.get("shareSettings", {})}
+        reservation = self._store.add(path, "reservation", usual | fields | sharing)
+        if end := fields.get("deleteAtTime"):
+            self._world.timeline.at(read_timestamp(end), lambda: self._remove(reservation))
+        return reservation
+
+    def _remove(self, reservation: Resource) -> None:
+        self._store.remove(reservation)
+        for claim in self._capacity.consumers(reservation):
+            if claim.model == "RESERVATION_BOUND":
+                claim.on_expiry()
+        self._capacity.shrink(reservation, 0)
+        self._capacity.release(self._claims.pop(reservation, None))
+
+    def _insert(self, request: Request) -> Resource:
+        given = body_of(request, "Reservation")
+        path = Path.of(request, given.get("name", ""))
+        self._store.check_new(path)
+        machine = self._machine(given, path)
+        count = _checked_count(given["specificReservation"].get("count", 0))
+        _check_sharing(given.get("shareSettings", {}))
+        if duration := given.pop("deleteAfterDuration", None):
+            if "deleteAtTime" in given or seconds_in(duration) <= 0:
+                why = "It must be positive, and cannot be combined with deleteAtTime."
+                raise errors.bad_field("resource.deleteAfterDuration", duration, why)
+            given["deleteAtTime"] = timestamp(self._world.timeline.now + seconds_in(duration))
+        reservation = self._add(path, given | {"status": "CREATING"})
+        specific = reservation.fields["specificReservation"]
+        specific["assuredCount"] = "0"
+        reservation.refresh = lambda: specific.update(
+            inUseCount=str(self._capacity.in_use(reservation))
+        )
+        failure = self._world.zones.take_late_failure(path.place)
+
+        def finish() -> None:
+            try:
+                if failure:
+                    raise failure
+                self._hold(reservation, machine, count)
+            finally:
+                if reservation not in self._claims:
+                    self._store.remove(reservation)
+
+        return self._operations.run(reservation, "insert", "create", finish)
+
+    def _machine(self, given: Json, path: Path) -> MachineType:
+        if "aggregateReservation" in given or "specificReservation" not in given:
+            why = "Only a specificReservation can be created on demand."
+            raise errors.bad_field("resource.specificReservation", "", why)
+        name = given["specificReservation"].get("instanceProperties", {}).get("machineType", "")
+        machine = machine_type(name, self._world.zones, None, gke=True)
+        if machine.chips:
+            where = "resource.specificReservation.instanceProperties.machineType"
+            raise errors.bad_field(where, name, "On-demand reservations do not support TPUs.")
+        return machine
+
+    def _hold(self, reservation: Resource, machine: MachineType, count: int) -> None:
+        if not self._store.holds(reservation) or reservation.fields["status"] == "DELETING":
+            raise errors.missing(str(reservation.path))
+        reservation.fields["status"] = "READY"
+        affinity = {"consumeReservationType": "NO_RESERVATION"}
+        claim = Claim(reservation.path, machine, count, affinity=affinity)
+        self._capacity.grant(claim, replacing=self._claims.get(reservation))
+        self._claims[reservation] = claim
+        reservation.fields["specificReservation"].update(count=str(count), assuredCount=str(count))
+        self._capacity.shrink(reservation, count)
+        self._world.zones.announce_stock()
+
+    def _changeable(self, request: Request) -> Resource:
+        reservation = self._store.get(Path.of(request))
+        if "aggregateReservation" in reservation.fields:
+            raise errors.bad_request(f"'{reservation.path}' is a commitment and cannot be changed.")
+        if reservation.fields["status"] != "READY":
+            raise errors.not_ready(str(reservation.path))
+        return reservation
+
+    def _resize(self, request: Request) -> Resource:
+        count = _checked_count(body_of(request, "Resize").get("specificSkuCount", 0))
+        reservation = self._changeable(request)
+        used = self._capacity.in_use(reservation)
+        if reservation.fields["specificReservationRequired"] and count < used:
+            why = f"{used} of the {size_of(reservation.fields)} reserved VMs are in use."
+            raise errors.bad_field("specificSkuCount", count, why)
+        machine = self._claims[reservation].machine
+        reservation.fields["status"] = "UPDATING"
+        return self._operations.run(
+            reservation, "resize", "update", lambda: self._hold(reservation, machine, count)
+        )
+
+    def _update(self, request: Request) -> Resource:
+        given, reservation = body_of(request, "Reservation"), self._changeable(request)
+        sharing = reservation.fields["shareSettings"]
+        wanted = given.get("shareSettings", {}).get("projectMap", {})
+        projects = dict(sharing.get("projectMap", {}))
+        for path in (request.query.get("paths") or request.query.get("updateMask", "")).split(","):
+            if not path.startswith(_PROJECT_MAP) or sharing["shareType"] != "SPECIFIC_PROJECTS":
+                why = "Only the projects of a shared reservation can be updated."
+                raise errors.bad_field("paths", path, why)
+            project = path.removeprefix(_PROJECT_MAP)
+            projects.pop(project, None)
+            projects |= {project: wanted[project]} if project in wanted else {}
+        sharing.pop("projectMap", None)
+        sharing |= {"projectMap": projects} if projects else {}
+        kind = "compute.allocations.update"
+        return self._operations.run(reservation, kind, "update", lambda: None)
+
+    def _delete(self, request: Request) -> Resource:
+        reservation = self._changeable(request)
+        consumers = self._capacity.consumers(reservation)
+        if consumers and reservation.fields["specificReservationRequired"]:
+            raise errors.in_use("reservation", str(reservation.path), str(consumers[0].owner))
+        reservation.fields["status"] = "DELETING"
+        return self._operations.run(
+            reservation, "delete", "delete", lambda: self._remove(reservation)
+        )
+
+
+def _checked_count(count: str | int) -> int:
+    if not 1 <= int(count) <= _MOST_VMS:
+        where = "resource.specificReservation.count"
+        raise errors.bad_field(where, count, f"Must be from 1 to {_MOST_VMS}.")
+    return int(count)
+
+
+def _check_sharing(sharing: Json) -> None:
+    if sharing.get("projectMap") and sharing.get("shareType") != "SPECIFIC_PROJECTS":
+        why = "A projectMap needs the shareType SPECIFIC_PROJECTS."
+        raise errors.bad_field("resource.shareSettings", sharing, why)

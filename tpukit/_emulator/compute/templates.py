@@ -1,0 +1,71 @@
+"""What a group is made from: instance templates and resource policies."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Callable
+
+from tpukit._emulator.compute import errors, vm_defaults, vm_rules
+from tpukit._emulator.compute.machine_types import machine_type
+from tpukit._emulator.compute.operations import Operations
+from tpukit._emulator.compute.reading import path_of
+from tpukit._emulator.compute.schema import body_of
+from tpukit._emulator.compute.store import Path, Resource, Store
+from tpukit._emulator.rest import Request
+from tpukit._emulator.world import World
+
+TOPOLOGY = re.compile(r"[1-9][0-9]{0,2}(x[1-9][0-9]{0,2}){1,2}")
+_KINDS = {"instanceTemplates": "instance_template", "resourcePolicies": "resource_policy"}
+
+
+class TemplateService:
+    """Both kinds are made and deleted at once. `user_of` names what still needs one."""
+
+    def __init__(self, world: World, store: Store, operations: Operations) -> None:
+        self._world = world
+        self._store = store
+        self._operations = operations
+        self.user_of: list[Callable[[Path], str | None]] = []
+        self.routes = [
+            operations.route("POST", path_of("instanceTemplates"), self._insert_template),
+            operations.route("POST", path_of("resourcePolicies"), self._insert_policy),
+            *(operations.route("DELETE", path_of(k) + "/{name}", self._delete) for k in _KINDS),
+        ]
+
+    def _insert_template(self, request: Request) -> Resource:
+        given = body_of(request, "InstanceTemplate")
+        path = Path.of(request, given.get("name", ""))
+        self._store.check_new(path)
+        properties = given.get("properties", {})
+        name = properties.get("machineType", "")
+        if "/" in name:
+            where = "resource.properties.machineType"
+            raise errors.bad_field(where, name, "A template takes a name, not a URL.")
+        vm_rules.check_vm(properties, machine_type(name, self._world.zones, None))
+        properties = vm_defaults.template_properties(self._world, path.project, properties)
+        fields = {"description": given.get("description", ""), "properties": properties}
+        template = self._store.add(path, "instanceTemplate", fields)
+        return self._operations.at_once(template, "compute.instanceTemplates.insert")
+
+    def _insert_policy(self, request: Request) -> Resource:
+        given = body_of(request, "ResourcePolicy")
+        path = Path.of(request, given.get("name", ""))
+        self._store.check_new(path)
+        if sum(key.endswith("Policy") for key in given) != 1:
+            raise errors.bad_field("resource", path.name, "Exactly one policy must be specified.")
+        workload = given.get("workloadPolicy", {})
+        if topology := workload.get("acceleratorTopology"):
+            if workload.get("type") != "HIGH_THROUGHPUT" or not TOPOLOGY.fullmatch(topology):
+                why = "A topology looks like 4x4, and needs the type HIGH_THROUGHPUT."
+                raise errors.bad_field("resource.workloadPolicy", workload, why)
+            workload.setdefault("acceleratorTopologyMode", "AUTO_CONNECT")
+        policy = self._store.add(path, "resourcePolicy", given | {"status": "READY"})
+        return self._operations.at_once(policy, "insert")
+
+    def _delete(self, request: Request) -> Resource:
+        resource = self._store.get(Path.of(request))
+        for find in self.user_of:
+            if user := find(resource.path):
+                raise errors.in_use(_KINDS[resource.path.collection], str(resource.path), user)
+        self._store.remove(resource)
+        return self._operations.at_once(resource, "delete")

@@ -1,0 +1,169 @@
+"""What the server adds to the description of a VM, and what it leaves out."""
+
+from __future__ import annotations
+
+import base64
+import hashlib
+from typing import Any
+
+from tpukit._catalog.zones import region_of
+from tpukit._emulator.compute.errors import bad_field
+from tpukit._emulator.compute.offerings import image_at
+from tpukit._emulator.compute.store import LINKS, Path, last
+from tpukit._emulator.compute.vm_rules import model_of
+from tpukit._emulator.loop import LOOPBACK
+from tpukit._emulator.rest import fingerprint
+from tpukit._emulator.status import Json
+from tpukit._emulator.world import World
+
+_NOT_KEPT = {
+    *("params", "resourceManagerTags", "status", "statusMessage", "resourceStatus"),
+    *("lastStartTimestamp", "lastStopTimestamp", "lastSuspendedTimestamp"),
+}
+_SHIELDS = {"enableSecureBoot": False, "enableVtpm": True, "enableIntegrityMonitoring": True}
+_ACCESS = {
+    "accessConfigs": {"type": "ONE_TO_ONE_NAT", "name": "external-nat", "natIP": LOOPBACK},
+    "ipv6AccessConfigs": {"type": "DIRECT_IPV6", "name": "external-ipv6"},
+}
+_FROM_IMAGE = ("architecture", "guestOsFeatures", "licenses", "diskSizeGb")
+_KEY_BYTES = 32
+
+
+def template_properties(world: World, project: str, given: Json) -> Json:
+    """A template keeps names that are relative to a zone, and how to make its disks."""
+    nics = [dict(nic) for nic in given["networkInterfaces"]]
+    for nic in (nic for nic in nics if "network" in nic):
+        nic["network"] = _link(nic["network"], project, "global/networks")
+    for disk in given["disks"]:
+        if image := disk.get("initializeParams", {}).get("sourceImage"):
+            image_at(image, project)
+    return _common(world, project, given | {"networkInterfaces": nics})
+
+
+def instance_fields(world: World, path: Path, given: Json) -> Json:
+    project, scope = path.project, path.scope
+    vm = _common(world, project, {k: v for k, v in given.items() if k not in _NOT_KEPT})
+    for gpu in vm.get("guestAccelerators", ()):
+        kind = gpu.get("acceleratorType", "")
+        gpu["acceleratorType"] = _link(kind, project, f"{scope}/acceleratorTypes")
+    if policies := vm.get("resourcePolicies"):
+        collection = f"regions/{region_of(path.place)}/resourcePolicies"
+        vm["resourcePolicies"] = [_link(each, project, collection) for each in policies]
+    return {
+        "deletionProtection": False,
+        **vm,
+        "machineType": _link(last(vm["machineType"]), project, f"{scope}/machineTypes"),
+        "disks": [_attached(path, disk) for disk in vm["disks"]],
+        "networkInterfaces": [_connected(world, path, nic) for nic in vm["networkInterfaces"]],
+        "tags": tags(vm.get("tags", {})),
+        **labels(vm.get("labels", {})),
+        "shieldedInstanceConfig": _SHIELDS | vm.get("shieldedInstanceConfig", {}),
+        "shieldedInstanceIntegrityPolicy": {"updateAutoLearnPolicy": True},
+        "cpuPlatform": "Unknown CPU Platform",
+        "startRestricted": False,
+        "satisfiesPzi": True,
+        "resourceStatus": {"scheduling": {}},
+        "fingerprint": fingerprint(str(path)),
+    }
+
+
+def labels(given: Json) -> Json:
+    return {"labels": given or None, "labelFingerprint": fingerprint(given)}
+
+
+def tags(given: Json) -> Json:
+    items = given.get("items", [])
+    return {"fingerprint": fingerprint(items), **({"items": items} if items else {})}
+
+
+def metadata(given: Json) -> Json:
+    return {"kind": "compute#metadata", **tags(given)}
+
+
+def service_account(world: World, project: str, given: Json) -> Json:
+    is_default = given.get("email", "default") == "default"
+    return given | ({"email": world.default_account(project)} if is_default else {})
+
+
+def scheduling(given: Json) -> Json:
+    model = model_of(given)
+    usual = {
+        "onHostMaintenance": "MIGRATE" if model == "STANDARD" else "TERMINATE",
+        "automaticRestart": model != "SPOT",
+    }
+    if given.get("provisioningModel") == "SPOT":
+        return usual | {"instanceTerminationAction": "STOP"} | given | {"preemptible": True}
+    # The recording of a preemptible VM has no provisioning model.
+    usual |= {} if model == "SPOT" else {"preemptible": False, "provisioningModel": "STANDARD"}
+    return usual | given
+
+
+def _common(world: World, project: str, given: Json) -> Json:
+    vm: Json = _without_keys(given)
+    vm["metadata"] = metadata(vm.get("metadata", {}))
+    vm["scheduling"] = scheduling(vm.get("scheduling", {}))
+    for index, disk in enumerate(vm["disks"]):
+        usual = {"type": "PERSISTENT", "mode": "READ_WRITE", "boot": False, "autoDelete": False}
+        stem = "local-ssd" if disk.get("type") == "SCRATCH" else "persistent-disk"
+        fixed = {"kind": "compute#attachedDisk", "index": index}
+        vm["disks"][index] = usual | {"deviceName": f"{stem}-{index}"} | disk | fixed
+    for index, nic in enumerate(vm["networkInterfaces"]):
+        nic.update(kind="compute#networkInterface", name=f"nic{index}")
+    if accounts := vm.get("serviceAccounts"):
+        vm["serviceAccounts"] = [service_account(world, project, each) for each in accounts]
+    return vm
+
+
+def _attached(path: Path, given: Json) -> Json:
+    disk = {"interface": "SCSI", **given}
+    new = disk.pop("initializeParams", None)
+    if disk["type"] == "SCRATCH":
+        return {"diskSizeGb": (new or {}).get("diskSizeGb", "375"), **disk}
+    if new is not None:
+        image = image_at(new["sourceImage"], path.project) if "sourceImage" in new else {}
+        disk |= {key: image[key] for key in _FROM_IMAGE if image}
+        disk["diskSizeGb"] = new.get("diskSizeGb", disk.get("diskSizeGb", "500"))
+        suffix = f"-{disk['index']}" if disk["index"] else ""
+        disk["source"] = new.get("diskName", path.name + suffix)
+    return disk | {"source": _link(disk["source"], path.project, f"{path.scope}/disks")}
+
+
+def _connected(world: World, path: Path, given: Json) -> Json:
+    region, nic = region_of(path.place), dict(given)
+    subnetwork = last(nic.get("subnetwork", ""))
+    owners = (name for name, each in world.networks.items() if each.get(region) == subnetwork)
+    network = nic.get("network") or next(owners, subnetwork or "default")
+    nic["network"] = _link(network, path.project, "global/networks")
+    usual = world.networks.get(last(network), {}).get(region, last(network))
+    collection = f"regions/{region}/subnetworks"
+    nic["subnetwork"] = _link(nic.get("subnetwork", usual), path.project, collection)
+    for key in _ACCESS.keys() & nic.keys():
+        filled = {"kind": "compute#accessConfig", "networkTier": "PREMIUM", **_ACCESS[key]}
+        nic[key] = [filled | each for each in nic[key]]
+    return {"networkIP": LOOPBACK, "stackType": "IPV4_ONLY", **nic, "fingerprint": fingerprint(nic)}
+
+
+def _link(reference: str, project: str, collection: str) -> str:
+    """The full URL for a URL, a partial one or a bare name."""
+    _, found, rest = reference.partition("projects/")
+    relative = reference if "/" in reference else f"{collection}/{reference}"
+    return f"{LINKS}projects/{rest if found else f'{project}/{relative}'}"
+
+
+def _without_keys(value: Any, name: str = "") -> Any:
+    """A copy in which each encryption key is replaced by its hash."""
+    if isinstance(value, list):
+        return [_without_keys(each) for each in value]
+    if not isinstance(value, dict):
+        return value
+    copy = {key: _without_keys(each, key) for key, each in value.items()}
+    for form in ("rawKey", "rsaEncryptedKey") if name.endswith("EncryptionKey") else ():
+        if form in copy:
+            try:
+                key = base64.b64decode(copy.pop(form), validate=True)
+            except (ValueError, TypeError):
+                key = b""
+            if not key or (form == "rawKey" and len(key) != _KEY_BYTES):
+                raise bad_field(f"{name}.{form}", "", "The key must be 256 bits in base64.")
+            copy["sha256"] = base64.b64encode(hashlib.sha256(key).digest()).decode()
+    return copy

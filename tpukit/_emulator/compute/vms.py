@@ -1,0 +1,330 @@
+"""The life of a VM."""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+import secrets
+from collections.abc import Callable
+from dataclasses import dataclass, field
+
+from tpukit._emulator.compute import errors, vm_rules
+from tpukit._emulator.compute.capacity import Capacity, Claim
+from tpukit._emulator.compute.machine_types import MachineType
+from tpukit._emulator.compute.operations import Operations
+from tpukit._emulator.compute.permits import check_permit
+from tpukit._emulator.compute.store import Path, Resource, Store, pacific, seconds_in
+from tpukit._emulator.hosts.farm import Farm
+from tpukit._emulator.hosts.group import HostGroup
+from tpukit._emulator.hosts.machine import Cluster, Machine
+from tpukit._emulator.rest import maintenance_notice, read_timestamp
+from tpukit._emulator.status import ApiError, Json
+from tpukit._emulator.timeline import Event
+from tpukit._emulator.world import NodeHistory, World
+
+_PREEMPTIBLE_LIFETIME = 24 * 3600
+
+
+@dataclass(eq=False)
+class Unit:
+    """The VMs that are granted and recorded together: a lone one, or those of a slice.
+
+    `parts` are the group, template and policy of a slice.
+    """
+
+    claim: Claim
+    history: NodeHistory
+    parts: tuple[Path, ...] = ()
+    vms: list[Vm] = field(default_factory=list)
+    cluster: Cluster = field(init=False)
+
+    def __post_init__(self) -> None:
+        self.cluster = Cluster(self.claim.vms)
+
+
+@dataclass(eq=False)
+class Vm:
+    """`plans` are the events to come, which a shutdown cancels."""
+
+    resource: Resource
+    machine: MachineType
+    unit: Unit
+    hosts: HostGroup = field(init=False)
+    operation: Resource | None = None
+    plans: list[Event] = field(default_factory=list)
+    maintenance: list[Event] = field(default_factory=list)
+
+    @property
+    def path(self) -> Path:
+        return self.resource.path
+
+    @property
+    def fields(self) -> Json:
+        return self.resource.fields
+
+    @property
+    def status(self) -> str:
+        return str(self.fields["status"])
+
+    @property
+    def is_being_deleted(self) -> bool:
+        return bool(self.operation and self.operation.fields["operationType"] == "delete")
+
+    def metadata(self) -> dict[str, str]:
+        return {e["key"]: e.get("value", "") for e in self.fields["metadata"].get("items", ())}
+
+
+class Vms:
+    """Every project's VMs, alone or in groups."""
+
+    def __init__(
+        self, world: World, store: Store, operations: Operations, capacity: Capacity, farm: Farm
+    ) -> None:
+        self._world = world
+        self._timeline = world.timeline
+        self._store = store
+        self._operations = operations
+        self._capacity = capacity
+        self._farm = farm
+        self._pending: list[Vm] = []
+        self.by_path: dict[Path, Vm] = {}
+        world.zones.on_restock.append(self._grant_pending)
+
+    def new_unit(self, claim: Claim, labels: Json, parts: tuple[Path, ...] = ()) -> Unit:
+        owner, machine = claim.owner, claim.machine
+        accelerator = machine.accelerator(claim.vms)
+        kind, chips = accelerator.name if accelerator else machine.name, machine.chips * claim.vms
+        history = NodeHistory(
+            owner.name, owner.project, owner.place, kind, dict(labels), chips, self._timeline.now
+        )
+        self._world.history.append(history)
+        unit = Unit(claim, history, parts)
+        self._bind(unit, claim)
+        return unit
+
+    def add(self, path: Path, fields: Json, unit: Unit) -> Vm:
+        """A VM in status STAGING, which takes the next place in its unit."""
+        resource = self._store.add(path, "instance", fields | {"status": "STAGING"})
+        vm = self.by_path[path] = Vm(resource, unit.claim.machine, unit)
+        unit.vms.append(vm)
+        generation, rank = vm.machine.generation, unit.cluster.enrol(1)
+        machine = Machine(
+            name=path.name,
+            project=path.project,
+            zone=path.place,
+            accelerator_type=unit.history.accelerator_type if generation else "",
+            workers=1,
+            devices_per_worker=vm.machine.chips * generation.devices_per_chip if generation else 0,
+            cluster=unit.cluster,
+            first_rank=rank,
+            service_account=_account(fields),
+            token=secrets.token_urlsafe(24),
+            metadata=vm.metadata,
+            first_worker=rank,
+            is_instance=True,
+        )
+        vm.hosts = HostGroup(self._farm, machine)
+        permit = functools.partial(check_permit, self._world, self._operations, vm)
+        self._world.permits[machine.token] = permit
+        return vm
+
+    def create(self, path: Path, fields: Json, claim: Claim, longest_wait: float) -> Resource:
+        """Make a lone VM. With flex-start it waits for capacity, `longest_wait` at most."""
+        vm = self.add(path, fields, self.new_unit(claim, fields["labels"] or {}))
+        operation = vm.operation = self._operations.begin(vm.resource, "insert")
+        failure = self._world.zones.take_late_failure(path.place)
+        if claim.model == "FLEX_START" and not failure:
+            vm.fields["status"] = "PENDING"
+            vm.plans += [
+                self._timeline.after(self._world.zones.delay("queue", path.place), self._queue(vm)),
+                self._timeline.after(longest_wait, lambda: self._give_up(vm)),
+            ]
+        else:
+            self._stage(vm, failure or self._shortage(claim), lambda: self.remove(vm))
+        return operation
+
+    def bring_up(self, vm: Vm) -> None:
+        now, scheduling = self._timeline.now, vm.fields["scheduling"]
+        platform = vm.fields.get("minCpuPlatform", "Intel Broadwell")
+        vm.fields.update(status="RUNNING", lastStartTimestamp=pacific(now), cpuPlatform=platform)
+        if vm.unit.history.ready is None:
+            vm.unit.history.ready = now
+        if (end := _deadline(scheduling, now)) is not None:
+            vm.fields["resourceStatus"]["scheduling"] = {"terminationTimestamp": pacific(end)}
+            vm.plans.append(self._timeline.at(end, lambda: self.expire(vm)))
+        if scheduling.get("preemptible") and scheduling.get("provisioningModel") != "SPOT":
+            vm.plans.append(self._timeline.after(_PREEMPTIBLE_LIFETIME, lambda: self.preempt(vm)))
+        vm.hosts.machine = dataclasses.replace(
+            vm.hosts.machine, service_account=_account(vm.fields)
+        )
+        vm.hosts.boot()
+
+    def start(self, vm: Vm) -> Resource:
+        if vm.status != "TERMINATED":
+            return self._operations.at_once(vm.resource, "start")
+        claim = vm_rules.claim_for(vm.path, vm.fields, vm.machine)
+        self._capacity.check(claim)
+        self._bind(vm.unit, claim)
+        operation = vm.operation = self._operations.begin(vm.resource, "start")
+        self._stage(vm, self._shortage(claim), lambda: self._stopped(vm), "update")
+        return operation
+
+    def stop(self, vm: Vm) -> Resource:
+        if vm.status == "TERMINATED":
+            return self._operations.at_once(vm.resource, "stop")
+        return self._wind_down(vm, "stop", "update", lambda: self._stopped(vm))
+
+    def delete(self, vm: Vm) -> Resource:
+        if vm.operation and vm.is_being_deleted:
+            return vm.operation
+        return self._wind_down(vm, "delete", "delete", lambda: self.remove(vm))
+
+    def preempt(self, vm: Vm) -> None:
+        self._terminate(vm, "compute.instances.preempted", "Instance was preempted.")
+
+    def expire(self, vm: Vm) -> None:
+        kind = f"compute.instances.deferred{_termination_action(vm).title()}"
+        self._terminate(vm, kind, "Instance reached the end of its run time.")
+
+    def shut_down(self, vm: Vm) -> None:
+        """End whatever is under way or planned, and every process on the host."""
+        if vm.operation:
+            message = f"The operation was cancelled because '{vm.path}' was shut down."
+            self._operations.end(vm.operation, errors.ComputeError(409, "aborted", message))
+        for event in (*vm.plans, *vm.maintenance):
+            event.cancel()
+        if vm in self._pending:
+            self._pending.remove(vm)
+        vm.operation, vm.plans, vm.maintenance = None, [], []
+        vm.fields.update(status="STOPPING", resourceStatus={"scheduling": {}})
+        vm.hosts.halt()
+
+    def remove(self, vm: Vm) -> None:
+        if self.by_path.get(vm.path) is not vm:
+            return
+        self.shut_down(vm)
+        vm.hosts.erase()
+        self._store.remove(vm.resource)
+        del self.by_path[vm.path], self._world.permits[vm.hosts.machine.token]
+        vm.unit.vms.remove(vm)
+        if not vm.unit.vms:
+            vm.unit.history.deleted = self._timeline.now
+        self._release_if_idle(vm.unit)
+
+    def plan_maintenance(self, vm: Vm, start_in: float, duration: float) -> None:
+        start = self._timeline.now + start_in
+        notice = maintenance_notice(start, duration)
+        vm.fields["resourceStatus"]["upcomingMaintenance"] = notice
+
+        def begin() -> None:
+            notice["maintenanceStatus"] = "ONGOING"
+            migrates = vm.fields["scheduling"]["onHostMaintenance"] == "MIGRATE"
+            if vm.status == "RUNNING" and not migrates:
+                vm.fields["status"] = "REPAIRING"
+                vm.hosts.halt()
+
+        def end() -> None:
+            vm.fields["resourceStatus"].pop("upcomingMaintenance", None)
+            if vm.status == "REPAIRING":
+                vm.fields["status"] = "RUNNING"
+                vm.hosts.boot()
+
+        for event in vm.maintenance:
+            event.cancel()
+        vm.maintenance = [self._timeline.at(start, begin), self._timeline.at(start + duration, end)]
+
+    def _bind(self, unit: Unit, claim: Claim) -> None:
+        def expire_all() -> None:
+            for vm in list(unit.vms):
+                self.expire(vm)
+
+        unit.claim, claim.on_expiry = claim, expire_all
+
+    def _shortage(self, claim: Claim) -> ApiError | None:
+        try:
+            self._capacity.grant(claim)
+        except ApiError as error:
+            return error
+        return None
+
+    def _queue(self, vm: Vm) -> Callable[[], None]:
+        def join() -> None:
+            self._pending.append(vm)
+            self._grant_pending()
+
+        return join
+
+    def _grant_pending(self) -> None:
+        for vm in list(self._pending):
+            if self._shortage(vm.unit.claim) is None:
+                self._pending.remove(vm)
+                self._stage(vm, None, lambda: None)
+
+    def _give_up(self, vm: Vm) -> None:
+        if vm.operation and vm.status == "PENDING":
+            self._operations.end(vm.operation, errors.stockout(vm.path.project, vm.path.place))
+            vm.operation = None
+            self.remove(vm)
+
+    def _stage(
+        self, vm: Vm, failure: ApiError | None, undo: Callable[[], None], step: str = "create"
+    ) -> None:
+        def finish() -> None:
+            if failure:
+                undo()
+                raise failure
+            self.bring_up(vm)
+
+        vm.fields["status"] = "STAGING"
+        self._end_operation(vm, step, finish)
+
+    def _wind_down(self, vm: Vm, kind: str, step: str, finish: Callable[[], None]) -> Resource:
+        self.shut_down(vm)
+        operation = vm.operation = self._operations.begin(vm.resource, kind)
+        self._end_operation(vm, step, finish)
+        return operation
+
+    def _end_operation(self, vm: Vm, step: str, finish: Callable[[], None]) -> None:
+        def end() -> None:
+            vm.operation = None
+            finish()
+
+        if vm.operation:
+            vm.plans.append(self._operations.end_after(vm.operation, step, end))
+
+    def _terminate(self, vm: Vm, kind: str, message: str) -> None:
+        if vm.status in ("STOPPING", "TERMINATED"):
+            return
+        self._operations.report(vm.resource, kind, message)
+        if _termination_action(vm) == "DELETE":
+            self.remove(vm)
+        else:
+            self.shut_down(vm)
+            self._stopped(vm)
+
+    def _stopped(self, vm: Vm) -> None:
+        vm.fields.update(status="TERMINATED", cpuPlatform="Unknown CPU Platform")
+        vm.fields["lastStopTimestamp"] = pacific(self._timeline.now)
+        self._release_if_idle(vm.unit)
+
+    def _release_if_idle(self, unit: Unit) -> None:
+        if all(vm.status == "TERMINATED" for vm in unit.vms):
+            self._capacity.release(unit.claim)
+
+
+def _account(fields: Json) -> str:
+    return next((str(each["email"]) for each in fields.get("serviceAccounts") or ()), "")
+
+
+def _termination_action(vm: Vm) -> str:
+    return (
+        "DELETE" if vm.fields["scheduling"].get("instanceTerminationAction") == "DELETE" else "STOP"
+    )
+
+
+def _deadline(scheduling: Json, start: float) -> float | None:
+    if "maxRunDuration" in scheduling:
+        return start + seconds_in(scheduling["maxRunDuration"])
+    return (
+        read_timestamp(scheduling["terminationTime"]) if "terminationTime" in scheduling else None
+    )

@@ -1,0 +1,60 @@
+"""The TPU API's reservations, which only Google makes and v2alpha1 lists."""
+
+from __future__ import annotations
+
+from tpukit._catalog.accelerators import Accelerator
+from tpukit._emulator.rest import timestamp
+from tpukit._emulator.status import Json
+from tpukit._emulator.timeline import Timeline
+from tpukit._emulator.tpu.nodes import Nodes
+from tpukit._emulator.tpu.records import Name, Node
+
+_YEAR = 365 * 86400
+_ANY = "-"
+
+
+class Reservations:
+    """They report their use, and do not limit it."""
+
+    def __init__(self, timeline: Timeline, nodes: Nodes) -> None:
+        self._timeline = timeline
+        self._nodes = nodes
+        self.by_name: dict[Name, tuple[Name, Accelerator, float]] = {}
+
+    def add(self, name: Name, accelerator: Accelerator) -> None:
+        self.by_name[name] = (name, accelerator, self._timeline.now)
+
+    def chips_used(self, zone: str, reservation: str) -> int:
+        """By the nodes that name a reservation, be it Compute Engine's."""
+        here = (node for node in self._nodes.by_name.values() if node.name.zone == zone)
+        return sum(node.shape.chips for node in here if _wanted(node) == reservation)
+
+    def show(self, entry: tuple[Name, Accelerator, float]) -> Json:
+        name, accelerator, start = entry
+        nodes = (node for node in self._nodes.by_name.values() if self._used_by(node) == name)
+        used = sum(node.shape.accelerator.size for node in nodes)
+        generation = accelerator.generation
+        standard = {
+            "size": accelerator.size,
+            "capacityUnits": "CORES" if generation and generation.units_per_chip > 1 else "CHIPS",
+            "resourceType": accelerator.name.partition("-")[0],
+            "interval": {"startTime": timestamp(start), "endTime": timestamp(start + _YEAR)},
+            "usage": {"total": str(used)} if used else {},
+        }
+        return {"name": str(name), "state": "ACTIVE", "standard": standard}
+
+    def _used_by(self, node: Node) -> Name | None:
+        for name, accelerator, _ in self.by_name.values():
+            suits = accelerator.generation is node.shape.accelerator.generation
+            if suits and name[:2] == node.name[:2] and _wanted(node) in (name.id, _ANY):
+                return name
+        return None
+
+
+def _wanted(node: Node) -> str | None:
+    request = node.request.fields if node.request else {}
+    scheduling = node.fields["schedulingConfig"]
+    if named := request.get("reservationName") or scheduling.get("reservationName"):
+        return str(named).rpartition("/")[2]
+    is_reserved = scheduling.get("reserved") or request.get("guaranteed", {}).get("reserved")
+    return _ANY if is_reserved else None
