@@ -94,6 +94,7 @@ class Environments:
             "pip": pip,
             "stamps": stamps,
             "setup": software.setup,
+            "secrets": self._machines.mask.lines,
         }
         await loop.together(self._ask(link, "environment.prepare", **arguments) for link in links)
 

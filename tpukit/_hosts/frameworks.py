@@ -96,7 +96,19 @@ class Platform:
             peers = [each for each in hosts if each.slice_index == host.slice_index]
             variables["TPU_WORKER_HOSTNAMES"] = ",".join(each.ip_address for each in peers)
             variables["TPU_WORKER_ID"] = str(host.worker - peers[0].worker)
+            # One host can see its own topology, but not that of a slice.
+            if len(peers) > 1 and (sides := self._torch_topology()):
+                variables["TORCH_TPU_TOPOLOGY"] = sides
         return variables
+
+    def _torch_topology(self) -> str | None:
+        """Three sides, and a fourth number where a chip is several devices."""
+        if not (self.accelerator and (generation := self.accelerator.generation)):
+            return None
+        if not (topology := self.topology or self.accelerator.topology):
+            return None
+        devices = [str(generation.devices_per_chip)] if generation.devices_per_chip > 1 else []
+        return ",".join([*topology.split("x"), "1"][:3] + devices)
 
 
 def multislice(hosts: Sequence[Host], host: Host) -> dict[str, str]:

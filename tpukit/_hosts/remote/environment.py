@@ -11,14 +11,21 @@ import shlex
 import shutil
 import subprocess
 import sys
+import tempfile
 from pathlib import Path
 
 _STATE = Path.home() / ".tpukit"
 _UV_INSTALLER = "curl -LsSf https://astral.sh/uv/install.sh | sh"
+_secrets: list[str] = []
 
 
 def prepare(
-    version: str | None, base: list[str], pip: list[str], stamps: list[str], setup: list[str]
+    version: str | None,
+    base: list[str],
+    pip: list[str],
+    stamps: list[str],
+    setup: list[str],
+    secrets: list[str],
 ) -> None:
     """Do what has not been done here before.
 
@@ -26,7 +33,9 @@ def prepare(
         version: The Python to build with, ``system`` for the image's own, or None for no Python.
         base: What tpukit itself needs in the environment.
         stamps: What else tells one install from another, such as a local wheel's digest.
+        secrets: Text to keep out of the log.
     """
+    _secrets.extend(secrets)
     (_STATE / "done").mkdir(parents=True, exist_ok=True)
     _STATE.chmod(0o700)
     with open(_STATE / "prepare.lock", "w") as lock:
@@ -111,13 +120,16 @@ def _uv() -> str:
 
 def _run(what: str, command: list[str]) -> None:
     # A file and not a pipe, so that the step outlives a dropped connection and may leave daemons.
-    path = _STATE / "setup.log"
-    with open(path, "ab") as log:
-        start = log.tell()
-        code = subprocess.call(command, stdin=subprocess.DEVNULL, stdout=log, stderr=log)
+    path, last = _STATE / "setup.log", collections.deque([""], maxlen=20)
+    with tempfile.TemporaryFile("a+", errors="replace") as said, open(path, "a") as log:
+        code = subprocess.call(command, stdin=subprocess.DEVNULL, stdout=said, stderr=said)
+        said.seek(0)
+        for line in said:
+            for secret in _secrets:
+                line = line.replace(secret, "***")
+            log.write(line)
+            last.append(line)
     if code:
-        with open(path, errors="replace") as written:
-            written.seek(start)
-            end = "".join(collections.deque(written, maxlen=20))[-3000:]
+        end = "".join(last)[-3000:]
         print(f"{what} failed with code {code}.\n{end}The whole log is {path}.", file=sys.stderr)
         sys.exit(code if code > 0 else 128 - code)

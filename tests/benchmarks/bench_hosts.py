@@ -1,0 +1,116 @@
+"""The hosts layer beside its peers, on the emulator: python -m tests.benchmarks.bench_hosts"""
+
+import contextlib
+import io
+import os
+import statistics
+import subprocess
+import tempfile
+import threading
+import time
+from pathlib import Path
+from unittest import mock
+
+import psutil
+
+import tpukit
+
+GIGABYTE = f"python -c \"import sys; [print('x' * 999) for _ in range({10**6})]\""
+
+
+def medians(rounds, *rivals):
+    """Taken in turns, so that a busy spell on the machine slows each alike."""
+    times = [[] for _ in rivals]
+    for _ in range(rounds + 1):
+        for rival, taken in zip(rivals, times, strict=True):
+            start = time.perf_counter()
+            rival()
+            taken.append(time.perf_counter() - start)
+    return [statistics.median(taken[1:]) for taken in times]
+
+
+def report(what, figure, target, met):
+    print(f"{what}: {figure} (target {target}: {'met' if met else 'MISSED'})", flush=True)
+
+
+def fan_out(folder):
+    with tpukit.tpu("v6e-256").name("wide") as tpu:
+        config = Path(folder, "config")
+        config.write_text(tpu.ssh_config())
+
+        def openssh():
+            commands = [["ssh", "-n", "-F", config, f"wide-{n}", "true"] for n in range(64)]
+            assert not any(each.wait() for each in list(map(subprocess.Popen, commands)))
+
+        ours, theirs = medians(5, lambda: tpu.run("true"), openssh)
+    figure = f"{theirs / ours:.1f} times faster ({ours:.2f} s against {theirs:.2f} s)"
+    report('Warm run("true") on 64 hosts, beside OpenSSH', figure, "5", theirs / ours >= 5)
+
+
+def cells(folder):
+    import ipyparallel
+    from IPython.core.interactiveshell import InteractiveShell
+
+    shell = InteractiveShell.instance(ipython_dir=folder)
+    shell.run_line_magic("load_ext", "tpukit")
+    peer = ipyparallel.Cluster(n=4, profile_dir=folder, log_level=40)
+    with tpukit.tpu("v6e-16") as shell.user_ns["tpu"], peer as client:
+        client[:].activate()
+        with contextlib.redirect_stdout(io.StringIO()):
+            ours, theirs = medians(
+                50,
+                lambda: shell.run_cell_magic("tpu", "", "x = 1"),
+                lambda: shell.run_cell_magic("px", "--block", "x = 1"),
+            )
+    figure = f"{ours / theirs:.2f} times ({ours * 1000:.0f} ms against {theirs * 1000:.0f} ms)"
+    report("Warm %%tpu on 4 hosts, beside %%px", figure, "1.5", ours / theirs <= 1.5)
+
+
+def growth(work):
+    """The peak, in MB. The emulator shares this process, so its buffers count too."""
+    process, done = psutil.Process(), threading.Event()
+    samples = [process.memory_info().rss]
+
+    def sample():
+        while not done.wait(0.02):
+            samples.append(process.memory_info().rss)
+
+    sampler = threading.Thread(target=sample)
+    sampler.start()
+    try:
+        with open(os.devnull, "w") as nowhere, contextlib.redirect_stdout(nowhere):
+            work()
+    finally:
+        done.set()
+        sampler.join()
+    return (max(samples) - samples[0]) / 1e6
+
+
+def floods():
+    def flood():
+        for _ in range(10**5):
+            print("x" * 9999)
+
+    with tpukit.tpu("v6e-4").env(PYTHONUNBUFFERED="") as tpu:
+        tpu.call(int)
+        for name, work in {
+            "run": lambda: tpu.run(GIGABYTE),
+            "call": lambda: tpu.call(flood),
+        }.items():
+            grown = growth(work)
+            report(f"Growth as a host prints 1 GB in {name}", f"{grown:.0f} MB", "100", grown < 100)
+
+
+def main():
+    with (
+        tempfile.TemporaryDirectory() as folder,
+        mock.patch.dict(os.environ, TPUKIT_HOME=folder),
+        tpukit.emulator.Emulator(),
+    ):
+        floods()
+        cells(folder)
+        fan_out(folder)
+
+
+if __name__ == "__main__":
+    main()
