@@ -52,6 +52,8 @@ class Document:
         if "enum" in schema:
             if value not in schema["enum"] and not (integer_enums and type(value) is int):
                 yield f"{where}: {value!r} is not one of {schema['enum']}"
+        elif where.startswith("request") and schema.get("format") == "int64" and type(value) is int:
+            return  # Google takes these as numbers too, as the recordings show.
         elif not isinstance(value, _TYPES[schema["type"]]):
             yield f"{where}: {value!r} is not of type {schema['type']}"
         elif schema["type"] == "string":

@@ -61,6 +61,12 @@ def zone(value: str) -> str:
     return value
 
 
+def location(value: str) -> str:
+    if not isinstance(value, str) or not re.fullmatch(r"[a-z]+-[a-z]+[0-9]+(-[a-z0-9]+)?", value):
+        raise InvalidSpecError(f"A location looks like 'us-east5' or 'us-east5-a', not {value!r}.")
+    return value
+
+
 def any_zone(value: str | None) -> str | None:
     """A zone, or None for all of them."""
     return None if value is None else zone(value)

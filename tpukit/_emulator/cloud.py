@@ -19,6 +19,8 @@ from tpukit._emulator.compute.service import ComputeService
 from tpukit._emulator.compute.store import shown
 from tpukit._emulator.conditions import ConditionScripts
 from tpukit._emulator.gateway import Call, Gateway
+from tpukit._emulator.gke.schema import SCHEMA as GKE_SCHEMA
+from tpukit._emulator.gke.service import GkeService
 from tpukit._emulator.hosts.farm import Farm
 from tpukit._emulator.http import HttpServer, api_handler
 from tpukit._emulator.iam import IamService
@@ -40,7 +42,7 @@ _LISTED = (*(each for each in COLLECTIONS if each != "operations"), "nodePools")
 
 
 class EmulatedCloud(ConditionScripts, IncidentScripts):
-    """Google Cloud's TPU service on a loopback port, with an SSH server for each host.
+    """The TPU API, Compute Engine and GKE on a loopback port, with an SSH server for each host.
 
     Everything happens by `clock`. Any project in a URL is served; `project` is the one that
     `environment` names. Every method may be called from any thread.
@@ -63,10 +65,12 @@ class EmulatedCloud(ConditionScripts, IncidentScripts):
         self._farm = Farm(self._world, startup_scripts=startup_scripts)
         self._tpu = TpuService(self._world, self._farm)
         self._compute = ComputeService(self._world, self._farm, self._tpu.reservations.chips_used)
+        self._gke = GkeService(self._world, self._compute)
         routes = [
             *self._tpu.routes,
             *LocationService(self._world).routes,
             *self._compute.routes,
+            *self._gke.routes,
             *IamService(self._world).routes,
             *OsLoginService(self._world).routes,
             Route("GET", discovery.PATH, lambda _: discovery.document(self.endpoint), public=True),
@@ -144,6 +148,7 @@ class EmulatedCloud(ConditionScripts, IncidentScripts):
             "CLOUDSDK_AUTH_ACCESS_TOKEN": self.token,
             "CLOUDSDK_API_ENDPOINT_OVERRIDES_TPU": f"{self.endpoint}/",
             "CLOUDSDK_API_ENDPOINT_OVERRIDES_OSLOGIN": f"{self.endpoint}/",
+            "CLOUDSDK_API_ENDPOINT_OVERRIDES_CONTAINER": f"{self.endpoint}/",
             "CLOUDSDK_API_ENDPOINT_OVERRIDES_COMPUTE": f"{self.endpoint}/compute/v1/",
         }
 
@@ -161,14 +166,20 @@ class EmulatedCloud(ConditionScripts, IncidentScripts):
     def resources(self, collection: str | None = None) -> list[Json]:
         """Every project's Compute Engine resources and node pools, as the v1 APIs show them.
 
-        `collection` is as in the URL, such as ``instances`` or ``nodePools``.
+        `collection` is as in the URL, such as ``instances`` or ``nodePools``. Clusters,
+        and the groups behind a pool, are left out.
         """
         if collection not in (None, *_LISTED):
             raise InvalidSpecError(f"collection is one of {_LISTED}, not {collection!r}.")
         wanted = [collection] if collection else _LISTED
         with self._world.current():
             found = [each for name in wanted for each in self._compute.store.all(name)]
-            return [shown(each.current()) for each in found]
+            of_pools = {group for pool in self._gke.pools for group in pool.groups.values()}
+            pools = self._gke.pools if "nodePools" in wanted else []
+            return [
+                *(shown(each.current()) for each in found if each not in of_pools),
+                *(GKE_SCHEMA.write("NodePool", each.fields) for each in pools),
+            ]
 
     def history(self) -> list[NodeHistory]:
         """A record of each node, lone instance and slice that ever existed, oldest first.

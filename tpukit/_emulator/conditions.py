@@ -13,13 +13,15 @@ from tpukit._emulator.compute.machine_types import VM_FAMILIES
 from tpukit._emulator.compute.service import ComputeService
 from tpukit._emulator.compute.store import Path
 from tpukit._emulator.faults import Chaos, Fault, LostReply, Rule
+from tpukit._emulator.gke.records import Cluster
+from tpukit._emulator.gke.service import GkeService
 from tpukit._emulator.hosts.farm import Farm
 from tpukit._emulator.status import ApiError, Code, Json
 from tpukit._emulator.tpu.records import Name
 from tpukit._emulator.tpu.service import TpuService
 from tpukit._emulator.world import World
 from tpukit._emulator.zones import LateFailure
-from tpukit.errors import ConflictError, InvalidSpecError
+from tpukit.errors import ConflictError, InvalidSpecError, NotFoundError
 
 
 class ConditionScripts:
@@ -28,6 +30,7 @@ class ConditionScripts:
     _world: World
     _tpu: TpuService
     _compute: ComputeService
+    _gke: GkeService
     _farm: Farm
     project: str
 
@@ -167,6 +170,25 @@ class ConditionScripts:
                 self._compute.reservations.add_for_tpus(in_compute, family, accelerator.chips)
             else:
                 raise InvalidSpecError(f"Compute Engine has no reservations of {accelerator.name}.")
+
+    def add_cluster(self, name: str, location: str) -> None:
+        """Give `project` a GKE cluster without pools, in a zone or a region."""
+        place = check.location(location), check.name(name)
+        with self._world.current():
+            clusters = self._gke.clusters.all
+            if any((each.location, each.name) == place for each in clusters):
+                raise ConflictError(f"There is already a cluster named {name!r} in {location}.")
+            clusters.append(Cluster(self.project, *place, self._world.timeline.now))
+
+    def busy_cluster(self, name: str, duration: float) -> None:
+        """Upgrade the control plane of each cluster of that name, which refuses other changes."""
+        seconds = check.seconds(duration, "duration")
+        with self._world.current():
+            named = [each for each in self._gke.clusters.all if each.name == name]
+            if not named:
+                raise NotFoundError(f"The emulator has no cluster named {name!r}.")
+            for each in named:
+                self._gke.clusters.run(each, None, "UPGRADE_MASTER", seconds, lambda: None)
 
     def bare_hosts(self) -> None:
         """Give later nodes no ready-made Python environment, like a fresh TPU VM."""

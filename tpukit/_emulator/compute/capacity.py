@@ -91,6 +91,11 @@ class Capacity:
         if replacing:
             self._world.zones.announce_stock()
 
+    def revert(self, claim: Claim, replaced: Claim | None) -> None:
+        """Undo a grant."""
+        self._granted.remove(claim)
+        self._granted += [replaced] if replaced else []
+
     def release(self, claim: Claim | None) -> None:
         if claim in self._granted:
             self._granted.remove(claim)

@@ -9,12 +9,13 @@ from tpukit._catalog.generations import generations
 from tpukit._catalog.zones import listed_zones, region_of
 from tpukit._emulator.compute import errors
 from tpukit._emulator.compute.machine_types import machine_type
-from tpukit._emulator.compute.reading import LISTING, listing
+from tpukit._emulator.compute.reading import AGGREGATING, LISTING, aggregated, listing
 from tpukit._emulator.compute.store import (
     LINKS,
     PROJECT,
     REGIONAL,
     ZONAL,
+    Path,
     check_scope,
     last,
     shown,
@@ -69,11 +70,15 @@ class OfferingService:
 
     def __init__(self, world: World) -> None:
         self._world = world
+        types = "/{collection=machineTypes}"
         self.routes = [
             Route("GET", PROJECT + "/{collection=zones|regions}", self._list_places, LISTING),
             Route("GET", ZONAL, self._get_place),
             Route("GET", REGIONAL, self._get_place),
-            Route("GET", ZONAL + "/machineTypes/{name}", self._get_machine_type),
+            Route("GET", ZONAL + types + "/{name}", self._get_machine_type),
+            Route(
+                "GET", f"{PROJECT}/aggregated{types}", self._aggregate_machine_types, AGGREGATING
+            ),
             Route("GET", PROJECT + "/{image=global/images/family/[^/]+}", self._get_image),
             Route("GET", ZONAL + "/imageFamilyViews/{name}", self._get_family_view),
         ]
@@ -90,35 +95,46 @@ class OfferingService:
         check_scope(self._world, request)
         return dict(shown(self._place(request["project"], request["scope"]), request["version"]))
 
+    def _zones(self) -> set[str]:
+        offers = self._world.zones.offers
+        regions = {region_of(zone) for zone in (*listed_zones(), *offers)}
+        return {*offers, *(zone for region in regions for zone in zones_of(region))}
+
     def _list_places(self, request: Request) -> Json:
-        collection, scripted = request["collection"], self._world.zones
-        names = {region_of(zone) for zone in (*listed_zones(), *scripted.offers)}
-        if collection == "zones":
-            names = {zone for region in names for zone in zones_of(region)} | set(scripted.offers)
-        places = {
-            name: self._place(request["project"], f"{collection}/{name}")
-            for name in names - scripted.closed
-        }
+        collection, names = request["collection"], self._zones() - self._world.zones.closed
+        names = names if collection == "zones" else {region_of(zone) for zone in names}
+        places = {name: self._place(request["project"], f"{collection}/{name}") for name in names}
         return listing(self._world, request, f"{collection[:-1]}List", places)
 
-    def _get_machine_type(self, request: Request) -> Json:
-        check_scope(self._world, request)
-        path, zone = request.path.split("/", 3)[3], last(request["scope"])
+    def _machine_type(self, path: Path) -> Json | None:
         try:
-            machine = machine_type(request["name"], self._world.zones, zone)
+            machine = machine_type(path.name, self._world.zones, path.place)
         except errors.ComputeError:
-            raise errors.missing(path) from None
-        fields = _identity("machineType", machine.name, LINKS + path) | {
-            "zone": zone,
+            return None
+        kind = machine.name.partition("-")[0]
+        chips = {"guestAcceleratorType": kind, "guestAcceleratorCount": machine.chips}
+        return _identity("machineType", machine.name, path.link) | {
+            "zone": path.place,
             "guestCpus": machine.cpus,
             "memoryMb": machine.memory_mb,
             "isSharedCpu": machine.shares_cores,
+            "accelerators": [chips] if machine.chips else None,
         }
-        if machine.chips:
-            kind = machine.name.partition("-")[0]
-            chips = {"guestAcceleratorType": kind, "guestAcceleratorCount": machine.chips}
-            fields["accelerators"] = [chips]
-        return dict(shown(fields, request["version"]))
+
+    def _get_machine_type(self, request: Request) -> Json:
+        check_scope(self._world, request)
+        if fields := self._machine_type(Path.of(request)):
+            return dict(shown(fields, request["version"]))
+        raise errors.missing(str(Path.of(request)))
+
+    def _aggregate_machine_types(self, request: Request) -> Json:
+        """Ordinary types are too many to list, so only one that a filter spells out appears."""
+        names = {name for each in generations().values() for name in each.machine_types.values()}
+        names |= set(re.findall(r"[-\w]+", request.query.get("filter", "").replace("\\", "")))
+        project, scopes = request["project"], [f"zones/{zone}" for zone in self._zones()]
+        paths = [Path(project, scope, "machineTypes", name) for scope in scopes for name in names]
+        items = {path: fields for path in paths if (fields := self._machine_type(path))}
+        return aggregated(self._world, request, "machineTypeAggregatedList", items)
 
     def _get_image(self, request: Request) -> Json:
         return dict(shown(image_at(request["image"], request["project"]), request["version"]))

@@ -21,6 +21,7 @@ from tpukit._emulator.status import Json
 from tpukit._emulator.world import World
 
 LISTING = ("filter", "maxResults", "pageToken", "returnPartialSuccess")
+AGGREGATING = (*LISTING, "includeAllScopes")
 _LARGEST_PAGE = 500
 # Each collection's scopes, and the kinds of its list and its aggregated list.
 COLLECTIONS = {
@@ -75,11 +76,11 @@ class Reader:
     def __init__(self, world: World, store: Store) -> None:
         self._world = world
         self._store = store
-        aggregated = f"{PROJECT}/aggregated/{{collection={'|'.join(COLLECTIONS)}}}"
+        everywhere = f"{PROJECT}/aggregated/{{collection={'|'.join(COLLECTIONS)}}}"
         self.routes = [
             *(Route("GET", path_of(each) + "/{name}", self._get) for each in COLLECTIONS),
             *(Route("GET", path_of(each), self._list, LISTING) for each in COLLECTIONS),
-            Route("GET", aggregated, self._aggregate, (*LISTING, "includeAllScopes")),
+            Route("GET", everywhere, self._aggregate, AGGREGATING),
             # Google's wait is best effort, and may return before the operation is done.
             Route("POST", ANYWHERE + "/{collection=operations}/{name}/wait", self._get),
         ]
@@ -99,20 +100,28 @@ class Reader:
         return listing(self._world, request, COLLECTIONS[request["collection"]][1], items)
 
     def _aggregate(self, request: Request) -> Json:
-        collection, zones = request["collection"], self._world.zones
-        zonal = "zones" in COLLECTIONS[collection][0]
-        silent = [f"zones/{zone}" for zone in sorted(zones.unreachable) if zonal]
-        if silent and not request.flag("returnPartialSuccess"):
-            raise errors.ComputeError(503, "backendError", f"{silent[0]} is unavailable.")
-        hidden = zones.closed | zones.unreachable
-        visible = (each for each in self._of_project(request) if each.path.place not in hidden)
-        served, more = paged(self._world, request, {str(e.path): e.current() for e in visible})
-        items: Json = {
-            scope: {"warning": {"code": "UNREACHABLE", "message": f"{scope} is unreachable."}}
-            for scope in silent
-        }
-        for each in served:
-            scope = Path.parse(each["selfLink"], "", collection, "selfLink").scope
-            items.setdefault(scope, {collection: []})[collection].append(each)
-        reply = _envelope(request, COLLECTIONS[collection][2]) | {"items": items} | more
-        return reply | ({"unreachables": silent} if silent else {})
+        collection = request["collection"]
+        items = {each.path: each.current() for each in self._of_project(request)}
+        scopes, _, kind = COLLECTIONS[collection]
+        return aggregated(self._world, request, kind, items, zonal="zones" in scopes)
+
+
+def aggregated(
+    world: World, request: Request, kind: str, items: Mapping[Path, Json], *, zonal: bool = True
+) -> Json:
+    collection, zones = request["collection"], world.zones
+    silent = [f"zones/{zone}" for zone in sorted(zones.unreachable) if zonal]
+    if silent and not request.flag("returnPartialSuccess"):
+        raise errors.ComputeError(503, "backendError", f"{silent[0]} is unavailable.")
+    hidden = zones.closed | zones.unreachable
+    visible = {str(path): each for path, each in items.items() if path.place not in hidden}
+    served, more = paged(world, request, visible)
+    by_scope: Json = {
+        scope: {"warning": {"code": "UNREACHABLE", "message": f"{scope} is unreachable."}}
+        for scope in silent
+    }
+    for each in served:
+        scope = Path.parse(each["selfLink"], "", collection, "selfLink").scope
+        by_scope.setdefault(scope, {collection: []})[collection].append(each)
+    reply = _envelope(request, kind) | {"items": by_scope} | more
+    return reply | ({"unreachables": silent} if silent else {})

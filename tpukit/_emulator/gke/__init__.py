@@ -1,0 +1,1 @@
+"""Google Kubernetes Engine: node pools, on clusters that scripts add."""

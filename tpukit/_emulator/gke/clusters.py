@@ -1,0 +1,152 @@
+"""Clusters, and the operations that run on them one at a time."""
+
+from __future__ import annotations
+
+import uuid
+from collections.abc import Callable
+
+from tpukit._emulator.compute import errors as compute_errors
+from tpukit._emulator.gke.records import VERSION, Cluster, GkeError, Pool, missing
+from tpukit._emulator.gke.schema import SCHEMA
+from tpukit._emulator.rest import Request, Route, fingerprint, timestamp
+from tpukit._emulator.status import ApiError, Code, Json, detail
+from tpukit._emulator.world import World
+
+LOCATION = "/v1/projects/{project}/{style=locations|zones}/{location}"
+CLUSTER = LOCATION + "/clusters/{cluster}"
+# Requests may repeat their path's parts under these deprecated names.
+ADDRESS = ("projectId", "zone", "clusterId", "nodePoolId", "operationId")
+_CONDITIONS = {compute_errors.STOCKOUT: "GCE_STOCKOUT", compute_errors.QUOTA: "GCE_QUOTA_EXCEEDED"}
+
+
+def reply(request: Request, kind: str, fields: Json) -> Json:
+    return SCHEMA.write(kind, fields, integer_enums=request.wants_integer_enums)
+
+
+def condition_of(error: ApiError) -> Json:
+    late_code = compute_errors.late_code(error)
+    code = Code.RESOURCE_EXHAUSTED if late_code in _CONDITIONS else error.code
+    name = _CONDITIONS.get(late_code, "UNKNOWN")
+    message = error.message if name == "UNKNOWN" else f"[{name}]: {error.message}"
+    return {"code": name, "canonicalCode": code.name, "message": message}
+
+
+class Clusters:
+    """Every project's clusters. They have no pools but those that requests create."""
+
+    def __init__(self, world: World) -> None:
+        self._world = world
+        self.all: list[Cluster] = []
+        self.routes = [
+            Route("GET", LOCATION + "/clusters", self._list, ADDRESS),
+            Route("GET", CLUSTER, lambda r: self._show(r, self.find(r)), ADDRESS),
+            Route("GET", LOCATION + "/operations", self._list_operations, ADDRESS),
+            Route("GET", LOCATION + "/operations/{name}", self._get_operation, ADDRESS),
+        ]
+
+    def find(self, request: Request) -> Cluster:
+        location, name = request["location"], request["cluster"]
+        for each in self._visible(request):
+            if (each.location, each.name) == (location, name):
+                return each
+        raise missing(f"projects/{request['project']}/locations/{location}/clusters/{name}")
+
+    def check_idle(self, cluster: Cluster) -> None:
+        if operation := cluster.under_way:
+            message = f"Cluster is running incompatible operation {operation['name']}."
+            reason = "CLUSTER_ALREADY_HAS_OPERATION"
+            info = detail("ErrorInfo", reason=reason, domain="container.googleapis.com")
+            raise GkeError(Code.FAILED_PRECONDITION, message, [info])
+
+    def run(
+        self,
+        cluster: Cluster,
+        pool: Pool | None,
+        kind: str,
+        seconds: float,
+        finish: Callable[[], object],
+    ) -> Json:
+        """Start an operation that ends with `finish`, which fails it by raising ApiError."""
+        timeline = self._world.timeline
+        name = f"operation-{int(timeline.now * 1000)}-{uuid.uuid4()}"
+        parent = cluster.parent(self._world.project_number(cluster.project))
+        target = f"{parent}/clusters/{cluster.name}" + (f"/nodePools/{pool.name}" if pool else "")
+        operation: Json = {
+            "name": name,
+            "zone": cluster.location,
+            "operationType": kind,
+            "status": "PENDING" if pool else "RUNNING",
+            "selfLink": f"{parent}/operations/{name}",
+            "targetLink": target,
+            "startTime": timestamp(timeline.now),
+        }
+
+        def end() -> None:
+            try:
+                finish()
+            except ApiError as error:
+                condition = condition_of(error)
+                code, message = Code[condition["canonicalCode"]], condition["message"]
+                operation.update(error=ApiError(code, message).as_status(), statusMessage=message)
+                operation["nodepoolConditions"] = [condition]
+            if pool and kind == "UPGRADE_NODES":
+                total = str(pool.size * len(pool.groups))
+                operation["progress"] = {"metrics": [{"name": "NODES_TOTAL", "intValue": total}]}
+            operation.update(status="DONE", endTime=timestamp(timeline.now))
+
+        cluster.operations[name] = operation
+        timeline.after(0, lambda: operation.update(status="RUNNING"))
+        timeline.after(seconds, end)
+        return operation
+
+    def _visible(self, request: Request) -> list[Cluster]:
+        location, zones = request["location"], self._world.zones
+        zones.check_access(location)
+        return [
+            each
+            for each in self.all
+            if each.project == request["project"]
+            and location in ("-", each.location)
+            and each.location not in zones.closed | zones.unreachable
+        ]
+
+    def _listing(self, request: Request, key: str, items: list[Json]) -> Json:
+        silent = sorted(self._world.zones.unreachable) if request["location"] == "-" else []
+        return {name: each for name, each in ((key, items), ("missingZones", silent)) if each}
+
+    def _list(self, request: Request) -> Json:
+        clusters = [self._show(request, each) for each in self._visible(request)]
+        return self._listing(request, "clusters", clusters)
+
+    def _show(self, request: Request, cluster: Cluster) -> Json:
+        pools, operation = cluster.pools.values(), cluster.under_way or {}
+        link = f"{cluster.parent(cluster.project)}/clusters/{cluster.name}"
+        upgrading = operation.get("operationType") == "UPGRADE_MASTER"
+        fields = {
+            "name": cluster.name,
+            "id": fingerprint(link).encode().hex(),
+            "selfLink": link,
+            "zone": cluster.location,
+            "location": cluster.location,
+            "locations": cluster.zones,
+            "status": "RECONCILING" if upgrading else "RUNNING",
+            "createTime": timestamp(cluster.created),
+            "network": "default",
+            "subnetwork": "default",
+            "currentMasterVersion": VERSION,
+            "currentNodeVersion": VERSION,
+            "currentNodeCount": sum(each.size * len(each.groups) for each in pools),
+            "nodePools": [each.fields for each in pools],
+        }
+        return reply(request, "Cluster", fields)
+
+    def _list_operations(self, request: Request) -> Json:
+        operations = [each for c in self._visible(request) for each in c.operations.values()]
+        shown = [reply(request, "Operation", each) for each in operations]
+        return self._listing(request, "operations", shown)
+
+    def _get_operation(self, request: Request) -> Json:
+        for cluster in self._visible(request):
+            if operation := cluster.operations.get(request["name"]):
+                return reply(request, "Operation", operation)
+        raise missing(f"operation {request['name']}")
