@@ -23,7 +23,9 @@
 
 from __future__ import annotations
 
+import sys
 from collections.abc import Sequence
+from types import TracebackType
 from typing import Any
 
 
@@ -64,6 +66,45 @@ class TpukitError(Exception):
         if self.hint:
             lines.append(self.hint)
         return "\n".join(lines)
+
+    def _repr_pretty_(self, printer: Any, cycle: bool) -> None:
+        notes = getattr(self, "__notes__", ())
+        printer.text("\n".join([f"{type(self).__name__}: {self}", *notes]))
+
+    def _repr_html_(self) -> str:
+        from html import escape
+
+        def block(text: str, style: str = "") -> str:
+            return f'<div style="white-space:pre-wrap;{style}">{escape(text)}</div>'
+
+        parts = [block(f"{type(self).__name__}: {self.message}", "font-weight:600")]
+        if self.google_message:
+            parts.append(block(f"Google said: {self.google_message}", "opacity:.75"))
+        for where, error in self.attempts:
+            parts += [block(where, "margin-top:6px"), error._repr_html_()]
+        parts += [block(note) for note in getattr(self, "__notes__", ())]
+        if self.hint:
+            parts.append(block(f"What to do: {self.hint}", "margin-top:6px"))
+        # The classes keep a notebook from typesetting what lies between two prices.
+        return (
+            '<div class="tex2jax_ignore mathjax_ignore" style="max-width:900px;padding:8px 12px;'
+            'border-left:3px solid #f0453f;background:rgba(240,69,63,.08);line-height:1.5">'
+            f"{''.join(parts)}</div>"
+        )
+
+    def _render_traceback_(self) -> list[str]:
+        """IPython's traceback without tpukit's own frames, which would bury the advice."""
+        steps, step = [], self.__traceback__
+        while step:
+            module = step.tb_frame.f_globals.get("__name__", "")
+            if not module.startswith(("tpukit.", "tenacity", "IPython.")):
+                steps.append(step)
+            step = step.tb_next
+        for each in reversed(steps):
+            step = TracebackType(step, each.tb_frame, each.tb_lasti, each.tb_lineno)
+        formatter = sys.modules["IPython"].get_ipython().InteractiveTB
+        lines: list[str] = formatter.structured_traceback(type(self), self, step, tb_offset=0)
+        return lines
 
 
 class InvalidSpecError(TpukitError, ValueError):

@@ -1,0 +1,47 @@
+import threading
+
+import ipywidgets
+import pytest
+
+import tpukit
+from tests.dashboard.screen import PATIENCE_SECONDS, Screen
+
+
+def workers():
+    return [each for each in threading.enumerate() if each.name == "tpukit-widget"]
+
+
+@pytest.fixture
+def cloud(sim):
+    return sim
+
+
+@pytest.fixture
+def show(cloud):
+    """Opens a widget, by default the dashboard, with its first listing drawn."""
+    opened = []
+
+    def show(widget=None):
+        opened.append(widget or tpukit.dashboard())
+        for worker in workers():
+            worker.join(PATIENCE_SECONDS)
+        return Screen(opened[-1], cloud)
+
+    yield show
+    for widget in opened:
+        widget.close()
+    for worker in workers():
+        worker.join(PATIENCE_SECONDS)
+
+
+@pytest.fixture
+def sent(monkeypatch):
+    """Each value that goes to the browser, with the name of the thread that sent it."""
+    messages = []
+
+    def record(widget, message, buffers=None):
+        for value in message.get("state", {}).values():
+            messages.append((threading.current_thread().name, str(value)))
+
+    monkeypatch.setattr(ipywidgets.Widget, "_send", record)
+    return messages

@@ -1,0 +1,188 @@
+"""A project's resources as a table with totals."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from datetime import timedelta
+from typing import Any
+
+from tpukit._model.cost import dollars
+from tpukit._model.durations import format_duration
+from tpukit._model.snapshots import DEAD, Phase, Snapshot
+from tpukit._render import status
+from tpukit._render.markup import Html, Tone, counted, join, marked, tag, tile
+from tpukit._render.resource_card import coarse
+
+_NOTHING = tag("span.tk-sub", "\N{EN DASH}")
+
+
+@dataclass(frozen=True)
+class Entry:
+    """One resource, with its row of `fleet()`.
+
+    Attributes:
+        leftover: Why `reap` would delete it, if it would.
+        unconfirmed: Its zone did not answer, so this is older than the rest.
+    """
+
+    snapshot: Snapshot
+    row: Mapping[str, Any]
+    mine: bool
+    leftover: str | None
+    unconfirmed: bool
+
+    @property
+    def is_dead(self) -> bool:
+        return self.snapshot.phase in DEAD
+
+    @property
+    def concern(self) -> Tone | None:
+        snapshot = self.snapshot
+        if self.leftover or self.is_dead:
+            return "bad"
+        ailing = status.is_unhealthy(snapshot) or snapshot.symptoms or snapshot.maintenance
+        return "warn" if ailing else None
+
+
+@dataclass(frozen=True)
+class Column:
+    """`width` is a share of the table's."""
+
+    title: str
+    width: int
+    cell: Callable[[Entry], object]
+    numeric: bool = False
+    total: Callable[[Sequence[Entry]], object] | None = None
+
+
+def two_lines(first: object, second: object) -> Html:
+    return join([tag("div", first), tag("div.tk-sub", second) if second else None])
+
+
+def _name(entry: Entry) -> Html:
+    snapshot = entry.snapshot
+    notes = ["leftover"] * bool(entry.leftover)
+    notes += ["holds quota"] * (entry.is_dead and snapshot.ref.kind == "queued")
+    note: str | None = marked("bad", ", ".join(notes)) if notes else None
+    if note is None and snapshot.ref.kind == "queued":
+        note = "queued request"
+    return two_lines(tag("b", snapshot.ref.name), note)
+
+
+def _type(entry: Entry) -> Html:
+    snapshot, hosts = entry.snapshot, len(entry.snapshot.hosts)
+    size = f", {counted(hosts, 'host')}" if hosts > 1 else ""
+    return two_lines(snapshot.type, snapshot.tier + size)
+
+
+def _zone(entry: Entry) -> Html:
+    return two_lines(entry.snapshot.ref.zone, entry.unconfirmed and marked("warn", "no answer"))
+
+
+def _health(entry: Entry) -> Html:
+    snapshot = entry.snapshot
+    signs = [each.type for each in snapshot.symptoms[-1:]]
+    signs += ["maintenance"] * bool(snapshot.maintenance)
+    more = len(snapshot.symptoms) + bool(snapshot.maintenance) - 1
+    sign = marked("warn", signs[0] + (f" +{more}" if more else "")) if signs else None
+    return two_lines(status.health_mark(snapshot) or _NOTHING, sign)
+
+
+def _owner(entry: Entry) -> Html:
+    user, at, domain = (entry.row["owner"] or "").partition("@")
+    return Html("you") if entry.mine else two_lines(user or _NOTHING, at + domain)
+
+
+def _duration(value: timedelta | None) -> str:
+    return _NOTHING if value is None else coarse(value.total_seconds())
+
+
+def _time_left(entry: Entry) -> str:
+    left, ttl = entry.row["time_left"], entry.snapshot.ttl
+    if entry.is_dead:
+        return _NOTHING
+    if left is None:
+        return tag("span.tk-sub", format_duration(ttl) if ttl else "no limit")
+    return _duration(left) if left else marked("bad", "expired")
+
+
+def total_of(entries: Sequence[Entry], key: str) -> tuple[str, int]:
+    """The sum of what is known, and how many are not. An unknown cost is never taken for zero."""
+    known = [amount for each in entries if (amount := each.row[key]) is not None]
+    unknown = len(entries) - len(known)
+    if unknown and not known:
+        return dollars(None), unknown
+    return dollars(sum(known)) + "+" * bool(unknown), unknown
+
+
+def _money(title: str, key: str) -> Column:
+    def cell(entry: Entry) -> str:
+        amount = entry.row[key]
+        return tag("span.tk-sub", "unknown") if amount is None else dollars(amount)
+
+    return Column(title, 9, cell, numeric=True, total=lambda entries: total_of(entries, key)[0])
+
+
+NAME = Column("Name", 18, _name)
+TYPE = Column("Type", 15, _type)
+ZONE = Column("Zone", 13, _zone)
+STATE = Column("State", 13, lambda entry: status.state_pill(entry.snapshot, short=True))
+HEALTH = Column("Health", 20, _health)
+OWNER = Column("Owner", 10, _owner)
+AGE = Column("Age", 7, lambda entry: _duration(entry.row["age"]), numeric=True)
+TIME_LEFT = Column("Time left", 9, _time_left, numeric=True)
+PER_HOUR = _money("Per hour", "cost_per_hour")
+SO_FAR = _money("So far", "cost_so_far")
+
+
+def table(columns: Sequence[Column], page: Sequence[Entry], matching: Sequence[Entry]) -> Html:
+    """The rows of one page, over the totals of every page."""
+    whole = sum(column.width for column in columns)
+
+    def cell(name: str, column: Column, content: object, **attributes: object) -> Html:
+        return tag(f"{name}.tk-number" if column.numeric else name, content, **attributes)
+
+    head = [
+        cell("th", column, column.title, scope="col", style=f"width:{column.width / whole:.1%}")
+        for column in columns
+    ]
+    rows = [
+        tag(
+            "tr.tk-bad" if entry.concern == "bad" else "tr",
+            *(cell("td", column, column.cell(entry)) for column in columns),
+        )
+        for entry in page
+    ]
+    totals = [cell("td", each, each.total and each.total(matching)) for each in columns[1:]]
+    foot = tag("tfoot", tag("tr", tag("td", f"Total of {len(matching):,}"), *totals))
+    return tag(
+        "table.tk-table",
+        tag("thead", tag("tr", *head)),
+        tag("tbody", *rows),
+        foot if any(column.total for column in columns) else None,
+    )
+
+
+def ready_tile(entries: Sequence[Entry]) -> Html:
+    phases = [entry.snapshot.phase for entry in entries]
+    coming = phases.count(Phase.WAITING) + phases.count(Phase.PROVISIONING)
+    figure = join([f"{phases.count(Phase.READY):,}", tag("span.tk-sub", f" of {len(phases):,}")])
+    return tile("Ready", figure, f"{coming:,} on the way" if coming else "none on the way")
+
+
+def attention_tile(entries: Sequence[Entry]) -> Html:
+    concerns = [entry.concern for entry in entries]
+    counts = {"dead or left over": concerns.count("bad"), "ailing": concerns.count("warn")}
+    note = ", ".join(f"{count:,} {words}" for words, count in counts.items() if count)
+    number = f"{sum(counts.values()):,}"
+    return tile("Need attention", number, note or "all is well", "warn" if note else "idle")
+
+
+def cost_tiles(entries: Sequence[Entry]) -> Html:
+    tiles = []
+    for label, key in (("Per hour", "cost_per_hour"), ("So far", "cost_so_far")):
+        total, unknown = total_of(entries, key)
+        note = f"estimate, without {unknown:,} unknown" if unknown else "estimate, chips only"
+        tiles.append(tile(label, total, note))
+    return join(tiles)

@@ -1,0 +1,109 @@
+"""HTML in which text stays text: whatever is not already `Html` is escaped."""
+
+from __future__ import annotations
+
+import functools
+import html
+import re
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Literal
+
+Tone = Literal["good", "busy", "warn", "bad", "idle"]
+
+# Each tone has a shape too, so that no meaning rests on colour alone.
+GLYPHS: dict[Tone, str] = {"good": "●", "busy": "◐", "warn": "▲", "bad": "✕", "idle": "■"}
+
+# A notebook would otherwise typeset whatever lies between two prices as mathematics.
+ROOT_CLASSES = ("tk", "tex2jax_ignore", "mathjax_ignore")
+_CARD_STYLES = Path(__file__).with_name("cards.css")
+
+
+class Html(str):
+    """Markup that is safe as it is."""
+
+    __slots__ = ()
+
+
+def join(parts: Iterable[object]) -> Html:
+    """The parts in a row. None and empty text leave nothing."""
+    return Html(
+        "".join(
+            part if isinstance(part, Html) else html.escape(str(part))
+            for part in parts
+            if part is not None
+        )
+    )
+
+
+def tag(selector: str, *parts: object, **attributes: object) -> Html:
+    """An element, from a selector such as ``"span.tk-pill.tk-good"``."""
+    name, *classes = selector.split(".")
+    given = {"class": " ".join(classes) or None, **attributes}
+    written = "".join(
+        f' {key.replace("_", "-")}="{html.escape(str(value))}"'
+        for key, value in given.items()
+        if value is not None
+    )
+    return Html(f"<{name}{written}>{join(parts)}</{name}>")
+
+
+def glyph(tone: Tone) -> Html:
+    return tag("span.tk-glyph", GLYPHS[tone], aria_hidden="true")
+
+
+def pill(tone: Tone, text: str) -> Html:
+    return tag(f"span.tk-pill.tk-{tone}", glyph(tone), text, title=text)
+
+
+def marked(tone: Tone, text: str) -> Html:
+    """Like `pill`, without the background."""
+    return tag(f"span.tk-marked.tk-{tone}", glyph(tone), text, title=text)
+
+
+def callout(tone: Tone, title: object, *lines: object) -> Html:
+    body = tag("div", tag("b", title), *(tag("div.tk-line", line) for line in lines if line))
+    role = "alert" if tone == "bad" else "status"
+    return tag(f"div.tk-callout.tk-{tone}", glyph(tone), body, role=role)
+
+
+def section(title: str, *parts: object) -> Html:
+    """Nothing, if it has nothing to show."""
+    return tag("div.tk-section", tag("div.tk-label", title), *parts) if any(parts) else Html()
+
+
+def facts(pairs: Iterable[tuple[str, object]]) -> Html:
+    return tag(
+        "div.tk-facts",
+        *(tag("div", tag("div.tk-label", key), tag("div", value)) for key, value in pairs),
+    )
+
+
+def tile(label: str, value: object, note: object = None, tone: Tone = "idle") -> Html:
+    return tag(
+        f"div.tk-tile.tk-{tone}",
+        tag("div.tk-label", label),
+        tag("div.tk-figure", value),
+        tag("div.tk-sub", note),
+    )
+
+
+def meter(used: int, total: int) -> Html:
+    share = min(used / total, 1) if total else 0
+    bar = tag("span.tk-meter", tag("span", style=f"width:{share:.0%}"), aria_hidden="true")
+    return tag("span.tk-use", bar, f"{used:,} of {total:,}")
+
+
+def counted(number: int, noun: str) -> str:
+    return f"{number:,} {noun}{'' if number == 1 else 's'}"
+
+
+@functools.cache
+def stylesheet(path: Path = _CARD_STYLES) -> Html:
+    css = re.sub(r"/\*.*?\*/", "", path.read_text(encoding="utf-8"), flags=re.DOTALL)
+    return tag("style", Html(" ".join(css.split())))
+
+
+def standalone(*parts: object) -> Html:
+    """A card that brings its own styles, for a cell's output."""
+    return join([stylesheet(), tag(".".join(("div", *ROOT_CLASSES, "tk-card")), *parts)])

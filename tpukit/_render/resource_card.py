@@ -1,0 +1,196 @@
+"""One resource as a card. A handle shows it whole, and the live widgets part by part."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+from tpukit._model import advice
+from tpukit._model.cost import Estimate, dollars
+from tpukit._model.durations import format_duration, format_moment
+from tpukit._model.events import Event, Progress
+from tpukit._model.snapshots import DEAD, Phase, Snapshot, TpuSnapshot
+from tpukit._render import status
+from tpukit._render.host_grid import hosts_section
+from tpukit._render.kind_facts import kind_facts
+from tpukit._render.markup import (
+    Html,
+    callout,
+    facts,
+    join,
+    marked,
+    pill,
+    section,
+    standalone,
+    tag,
+)
+
+_NEWEST_EVENTS = 8
+_NEWEST_SYMPTOMS = 5
+_ENFORCERS = {"google": "by Google", "worker-0": "by worker 0", "guard": "by this machine"}
+
+
+@dataclass(frozen=True)
+class Portrait:
+    """What is known of a resource at the time `now`.
+
+    Attributes:
+        standings: Each zone's progress, if it was sought in several.
+    """
+
+    snapshot: Snapshot
+    now: float
+    owner: str | None
+    deadline: float | None
+    protection: str | None
+    cost: Estimate
+    history: Sequence[Event]
+    standings: Sequence[Progress]
+
+
+def coarse(seconds: float) -> str:
+    """A duration to the minute, so that it seldom needs drawing again."""
+    return "<1m" if seconds < 60 else format_duration(seconds // 60 * 60)
+
+
+def _facts(portrait: Portrait) -> Iterator[tuple[str, str]]:
+    snapshot, cost = portrait.snapshot, portrait.cost
+    yield from kind_facts(snapshot)
+    yield "Owner", portrait.owner or "unknown"
+    if snapshot.phase is not Phase.GONE:
+        if snapshot.create_time:
+            yield "Age", coarse(portrait.now - snapshot.create_time.timestamp())
+        if snapshot.phase not in DEAD:
+            yield "Time left", _time_left(portrait)
+    if cost.per_hour is not None:
+        yield "Price", f"{dollars(cost.per_hour)} an hour"
+        yield "So far", dollars(cost.total)
+
+
+def _time_left(portrait: Portrait) -> str:
+    if portrait.deadline is None:
+        ttl = portrait.snapshot.ttl
+        return f"{format_duration(ttl)} once ready" if ttl else "no limit"
+    left = portrait.deadline - portrait.now
+    if left <= 0:
+        return "expired"
+    return f"{coarse(left)}, enforced {_ENFORCERS.get(portrait.protection or '', 'only by reap')}"
+
+
+def _advice(snapshot: Snapshot) -> str | None:
+    """Only where there is something to do or to wait for."""
+    if snapshot.error:
+        return str(snapshot.error)
+    fine = snapshot.phase is Phase.READY and not status.is_unhealthy(snapshot)
+    if fine or snapshot.phase is Phase.GONE or not isinstance(snapshot, TpuSnapshot):
+        return None
+    return advice.for_status(snapshot.state, snapshot.health)
+
+
+def heading(snapshot: Snapshot) -> Html:
+    return tag(
+        "div.tk-heading",
+        tag("span.tk-name", snapshot.ref.name),
+        status.state_pill(snapshot),
+        status.health_mark(snapshot),
+        tag("span.tk-sub", snapshot.ref.zone),
+    )
+
+
+def summary(portrait: Portrait) -> Html:
+    snapshot = portrait.snapshot
+    description = tag("div.tk-sub.tk-line", snapshot.description) if snapshot.description else None
+    return join([description, facts(_facts(portrait))])
+
+
+def alerts(snapshot: Snapshot) -> Html:
+    """Advice on its state, then maintenance, then the newest symptoms."""
+    parts = []
+    if words := _advice(snapshot):
+        sick = snapshot.phase is Phase.READY
+        tone = "bad" if snapshot.error else "warn" if sick else status.PHASE_TONES[snapshot.phase]
+        title = snapshot.health if sick and snapshot.health else snapshot.state
+        parts.append(callout(tone, title, snapshot.health_description, words))
+    if window := _maintenance_window(snapshot):
+        keep = "It restarts the hosts; keep a recent checkpoint off them."
+        parts.append(callout("warn", f"Maintenance {window}", keep))
+    for symptom in reversed(snapshot.symptoms[-_NEWEST_SYMPTOMS:]):
+        when = f", {format_moment(symptom.create_time)}" if symptom.create_time else ""
+        where = tag("span.tk-sub", f" on worker {symptom.worker_id}{when}")
+        parts.append(callout("warn", join([symptom.type, where]), symptom.details, symptom.advice))
+    if (older := len(snapshot.symptoms) - _NEWEST_SYMPTOMS) > 0:
+        parts.append(tag("div.tk-sub", f"{older} older in the handle's symptoms."))
+    return tag("div.tk-alerts", *parts) if parts else Html()
+
+
+def _maintenance_window(snapshot: Snapshot) -> str | None:
+    if not (notice := snapshot.maintenance):
+        return None
+    start = f"from {format_moment(notice.start_time)}" if notice.start_time else "is announced"
+    end = f" to {format_moment(notice.end_time)}" if notice.end_time else ""
+    return start + end + (f" ({notice.status})" if notice.status else "")
+
+
+def race(standings: Sequence[Progress]) -> Html:
+    lanes = [
+        tag(
+            "div.tk-lane",
+            tag("span", each.ref.zone),
+            pill(status.tone_of(each.state), each.state),
+            tag("div.tk-sub", each.note) if each.note else None,
+        )
+        for each in standings
+    ]
+    return section("Zone by zone", *lanes)
+
+
+def timeline(history: Sequence[Event]) -> Html:
+    """Newest first. A preemption is left out, since the change of state says the same."""
+    events = [event for event in history if event.type != "preempted"]
+    lines = []
+    for event in reversed(events[-_NEWEST_EVENTS:]):
+        if event.type in ("state", "health"):
+            tone, word = status.tone_of(event.new), event.new
+        else:
+            tone, word = "warn", event.new.type or "ANNOUNCED"
+        time = tag("span.tk-sub", f"{event.time:%H:%M:%S}", title=format_moment(event.time))
+        what = tag("span", marked(tone, word), tag("span.tk-sub", f" {event.type}"))
+        lines.append(tag("div.tk-event", time, what))
+    if (older := len(events) - _NEWEST_EVENTS) > 0:
+        lines.append(tag("div.tk-sub", f"and {older} earlier"))
+    return section("Timeline, as seen from here (UTC)", *lines)
+
+
+def story(portrait: Portrait) -> Html:
+    return tag("div.tk-columns", race(portrait.standings), timeline(portrait.history))
+
+
+def card_html(portrait: Portrait) -> Html:
+    snapshot = portrait.snapshot
+    columns = tag("div.tk-columns", hosts_section(snapshot), story(portrait))
+    return standalone(heading(snapshot), summary(portrait), alerts(snapshot), columns)
+
+
+def card_text(portrait: Portrait) -> str:
+    snapshot = portrait.snapshot
+    rows = list(_facts(portrait))
+    if snapshot.hosts:
+        rows.append(("Worker 0", snapshot.hosts[0].external_ip or snapshot.hosts[0].ip_address))
+    if words := _advice(snapshot):
+        rows.append(("Advice", words))
+    if window := _maintenance_window(snapshot):
+        rows.append(("Maintenance", window))
+    rows += [
+        ("Symptom", f"{each.type} on worker {each.worker_id}. {each.advice}")
+        for each in snapshot.symptoms[-_NEWEST_SYMPTOMS:]
+    ]
+    rows += [(each.ref.zone, f"{each.state} {each.note}".strip()) for each in portrait.standings]
+    standing = ", ".join(filter(None, (snapshot.state, snapshot.health)))
+    return aligned(f"{snapshot.ref}: {standing}", rows)
+
+
+def aligned(title: str, rows: Sequence[tuple[str, str]]) -> str:
+    width = max((len(key) for key, _ in rows), default=0)
+    text = "\n".join([title, *(f"  {key:{width}}  {value}" for key, value in rows)])
+    # Text from the cloud must not steer a terminal.
+    return "".join(each if each.isprintable() or each == "\n" else " " for each in text)

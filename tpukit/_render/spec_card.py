@@ -1,0 +1,109 @@
+"""What a spec asks for, with its size and price."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterator
+from dataclasses import MISSING, fields, is_dataclass
+from typing import Any
+
+from tpukit._model.cost import Estimate, dollars
+from tpukit._model.descriptions import Description
+from tpukit._model.durations import format_duration
+from tpukit._render.markup import Html, callout, counted, facts, standalone, tag, tile
+from tpukit._render.resource_card import aligned
+
+_DURATIONS = ("ttl", "keep_on_error")
+_LOGIN_IN_URL = re.compile(r"(?<=://)[^/@\s]+@")
+
+Figure = tuple[str, str, str]
+
+
+def figures(description: Description, estimate: Estimate | None) -> Iterator[Figure]:
+    """A label, a value and a note for each of hosts, memory and price."""
+    if not description.chips:
+        return
+    accelerator, slices = description.chips
+    if accelerator.generation and accelerator.chips and accelerator.hosts:
+        chips, each = accelerator.chips * slices, accelerator.generation.hbm_gib
+        yield "Hosts", f"{accelerator.hosts * slices:,}", counted(chips, "chip")
+        yield "Memory", f"{chips * each:,} GiB", f"{each} GiB of HBM a chip"
+    if estimate is None:
+        return
+    # Whichever zone grants it sets the price, so one figure could mislead.
+    every = (estimate, *estimate.alternatives)
+    source = f"list price, {estimate.as_of}" if estimate.as_of else "your own price"
+    rates = [each.per_hour for each in every]
+    yield "Per hour", _spread(rates), "not known for every zone" if None in rates else source
+    if estimate.seconds:
+        span = f"For {format_duration(estimate.seconds)}"
+        yield span, _spread([each.total for each in every]), "chips only"
+
+
+def _spread(amounts: list[float | None]) -> str:
+    known = [amount for amount in amounts if amount is not None]
+    ends = [min(known), max(known)] if known else [None]
+    return "\N{EN DASH}".join(dict.fromkeys(map(dollars, ends)))
+
+
+def tiles(description: Description, estimate: Estimate | None) -> Html:
+    shown = [tile(*figure) for figure in figures(description, estimate)]
+    return tag("div.tk-tiles", *shown) if shown else Html()
+
+
+def _changed(value: Any) -> Iterator[tuple[str, Any]]:
+    """A dataclass's fields that were set. Those kept out of its repr can hold secrets."""
+    for field in fields(value):
+        if field.repr and field.default is not MISSING:
+            if (held := getattr(value, field.name)) != field.default:
+                yield field.name, held
+        elif field.repr and not isinstance(value, Description):
+            yield field.name, getattr(value, field.name)
+
+
+def _words(value: Any) -> str:
+    if isinstance(value, Description):
+        return value.title
+    if is_dataclass(value):
+        return ", ".join(f"{key}={_words(held)}" for key, held in _changed(value))
+    if isinstance(value, tuple):
+        return ", ".join(
+            "=".join(map(_words, each)) if isinstance(each, tuple) else _words(each)
+            for each in value
+        )
+    return ("yes" if value else "no") if isinstance(value, bool) else str(value)
+
+
+def _settings(description: Description) -> Iterator[tuple[str, str]]:
+    for key, value in _changed(description):
+        text = format_duration(value, parts=4) if key in _DURATIONS else _words(value)
+        yield key.replace("_", " ").capitalize(), text
+    software = description.software
+    listed = {
+        "Pip": [_LOGIN_IN_URL.sub("***@", each) for each in software.pip],
+        "Setup": [counted(len(software.setup), "command")] if software.setup else [],
+        "Env": [name for name, _ in software.env],
+        "Secrets": [name for name, _ in software.secrets],
+    }
+    yield from ((key, ", ".join(values)) for key, values in listed.items() if values)
+
+
+def spec_html(description: Description, estimate: Estimate | None, problem: str | None) -> Html:
+    settings = list(_settings(description))
+    return standalone(
+        tag(
+            "div.tk-heading",
+            tag("span.tk-name", description.title),
+            tag("span.tk-sub", "a spec, not created yet"),
+        ),
+        tiles(description, estimate),
+        facts(settings) if settings else None,
+        callout("warn", "As it stands, this would be refused", problem) if problem else None,
+    )
+
+
+def spec_text(description: Description, estimate: Estimate | None, problem: str | None) -> str:
+    rows = [(label, f"{value} ({note})") for label, value, note in figures(description, estimate)]
+    rows += _settings(description)
+    rows += [("Problem", " ".join(problem.splitlines()))] if problem else []
+    return aligned(f"Spec of {description.title}", rows)

@@ -1,0 +1,168 @@
+"""Extend, stop, start and delete, each offered only where it can work."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable
+from typing import TYPE_CHECKING
+
+import ipywidgets
+
+from tpukit._model.durations import format_moment
+from tpukit._model.snapshots import DEAD, Phase, Snapshot
+from tpukit._render.markup import Html, callout, tag
+from tpukit._render.resource_card import Portrait
+from tpukit._widgets.activity import Activity
+from tpukit._widgets.canvas import Canvas
+
+if TYPE_CHECKING:
+    from tpukit._resources.handle import Handle
+
+_EXTENSIONS = ("30m", "1h", "4h", "8h", "1d")
+_LEAVING = (Phase.DELETING, Phase.GONE)
+_REQUEST_REFUSES_DELETE = ("CREATING", "PROVISIONING", "SUSPENDING")
+
+# A verb's words while it runs, and when it is done.
+_VERBS = {
+    "extend": ("Extending", "Extended"),
+    "stop": ("Stopping", "Stopped"),
+    "start": ("Starting", "Started"),
+    "delete": ("Deleting", "Deleted"),
+}
+_CONSEQUENCES = {
+    "stop": "Whatever runs on it ends.",
+    "delete": "Whatever runs on it ends, its local files go, and this cannot be undone.",
+}
+
+
+def _obstacles(handle: Handle, portrait: Portrait) -> dict[str, str | None]:
+    """The verbs that fit its state, each with Google's reason to refuse it, if there is one."""
+    snapshot, fitting = portrait.snapshot, dict[str, str | None]()
+    if snapshot.phase in _LEAVING:
+        return fitting
+    if portrait.deadline is not None and snapshot.phase not in DEAD:
+        own = snapshot.enforcer == "google"
+        fitting["extend"] = "its deadline is Google's own" if own else None
+    verb = {Phase.READY: "stop", Phase.STOPPED: "start"}.get(snapshot.phase)
+    if verb and hasattr(handle, verb):
+        fitting[verb] = getattr(snapshot, "why_unstoppable", None)
+    return fitting | {"delete": _why_undeletable(snapshot)}
+
+
+def _why_undeletable(snapshot: Snapshot) -> str | None:
+    if snapshot.ref.kind == "queued" and snapshot.state in _REQUEST_REFUSES_DELETE:
+        return f"Google refuses while a request is {snapshot.state}"
+    return "it has deletion protection" if snapshot.raw.get("deletionProtection") else None
+
+
+class Actions:
+    """Deleting, and stopping what is someone else's, ask for the name first."""
+
+    def __init__(self, canvas: Canvas, activity: Activity, is_mine: Callable[[], bool]) -> None:
+        self._canvas = canvas
+        self._activity = activity
+        self._is_mine = is_mine
+        self._handle: Handle | None = None
+        self._asking: str | None = None
+        self._busy: set[tuple[int, str]] = set()
+        self._by = canvas.field(
+            ipywidgets.Dropdown,
+            None,
+            "tk-inline",
+            description="Add",
+            options=_EXTENSIONS,
+            value="1h",
+        )
+        self._buttons = {
+            verb: canvas.button(
+                verb.capitalize(),
+                functools.partial(self._clicked, verb),
+                "tk-danger" if verb == "delete" else "",
+            )
+            for verb in _VERBS
+        }
+        self._reasons = canvas.html("tk-grow")
+        self._question = canvas.html()
+        self._typed = canvas.field(
+            ipywidgets.Text, None, "tk-inline tk-grow", description="Type its name"
+        )
+        self._confirm = canvas.button("", self._confirmed, "tk-danger tk-solid")
+        answers = (self._typed, self._confirm, canvas.button("Cancel", lambda: self._ask(None)))
+        self._dialog = canvas.box(
+            "tk-column tk-strip tk-bad", self._question, canvas.box("tk-row", *answers)
+        )
+        self._bar = canvas.box("tk-row", self._by, *self._buttons.values(), self._reasons)
+        self.widget = canvas.box("tk-column", self._bar, self._dialog)
+
+    def turn_to(self, handle: Handle | None) -> None:
+        self._handle = handle
+        self._ask(None)
+
+    def draw(self, handle: Handle, portrait: Portrait) -> None:
+        canvas, obstacles = self._canvas, _obstacles(handle, portrait)
+        offered = [verb for verb, obstacle in obstacles.items() if obstacle is None]
+        if self._asking not in offered:
+            self._ask(None)
+        for verb, button in self._buttons.items():
+            canvas.show(button, verb in offered)
+            canvas.set(button, disabled=(id(handle), verb) in self._busy)
+        canvas.show(self._by, "extend" in offered)
+        reasons = [f"No {verb}: {why}." for verb, why in obstacles.items() if why]
+        canvas.write(self._reasons, tag("span.tk-sub", " ".join(reasons)))
+        canvas.show(self.widget, obstacles)
+        canvas.show(self._dialog, self._asking)
+        if verb_asked := self._asking:
+            canvas.write(self._question, self._warning(handle, verb_asked))
+            canvas.set(self._typed, placeholder=handle.name)
+            canvas.set(
+                self._confirm, description=f"Confirm {verb_asked}", disabled=not self._is_named()
+            )
+
+    def _warning(self, handle: Handle, verb: str) -> Html:
+        whose = None
+        if not self._is_mine():
+            whose = (
+                f"This is someone else's: it belongs to {handle.owner}."
+                if handle.owner
+                else "This may be someone else's: tpukit did not create it."
+            )
+        question = f"{verb.capitalize()} {handle._snapshot.ref}?"
+        rivals = "Its requests in other zones go too." if handle._tracker.steered else None
+        return callout("bad", question, whose and tag("b", whose), _CONSEQUENCES[verb], rivals)
+
+    def _ask(self, verb: str | None) -> None:
+        self._asking = verb
+        self._canvas.set(self._typed, value="")
+
+    def _is_named(self) -> bool:
+        return self._handle is not None and self._typed.value.strip() == self._handle.name
+
+    def _clicked(self, verb: str) -> None:
+        if verb == "delete" or (verb == "stop" and not self._is_mine()):
+            self._ask(verb)
+        else:
+            self._perform(verb)
+
+    def _confirmed(self) -> None:
+        if (verb := self._asking) and self._is_named():
+            self._ask(None)
+            self._perform(verb)
+
+    def _perform(self, verb: str) -> None:
+        handle, (doing, done) = self._handle, _VERBS[verb]
+        if handle is None or (task := (id(handle), verb)) in self._busy:
+            return
+        # The question has said whose it is, and the name was the answer.
+        options = {"extend": {"duration": self._by.value}, "delete": {"force": True}}.get(verb, {})
+        ref = handle._snapshot.ref
+
+        def work() -> str:
+            try:
+                getattr(handle, verb)(**options)
+            finally:
+                self._busy.discard(task)
+            until = handle.expires_at if verb == "extend" else None
+            return f"{done} {ref}" + (f" until {format_moment(until)}" if until else "")
+
+        self._busy.add(task)
+        self._activity.run(f"{doing} {ref}", f"Could not {verb} {ref}", work)

@@ -1,0 +1,60 @@
+"""The live card that `watch()` gives."""
+
+from __future__ import annotations
+
+import contextlib
+from typing import TYPE_CHECKING
+
+from tpukit._render import resource_card
+from tpukit._render.markup import tag
+from tpukit._widgets import reuse
+from tpukit._widgets.detail import Detail
+from tpukit._widgets.feed import identity
+from tpukit._widgets.panel import Panel
+from tpukit.errors import TpukitError
+
+if TYPE_CHECKING:
+    from tpukit._resources.handle import Handle
+
+
+class Card(Panel):
+    """One resource, kept current until it is deleted or the card is closed."""
+
+    def __init__(self, handle: Handle) -> None:
+        super().__init__(handle._session)
+        self._handle = handle
+        self._detail = Detail(self._canvas, self._activity, handle._context.clock)
+        self._detail.turn_to(handle)
+        self.add_class("tk-single")
+        self._open(self._header, self._banner, self._detail.widget, self._activity.widget)
+
+    def __repr__(self) -> str:
+        return f"<Live card of {self._handle._snapshot.ref}: {self._handle.state}>"
+
+    def close(self) -> None:
+        self._detail.turn_to(None)
+        super().close()
+
+    def _fetch(self) -> None:
+        with contextlib.suppress(TpukitError):  # The tracker keeps it, for the banner.
+            self._handle.refresh()
+            _ = self._handle._backend.owner_label  # Learns who is asking, to tell whose it is.
+        self._canvas.draw()
+
+    def _paint(self) -> None:
+        tracker = self._handle._tracker
+        heading = resource_card.heading(tracker.snapshot)
+        self._canvas.write(self._title, tag("div.tk-heading", heading, self._endpoint_label()))
+        self._paint_freshness(tracker.seen_at, tracker.error)
+        self._detail.draw()
+
+
+def card_of(handle: Handle) -> Card:
+    """The resource's card, which is made only once."""
+
+    def fits(card: Card) -> bool:
+        other = card._handle
+        same = identity(other._snapshot) == identity(handle._snapshot)
+        return other._backend is handle._backend and same
+
+    return reuse.reused(Card, fits, lambda: Card(handle))

@@ -1,0 +1,246 @@
+"""The dashboard: a project's resources, one of them in detail, and the forms that make more."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any
+
+from tpukit._lifecycle import reaping
+from tpukit._model import labels
+from tpukit._model.events import Progress
+from tpukit._model.snapshots import Phase, Snapshot
+from tpukit._render import resource_card
+from tpukit._render.fleet_table import Entry
+from tpukit._render.fleet_views import view_of
+from tpukit._render.markup import callout, counted, tag
+from tpukit._resources import attaching, families, fleet
+from tpukit._widgets import reuse
+from tpukit._widgets.detail import Detail
+from tpukit._widgets.feed import Feed, identity
+from tpukit._widgets.form import Form
+from tpukit._widgets.listing import Listing
+from tpukit._widgets.panel import Panel
+from tpukit._widgets.recipe import receiver
+from tpukit._widgets.tpu_form import TpuForm
+from tpukit.errors import TpukitError
+
+if TYPE_CHECKING:
+    from tpukit._resources.handle import Handle
+    from tpukit._resources.session import Session
+    from tpukit._resources.spec import Spec
+
+_FORMS: dict[str, type[Form]] = {"tpu": TpuForm}
+
+
+class Dashboard(Panel):
+    """Launch, watch and delete a project's TPUs and the resources around them.
+
+    Attributes:
+        launched: A handle on each thing that its forms have created, oldest first.
+    """
+
+    def __init__(self, session: Session) -> None:
+        super().__init__(session)
+        canvas = self._canvas
+        self.launched: list[Handle] = []
+        self._feed = Feed(session, "tpu", canvas.draw)
+        self._is_composing = self._is_reaping = False
+        self._tabs = {
+            name: canvas.button(view_of(name).title, functools.partial(self._turn_to, name))
+            for name in families.FAMILIES
+        }
+        self._compose = canvas.button("", self._open_form, "tk-primary")
+        self._forms = {
+            name: form(canvas, session, self._launch, self._leave_form)
+            for name, form in _FORMS.items()
+        }
+        self._listing = Listing(canvas, self._pick, self._reap)
+        self._detail = Detail(canvas, self._activity, session._clock)
+        self._heading, self._access = canvas.html("tk-grow"), canvas.html()
+        hide = canvas.button("Close", lambda: self._select(None), "tk-quiet")
+        self._drawer = canvas.box(
+            "tk-column tk-drawer",
+            canvas.box("tk-row", self._heading, self._access, hide),
+            self._detail.widget,
+        )
+        tabs = canvas.box("tk-tabs tk-grow", *self._tabs.values())
+        self._open(
+            self._header,
+            canvas.box("tk-row tk-nav", tabs, self._compose),
+            self._banner,
+            *(form.widget for form in self._forms.values()),
+            self._listing.widget,
+            self._activity.widget,
+            self._drawer,
+        )
+
+    def __repr__(self) -> str:
+        return f"<Dashboard of {self._project} at {self._session.endpoint or 'Google Cloud'}>"
+
+    def close(self) -> None:
+        """Stop watching, and remove it from the notebook. Nothing in the cloud changes."""
+        self._feed.close()
+        self._select(None)
+        super().close()
+
+    @property
+    def _project(self) -> str:
+        """Without `Session.project`, which can wait for a login."""
+        wired = self._session._wired
+        return wired.context.project if wired else self._session._target.project or "your project"
+
+    def _fetch(self) -> None:
+        self._feed.fetch()
+        # A listing can lag, so only the resource's own answer shows that it is gone.
+        if (handle := self._detail.handle) and not self._feed.inventory.error:
+            listed = {identity(each.snapshot) for each in self._feed.inventory.entries}
+            if identity(handle._snapshot) not in listed and not handle._tracker.steered:
+                with contextlib.suppress(TpukitError):
+                    handle.refresh()
+
+    def _paint(self) -> None:
+        canvas, family, inventory = self._canvas, self._feed.family, self._feed.inventory
+        brand = (tag("span.tk-logo", aria_hidden="true"), tag("span.tk-name", "tpukit"))
+        project = tag("span.tk-project", self._project)
+        canvas.write(self._title, tag("div.tk-heading", *brand, project, self._endpoint_label()))
+        silence = callout(
+            "warn",
+            f"{', '.join(inventory.silent)} did not answer",
+            "What is there shows as it was last seen, and may be incomplete.",
+        )
+        self._paint_freshness(
+            inventory.seen_at, inventory.error, silence if inventory.silent else ""
+        )
+        for name, tab in self._tabs.items():
+            canvas.mark(tab, "tk-selected", name == family)
+        for name, form in self._forms.items():
+            canvas.show(form.widget, self._is_composing and name == family)
+        canvas.show(self._compose, family in self._forms and not self._is_composing)
+        if family in self._forms:
+            canvas.set(self._compose, description=self._forms[family].opener)
+        handle = self._detail.handle
+        canvas.show(self._listing.widget, not self._is_composing)
+        canvas.show(self._drawer, handle and not self._is_composing)
+        selected = handle._snapshot.ref if handle else None
+        self._listing.draw(family, inventory, selected, self._is_reaping)
+        if handle:
+            canvas.write(self._heading, resource_card.heading(handle._snapshot))
+            canvas.write(self._access, self._way_in(handle))
+            self._detail.draw(_rivals(handle._snapshot, inventory.entries))
+
+    def _way_in(self, handle: Handle) -> str:
+        """The expression that gives a cell this resource."""
+        if handle._snapshot.phase is Phase.GONE:
+            return ""
+        session, family = receiver(self._session), self._feed.family
+        if handle in self.launched:
+            code = f"{session}.dashboard().launched[{self.launched.index(handle)}]"
+        else:
+            kind = "" if family == "tpu" else f", kind={family!r}"
+            code = f"{session}.attach({handle.name!r}, {handle.zone!r}{kind})"
+        return tag("span.tk-snippet.tk-copy", code, title="Its handle, for a cell")
+
+    def _turn_to(self, family: str) -> None:
+        self._is_composing = False
+        if family != self._feed.family:
+            self._select(None)
+            self._listing.rewind()
+            self._feed.turn_to(family)
+            self._fetch_soon()
+
+    def _open_form(self) -> None:
+        self._forms[self._feed.family].revise()
+        self._is_composing = True
+
+    def _leave_form(self) -> None:
+        self._is_composing = False
+
+    def _pick(self, entry: Entry) -> None:
+        snapshot, current = entry.snapshot, self._detail.handle
+        if current and identity(current._snapshot) == identity(snapshot):
+            return
+        own = (each for each in self.launched if identity(each._snapshot) == identity(snapshot))
+        if (handle := next(own, None)) is None:
+            handle = attaching.handle_on(self._session, snapshot)
+            # The dashboard has watched it for longer than this new handle has.
+            if seen := list(self._feed.inventory.histories.get(identity(snapshot), ())):
+                handle._tracker.history.clear()
+                handle._tracker.history.extend(seen)
+        self._select(handle)
+
+    def _select(self, handle: Handle | None) -> None:
+        last = self._detail.handle
+        self._detail.turn_to(handle)
+        if last and last not in self.launched:
+            self._activity.start(last._let_go)  # Nobody else has it, to close its SSH.
+
+    def _launch(self, spec: Spec[Any, Any]) -> None:
+        if not self._is_composing:  # The second half of a double click.
+            return
+        self._is_composing = False
+        description = spec._description
+        what = description.name or description.title
+
+        def work() -> str | None:
+            handle: Handle = spec.create(wait=False)
+            with self._canvas.lock:
+                self.launched.append(handle)
+                if self._feed.family == description.family and self._canvas.live:
+                    self._select(handle)
+            self._fetch()
+            return f"{handle._snapshot.ref} is ready" if self._see_through(handle) else None
+
+        self._activity.run(f"Launching {what}", f"Could not launch {what}", work)
+
+    def _see_through(self, handle: Handle) -> bool:
+        """Whether it became ready. Until then, nothing else starts its ttl or notices a failure.
+
+        Unlike `wait`, this ends when the resource is deleted or the dashboard is closed.
+        """
+        race, context = handle._acquisition, handle._context
+        while race and not (race.finished or race.failed):
+            if context.clock.wait(self._feed.closed, context.poller.until_tick(race.interval)):
+                return False
+            # A lasting error marks the race as failed. An expired login only holds it up.
+            with contextlib.suppress(TpukitError):
+                race.step()
+            self._canvas.draw()
+        if race and not race.failed and handle._snapshot.phase is not Phase.READY:
+            return False
+        handle.wait()  # After a failure, this withdraws what was sent and raises the cause.
+        return True
+
+    def _reap(self, shown: Sequence[Entry]) -> None:
+        """Only those that were on show, and that a fresh look still finds to be leftovers."""
+        if self._is_reaping or not shown:
+            return
+        wanted = {identity(entry.snapshot) for entry in shown}
+        kinds = families.family(self._feed.family).kinds
+
+        def work() -> str:
+            try:
+                backend = self._session._backend
+                present = [s for s in fleet.surveyed(backend, kinds) if identity(s) in wanted]
+                found = reaping.find_leftovers(backend.context, present, backend.owner_label)
+                fleet.remove(self._session, found)
+            finally:
+                self._is_reaping = False
+            return f"Reaped {counted(len(found), 'leftover')}"
+
+        self._is_reaping = True
+        self._activity.run(f"Reaping {counted(len(shown), 'leftover')}", "Could not reap", work)
+
+
+def _rivals(snapshot: Snapshot, entries: Sequence[Entry]) -> list[Progress]:
+    race = snapshot.labels.get(labels.RACE)
+    same = [e.snapshot for e in entries if e.snapshot.labels.get(labels.RACE) == race] * bool(race)
+    return [Progress(each.ref, each.state) for each in same] if len(same) > 1 else []
+
+
+def dashboard_of(session: Session) -> Dashboard:
+    """The session's dashboard, which is made only once."""
+    return reuse.reused(
+        Dashboard, lambda each: each._session is session, lambda: Dashboard(session)
+    )

@@ -1,0 +1,142 @@
+"""What a project holds, kept current by the session's one poller."""
+
+from __future__ import annotations
+
+import threading
+from collections import deque
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field, replace
+from typing import TYPE_CHECKING
+
+from tpukit._lifecycle import reaping
+from tpukit._lifecycle.poller import Poller, Survey
+from tpukit._model.durations import moment
+from tpukit._model.events import Event, changes
+from tpukit._model.snapshots import Ref, Snapshot
+from tpukit._render.fleet_table import Entry
+from tpukit._resources import families, fleet
+
+if TYPE_CHECKING:
+    from tpukit._resources.session import Session
+
+# Ages and costs move with every second. They are worked out this often, or when something changes.
+RECKONING_SECONDS = 60
+_LONGEST_HISTORY = 200
+
+Identity = tuple[Ref, str]
+
+
+def identity(snapshot: Snapshot) -> Identity:
+    """Tells a resource from a later one of the same name."""
+    return snapshot.ref, snapshot.uid
+
+
+@dataclass(frozen=True)
+class Inventory:
+    """The last good listing of one public kind, and what has gone wrong since.
+
+    Attributes:
+        silent: The zones that did not answer. Their entries are from an earlier listing.
+    """
+
+    entries: Sequence[Entry] = ()
+    histories: dict[Identity, deque[Event]] = field(default_factory=dict)
+    silent: Sequence[str] = ()
+    seen_at: float | None = None
+    reckoned_at: float = 0
+    error: Exception | None = None
+
+
+class Feed:
+    """Only the kind on view is polled."""
+
+    def __init__(self, session: Session, family: str, changed: Callable[[], None]) -> None:
+        self._session = session
+        self._changed = changed
+        self._lock = threading.Lock()
+        self._turn = threading.Lock()
+        self._poller: Poller | None = None
+        self._inventories: dict[str, Inventory] = {}
+        self.family = family
+        self.closed = threading.Event()
+
+    @property
+    def inventory(self) -> Inventory:
+        return self._inventories.get(self.family) or Inventory()
+
+    def turn_to(self, family: str) -> None:
+        self.family = family
+        self._subscribe()
+
+    def fetch(self) -> None:
+        """List now. The first call also logs in, which is why the constructor does not."""
+        if self.closed.is_set():
+            return
+        family = self.family
+        try:
+            self._poller = self._session._backend.context.poller
+            try:
+                self._take(family, self._poller.survey(families.family(family).kinds))
+            finally:
+                self._subscribe()
+        except Exception as error:
+            self._note_failure(family, error)
+        self._changed()
+
+    def close(self) -> None:
+        self.closed.set()
+        self._subscribe()
+
+    def _subscribe(self) -> None:
+        with self._lock:
+            if self._poller:
+                kinds = () if self.closed.is_set() else families.family(self.family).kinds
+                self._poller.watch_all(self._receive, kinds)
+
+    def _receive(self, survey: Survey) -> None:
+        family = self.family
+        kinds = families.family(family).kinds
+        if all(kind in survey for kind in kinds):
+            try:
+                self._take(family, {kind: survey[kind] for kind in kinds})
+            except Exception as error:
+                self._note_failure(family, error)
+            self._changed()
+
+    def _note_failure(self, family: str, error: Exception) -> None:
+        with self._turn:
+            self._inventories[family] = replace(
+                self._inventories.get(family) or Inventory(), error=error
+            )
+
+    def _take(self, family: str, survey: Survey) -> None:
+        snapshots, silent = fleet.gather(survey)
+        backend, now = self._session._backend, self._session._clock.now()
+        with self._turn:
+            last = self._inventories.get(family) or Inventory()
+            before = {identity(each.snapshot): each.snapshot for each in last.entries}
+            listed = {each.ref for each in snapshots}
+            kept = {s.ref: s for s in before.values() if s.ref.zone in silent}
+            snapshots += [each for ref, each in kept.items() if ref not in listed]
+            # Reading the owner's label can call Google, so it is done here and never in drawing.
+            found = reaping.find_leftovers(backend.context, snapshots, backend.owner_label)
+            reasons = {each.snapshot.ref: each.reason for each in found}
+            unchanged = (
+                now - last.reckoned_at < RECKONING_SECONDS
+                and silent == last.silent
+                and [(each.snapshot, each.leftover) for each in last.entries]
+                == [(each, reasons.get(each.ref)) for each in snapshots]
+            )
+            if unchanged:
+                self._inventories[family] = replace(last, seen_at=now, error=None)
+                return
+            rows, histories = fleet.fleet_rows(self._session, snapshots), {}
+            for each in snapshots:
+                key = identity(each)
+                histories[key] = last.histories.get(key) or deque(maxlen=_LONGEST_HISTORY)
+                histories[key].extend(changes(before.get(key), each, moment(now)))
+            entries = [
+                Entry(each, row, backend.owns(each), reasons.get(each.ref), each.ref not in listed)
+                for each, row in zip(snapshots, rows, strict=True)
+            ]
+            self._inventories[family] = Inventory(entries, histories, silent, now, now)

@@ -1,0 +1,112 @@
+"""What the forms share: fields on the left; figures, code and the button on the right."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any, ClassVar
+
+import ipywidgets
+
+from tpukit._model.descriptions import Description
+from tpukit._model.durations import format_duration, parse_duration
+from tpukit._model.profile import Profile
+from tpukit._render.markup import Html, callout, section
+from tpukit._render.spec_card import tiles
+from tpukit._resources import planning
+from tpukit._widgets.canvas import Canvas, Widget
+from tpukit._widgets.recipe import Recipe
+from tpukit.errors import TpukitError
+
+if TYPE_CHECKING:
+    from tpukit._resources.session import Session
+    from tpukit._resources.spec import Spec
+
+_TTLS = ("30m", "1h", "2h", "4h", "8h", "12h", "1d", "3d", "7d", "14d")
+_USUAL_TTL = "4h"
+
+
+class Form:
+    """A subclass narrows its choices and gives the recipe in `_compose`.
+
+    Attributes:
+        opener: The words on the button that opens it.
+    """
+
+    opener: ClassVar[str]
+    verb: ClassVar[str]
+
+    def __init__(
+        self,
+        canvas: Canvas,
+        session: Session,
+        submit: Callable[[Spec[Any, Any]], None],
+        cancel: Callable[[], None],
+    ) -> None:
+        self._canvas = canvas
+        self._session = session
+        self._submit = submit
+        self._spec: Spec[Any, Any] | None = None
+        self._ttl = self._field(ipywidgets.Dropdown, "Delete after (ttl)")
+        self._name = self._field(ipywidgets.Text, "Name", placeholder="optional")
+        self._figures, self._code, self._problem = canvas.html(), canvas.html(), canvas.html()
+        self._go = canvas.button(self.verb, self._send, "tk-primary")
+        buttons = canvas.box("tk-row", self._go, canvas.button("Cancel", cancel))
+        self.widget = canvas.box(
+            "tk-columns tk-form",
+            canvas.box("tk-column", *self._fields()),
+            canvas.box("tk-column", self._figures, self._code, self._problem, buttons),
+        )
+
+    def revise(self) -> None:
+        """Narrow each choice to what the others allow, and work out the result."""
+        canvas, self._spec = self._canvas, None
+        figures = code = problem = Html()
+        try:
+            recipe = self._compose(self._session._profile)
+            recipe = recipe.then("ttl", self._ttl.value, when=self._ttl.value)
+            figures = self._summarise(recipe.spec())
+            recipe = recipe.then("name", name := self._name.value.strip(), when=name)
+            spec = recipe.spec()
+            planning.choose(self._session, spec._description, ask_google=False)
+            self._spec, code = spec, section("The same in Python", recipe.code())
+        except TpukitError as error:
+            problem = callout("warn", error.message, error.hint)
+        canvas.write(self._figures, figures)
+        canvas.write(self._code, code)
+        canvas.write(self._problem, problem)
+        canvas.set(self._go, disabled=self._spec is None)
+
+    def _send(self) -> None:
+        if self._spec:
+            self._submit(self._spec)
+
+    def _fields(self) -> list[Widget]:
+        raise NotImplementedError
+
+    def _compose(self, profile: Profile) -> Recipe:
+        raise NotImplementedError
+
+    def _summarise(self, spec: Spec[Any, Any]) -> Html:
+        return tiles(spec._description, spec.estimate())
+
+    def _field(self, kind: type, label: str, classes: str = "", **traits: Any) -> Widget:
+        return self._canvas.field(
+            kind, self.revise, f"tk-field {classes}", description=label, **traits
+        )
+
+    def _offer_ttls(self, profile: Profile, allowed: Callable[[float | None], bool]) -> None:
+        own = format_duration(profile.ttl, parts=4) if profile.ttl else None
+        spans = {parse_duration(each, "ttl"): each for each in (*_TTLS, own or _USUAL_TTL)}
+        options = [(text, text) for seconds, text in sorted(spans.items()) if allowed(seconds)]
+        # With a ttl in the profile, a spec that names none gets that one.
+        endless = [("no limit", "")] if own is None and allowed(None) else []
+        self._canvas.offer(self._ttl, [*options, *endless], own or _USUAL_TTL)
+
+
+def is_allowed(description: Description, profile: Profile, now: float) -> bool:
+    """Whether Google's rules and the profile's limits let it be, in some zone."""
+    try:
+        description.validate()
+    except TpukitError:
+        return False
+    return profile.objection_to(description, now) is None

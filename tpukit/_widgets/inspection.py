@@ -1,0 +1,148 @@
+"""What only SSH can tell. Logging in adds a key to the hosts, so each waits for a click."""
+
+from __future__ import annotations
+
+import threading
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING
+
+import ipywidgets
+
+from tpukit._lifecycle.poller import SLOW
+from tpukit._model.durations import moment
+from tpukit._model.results import Probe
+from tpukit._model.snapshots import Phase, Snapshot
+from tpukit._render.host_grid import hosts_section
+from tpukit._render.markup import Tone, pill, tag
+from tpukit._resources.hosts import HostMethods
+from tpukit._widgets.activity import Activity
+from tpukit._widgets.canvas import Canvas
+
+if TYPE_CHECKING:
+    from tpukit._clock import Clock
+    from tpukit._hosts.jobs import Job
+    from tpukit._resources.handle import Handle
+
+_TAIL_LINES = 40
+_LOGS_IN = "Logs in over SSH, which adds your key to its hosts"
+_JOB_TONES: dict[str, Tone] = {"running": "busy", "succeeded": "good", "cancelled": "idle"}
+
+
+@dataclass
+class _Findings:
+    """Of one resource, so that a slow answer never lands under the next one's name."""
+
+    hosts: HostMethods
+    name: str
+    probes: Sequence[Probe] = ()
+    probed_at: float = 0
+    log: tuple[Job, str, str] | None = None  # the job, its status and its last lines
+    has_no_jobs: bool = False
+    busy: set[str] = field(default_factory=set)
+
+
+class Inspection:
+    def __init__(self, canvas: Canvas, activity: Activity, clock: Clock) -> None:
+        self._canvas = canvas
+        self._activity = activity
+        self._clock = clock
+        self._found: _Findings | None = None
+        self._stop_following = threading.Event()
+        self._grid, self._log = canvas.html(), canvas.html()
+        self._probe = canvas.button("Probe hosts", self._start_probe, tooltip=_LOGS_IN)
+        self._tail = canvas.button("Job log", self._find_jobs, tooltip=_LOGS_IN)
+        self._job = canvas.field(ipywidgets.Dropdown, self._follow, "tk-inline", description="Job")
+        self._worker = canvas.field(ipywidgets.Dropdown, None, "tk-inline", description="Worker")
+        self._status, self._no_jobs = canvas.html(), canvas.html()
+        self._bar = canvas.box("tk-row", self._probe, self._tail, self._no_jobs)
+        self.hosts = canvas.box("tk-column", self._grid, self._bar)
+        choices = canvas.box("tk-row", self._job, self._worker, self._status)
+        self.tail = canvas.box("tk-column tk-tight", choices, self._log)
+
+    def turn_to(self, handle: Handle | None) -> None:
+        self._stop_following.set()
+        self._found = _Findings(handle, handle.name) if isinstance(handle, HostMethods) else None
+
+    def draw(self, snapshot: Snapshot) -> None:
+        canvas, found = self._canvas, self._found
+        canvas.show(self.hosts, found and snapshot.hosts)
+        canvas.show(self.tail, found and found.log)
+        if found is None:
+            return
+        ready = snapshot.phase is Phase.READY
+        if not ready:
+            found.probes = ()
+        note = f"probed at {moment(found.probed_at):%H:%M:%S} UTC" if found.probes else ""
+        canvas.write(self._grid, hosts_section(snapshot, found.probes, note))
+        none = tag("span.tk-sub", "It has no jobs. submit() starts one.")
+        canvas.write(self._no_jobs, none if found.has_no_jobs else "")
+        if found.log:
+            self._draw_log(*found.log)
+        canvas.show(self._bar, ready)
+        canvas.set(self._probe, disabled="probe" in found.busy)
+        canvas.set(self._tail, disabled="jobs" in found.busy)
+
+    def _draw_log(self, job: Job, state: str, log: str) -> None:
+        canvas = self._canvas
+        mark = f"[{canvas.offer(self._worker, [(str(each), each) for each in job.workers])}] "
+        lines = [line.removeprefix(mark) for line in log.split("\n") if line.startswith(mark)]
+        text = tag("pre", "\n".join(lines) or "No output yet.")
+        canvas.show(self._worker, len(job.workers) > 1)
+        canvas.write(self._status, pill(_JOB_TONES.get(state, "bad"), state))
+        canvas.write(self._log, tag("div.tk-code.tk-tail", text, tabindex=0, role="log"))
+
+    def _start_probe(self) -> None:
+        if (found := self._found) is None:
+            return
+
+        def work() -> None:
+            try:
+                found.probes, found.probed_at = found.hosts.probe(), self._clock.now()
+            finally:
+                found.busy.discard("probe")
+
+        found.busy.add("probe")
+        self._activity.run(f"Probing {found.name}", f"Could not probe {found.name}", work)
+
+    def _find_jobs(self) -> None:
+        if (found := self._found) is None:
+            return
+
+        def work() -> None:
+            try:
+                jobs = found.hosts.jobs()
+            finally:
+                found.busy.discard("jobs")
+            found.has_no_jobs = not jobs
+            with self._canvas.lock:
+                if found is self._found:
+                    self._canvas.offer(self._job, [(job.name, job) for job in reversed(jobs)])
+                    self._follow()
+
+        found.busy.add("jobs")
+        self._activity.run(f"Finding the jobs of {found.name}", "Could not find its jobs", work)
+
+    def _follow(self) -> None:
+        """Keep the chosen job's tail current, until it ends or something else is chosen."""
+        self._stop_following.set()
+        self._stop_following = stop = threading.Event()
+        found, job = self._found, self._job.value
+        if found is None or job is None:
+            return
+
+        def work() -> None:
+            try:
+                while True:
+                    state, lines = job.status, job.logs(lines=_TAIL_LINES)
+                    if stop.is_set():
+                        return
+                    found.log = (job, state, lines or "")
+                    self._canvas.draw()
+                    if state != "running" or self._clock.wait(stop, SLOW):
+                        return
+            except Exception as error:
+                if not stop.is_set():
+                    self._activity.fail(f"Could not read the log of {job.name}", error)
+
+        self._activity.start(work)

@@ -1,0 +1,172 @@
+"""The table of one kind: its figures, its leftovers, and filtering, sorting and paging."""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import ipywidgets
+
+from tpukit._model.snapshots import Ref
+from tpukit._render.fleet_table import Entry, table
+from tpukit._render.fleet_views import View, view_of
+from tpukit._render.markup import Html, callout, counted, join, tag
+from tpukit._widgets.canvas import Canvas
+from tpukit._widgets.feed import Inventory
+
+PAGE = 10
+_NAMED_LEFTOVERS = 5
+_SEARCHED = ("name", "kind", "zone", "type", "tier", "state", "health", "owner")
+
+_SCOPES: dict[str, Callable[[Entry], object]] = {
+    "Everything": lambda entry: True,
+    "Mine": lambda entry: entry.mine,
+    "Need attention": lambda entry: entry.concern,
+}
+# A key, and whether the largest comes first. What has no value goes last either way.
+_ORDERS: dict[str, tuple[Callable[[Entry], Any], bool]] = {
+    "Attention first": (lambda entry: ("bad", "warn", None).index(entry.concern), False),
+    "Name": (lambda entry: entry.row["name"], False),
+    "Zone": (lambda entry: entry.row["zone"], False),
+    "Type": (lambda entry: entry.row["type"], False),
+    "State": (lambda entry: entry.row["state"], False),
+    "Owner": (lambda entry: entry.row["owner"], False),
+    "Newest": (lambda entry: entry.row["create_time"], True),
+    "Oldest": (lambda entry: entry.row["create_time"], False),
+    "Least time left": (lambda entry: entry.row["time_left"], False),
+    "Cost per hour": (lambda entry: entry.row["cost_per_hour"], True),
+    "Cost so far": (lambda entry: entry.row["cost_so_far"], True),
+}
+
+
+class Listing:
+    """HTML cannot call the kernel, so a clear button lies over each row of the table."""
+
+    def __init__(
+        self,
+        canvas: Canvas,
+        pick: Callable[[Entry], None],
+        reap: Callable[[Sequence[Entry]], None],
+    ) -> None:
+        self._canvas = canvas
+        self._pick = pick
+        self._page = 0
+        self._shown: Sequence[Entry] = ()
+        self._leftovers: Sequence[Entry] = ()
+        self._drawn: tuple[object, ...] = ()
+        self._tiles, self._table, self._range = canvas.html(), canvas.html(), canvas.html()
+        self._waste = canvas.html("tk-grow")
+        self._reap = canvas.button("Reap", lambda: reap(self._leftovers), "tk-danger")
+        self._strip = canvas.box("tk-row tk-strip tk-bad", self._waste, self._reap)
+        self._filter = canvas.field(
+            ipywidgets.Text,
+            self.rewind,
+            "tk-inline tk-grow",
+            description="Filter",
+            placeholder="name, zone, type, state or owner",
+        )
+        self._scope, self._order = (
+            canvas.field(ipywidgets.Dropdown, self.rewind, "tk-inline", description=text, options=o)
+            for text, o in (("Show", list(_SCOPES)), ("Sort", list(_ORDERS)))
+        )
+        self._rows = [
+            canvas.button("", functools.partial(self._picked, index), "tk-hidden")
+            for index in range(PAGE)
+        ]
+        self._back = canvas.button("Previous", lambda: self._turn(-1))
+        self._forth = canvas.button("Next", lambda: self._turn(1))
+        self._pager = canvas.box("tk-row tk-end", self._range, self._back, self._forth)
+        self._tools = canvas.box("tk-row", self._filter, self._scope, self._order)
+        sheet = canvas.box("tk-sheet", self._table, canvas.box("tk-pickers", *self._rows))
+        self.widget = canvas.box(
+            "tk-column",
+            self._tiles,
+            self._strip,
+            self._tools,
+            canvas.box("tk-slider", sheet),
+            self._pager,
+        )
+
+    def rewind(self) -> None:
+        self._page = 0
+
+    def draw(self, family: str, inventory: Inventory, selected: Ref | None, reaping: bool) -> None:
+        canvas, view = self._canvas, view_of(family)
+        choices = (self._filter.value, self._scope.value, self._order.value, self._page)
+        # Comparing a list with itself is quick, so an unchanged listing costs nothing here.
+        wanted = (family, inventory.entries, inventory.seen_at is None, inventory.error, choices)
+        if wanted != self._drawn:
+            self._draw_figures(view, inventory.entries)
+            self._draw_table(view, inventory)
+            self._drawn = wanted
+        canvas.set(self._reap, disabled=reaping)
+        for button, entry in zip(self._rows, self._shown, strict=False):
+            canvas.mark(button, "tk-selected", entry.snapshot.ref == selected)
+
+    def _draw_figures(self, view: View, entries: Sequence[Entry]) -> None:
+        canvas = self._canvas
+        tiles = tag("div.tk-tiles", *(tile(entries) for tile in view.tiles))
+        canvas.write(self._tiles, tiles if entries else "")
+        self._leftovers = leftovers = [entry for entry in entries if entry.leftover]
+        lines = [f"{each.snapshot.ref}: {each.leftover}." for each in leftovers[:_NAMED_LEFTOVERS]]
+        if (more := len(leftovers) - len(lines)) > 0:
+            lines.append(f"And {more:,} more, each marked in the table.")
+        how_many = counted(len(leftovers), "leftover")
+        canvas.write(self._waste, callout("bad", f"{how_many} of yours", *lines) if lines else "")
+        canvas.set(self._reap, description=f"Reap {how_many}", tooltip="Delete them")
+        canvas.show(self._strip, leftovers)
+        canvas.show(self._tools, entries)
+
+    def _draw_table(self, view: View, inventory: Inventory) -> None:
+        canvas, matching = self._canvas, self._matching(inventory.entries)
+        pages = max(math.ceil(len(matching) / PAGE), 1)
+        self._page = min(max(self._page, 0), pages - 1)
+        first = self._page * PAGE
+        self._shown = shown = matching[first : first + PAGE]
+        canvas.write(
+            self._table, table(view.columns, shown, matching) if shown else _empty(view, inventory)
+        )
+        for button, entry in zip(self._rows, shown, strict=False):
+            label = f"Open {entry.snapshot.ref}"
+            canvas.set(button, description=label, tooltip=label)
+        for index, button in enumerate(self._rows):
+            canvas.show(button, index < len(shown))
+        span = f"{first + 1:,} to {first + len(shown):,} of {len(matching):,}"
+        canvas.write(self._range, tag("span.tk-sub", span))
+        canvas.set(self._back, disabled=self._page == 0)
+        canvas.set(self._forth, disabled=self._page == pages - 1)
+        canvas.show(self._pager, pages > 1)
+
+    def _matching(self, entries: Sequence[Entry]) -> list[Entry]:
+        words, inside = self._filter.value.lower().split(), _SCOPES[self._scope.value]
+        key, descending = _ORDERS[self._order.value]
+        found = [each for each in entries if inside(each) and (not words or _has(each, words))]
+        known = sorted((e for e in found if key(e) is not None), key=key, reverse=descending)
+        return known + [each for each in found if key(each) is None]
+
+    def _turn(self, pages: int) -> None:
+        self._page += pages
+
+    def _picked(self, index: int) -> None:
+        for entry in self._shown[index : index + 1]:
+            self._pick(entry)
+
+
+def _has(entry: Entry, words: Sequence[str]) -> bool:
+    fields = [entry.row[key] or "" for key in _SEARCHED]
+    text = " ".join([*fields, *(each.type for each in entry.snapshot.symptoms)]).lower()
+    return all(word in text for word in words)
+
+
+def _empty(view: View, inventory: Inventory) -> Html:
+    if inventory.entries:
+        title, note = "Nothing matches", "Clear the filter, or show everything."
+    elif inventory.seen_at is not None:
+        title, note = f"{view.title}: none in this project", "What is created appears here."
+    elif inventory.error:
+        title, note = "Nothing has been listed yet", "Refresh tries again."
+    else:
+        title, note = "Listing…", "If this stays, press Refresh."
+    return tag("div.tk-empty", join([tag("b", title), tag("div.tk-sub", note)]))

@@ -1,0 +1,52 @@
+"""A spec as a chain of calls, so that the code shown and the spec launched cannot differ."""
+
+from __future__ import annotations
+
+import json
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
+
+from tpukit._render.markup import Html, join, tag
+from tpukit._resources import defaults
+
+if TYPE_CHECKING:
+    from tpukit._resources.session import Session
+    from tpukit._resources.spec import Spec
+
+Call = tuple[str, tuple[str | int, ...]]
+
+
+@dataclass(frozen=True)
+class Recipe:
+    """The first call is the session's, and names the variable too."""
+
+    session: Session
+    calls: tuple[Call, ...]
+
+    def then(self, verb: str, *arguments: str | int, when: object = True) -> Recipe:
+        return Recipe(self.session, (*self.calls, (verb, arguments))) if when else self
+
+    def spec(self) -> Spec[Any, Any]:
+        result: Any = self.session
+        for verb, arguments in self.calls:
+            result = getattr(result, verb)(*arguments)
+        spec: Spec[Any, Any] = result
+        return spec
+
+    def code(self) -> Html:
+        first, *rest = (_written(call) for call in self.then("create").calls)
+        chain = join(part for call in rest for part in ("\n    ", call))
+        text = join([f"{self.calls[0][0]} = (\n    {receiver(self.session)}", first, chain, "\n)"])
+        return tag("div.tk-code.tk-copy", tag("pre", text), tabindex=0)
+
+
+def receiver(session: Session) -> str:
+    """How a cell would name that session."""
+    return "tpukit" if defaults.current() is session else "session"
+
+
+def _written(call: Call) -> Html:
+    verb, arguments = call
+    values = [tag("span.tk-literal", json.dumps(each)) for each in arguments]
+    listed = [part for value in values for part in (", ", value)][1:]
+    return join([".", tag("span.tk-verb", verb), "(", *listed, ")"])

@@ -1,0 +1,145 @@
+"""The form that launches a TPU. It offers only what the catalogue and the profile allow."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Sequence
+from dataclasses import replace
+
+import ipywidgets
+
+from tpukit._catalog.accelerators import Accelerator, of_size
+from tpukit._catalog.generations import Generation, generations
+from tpukit._catalog.zones import listed_zones
+from tpukit._model import cost
+from tpukit._model.profile import Profile
+from tpukit._model.tpu import FLEX_START, ON_DEMAND, RESERVED, TIERS, TpuDescription
+from tpukit._render.markup import counted, tag
+from tpukit._widgets.canvas import Widget
+from tpukit._widgets.form import Form, is_allowed
+from tpukit._widgets.recipe import Recipe
+from tpukit.errors import InvalidSpecError
+
+_USUAL_GENERATION = "v6e"
+_USUAL_SIZE = 8
+_MOST_ZONES = 12
+
+
+class TpuForm(Form):
+    opener = "Launch a TPU"
+    verb = "Launch"
+
+    def _fields(self) -> list[Widget]:
+        canvas = self._canvas
+        self._ticked: list[str] = []
+        self._offered: Sequence[str] = ()
+        self._generation = self._field(ipywidgets.ToggleButtons, "Generation")
+        self._size = self._field(ipywidgets.Dropdown, "Size")
+        self._tier = self._field(ipywidgets.ToggleButtons, "Tier")
+        self._reservation = self._field(ipywidgets.Text, "Reservation", placeholder="any that fits")
+        self._zones = [
+            canvas.field(
+                ipywidgets.Checkbox, functools.partial(self._tick, index), "tk-check", indent=False
+            )
+            for index in range(_MOST_ZONES)
+        ]
+        self._queued = canvas.field(
+            ipywidgets.Checkbox,
+            self.revise,
+            "tk-check",
+            description="Wait in Google's queue, in all ticked zones at once",
+            indent=False,
+        )
+        label = canvas.html(value=tag("div.tk-label", "Zones, tried in the order you tick them"))
+        return [
+            self._generation,
+            self._size,
+            self._tier,
+            self._reservation,
+            canvas.box("tk-column tk-tight", label, canvas.box("tk-zones", *self._zones)),
+            self._queued,
+            canvas.box("tk-pair", self._ttl, self._name),
+        ]
+
+    def _compose(self, profile: Profile) -> Recipe:
+        canvas, now = self._canvas, self._session._clock.now()
+
+        def zones(wanted: TpuDescription) -> list[str]:
+            return _zones(wanted, profile) if is_allowed(wanted, profile, now) else []
+
+        def can_be_had(kind: Accelerator) -> bool:
+            return any(zones(_asking(kind, tier)) for tier in TIERS)
+
+        offered = [each for each in generations().values() if any(map(can_be_had, _types(each)))]
+        if not offered:
+            raise InvalidSpecError(
+                "Your profile allows no TPU in the catalogue.",
+                hint="See tpukit.configure() and [tool.tpukit].",
+            )
+        options = [(each.name, each.name) for each in offered]
+        generation = generations()[canvas.offer(self._generation, options, _USUAL_GENERATION)]
+        sizes = [(_size_label(each), each.size) for each in _types(generation) if can_be_had(each)]
+        kind = of_size(generation, canvas.offer(self._size, sizes, _USUAL_SIZE))
+        tiers = [(tier, tier) for tier in TIERS if zones(_asking(kind, tier))]
+        tier = canvas.offer(self._tier, tiers)
+        wanted = _asking(kind, tier)
+        chosen = self._offer_zones(wanted, zones(wanted), profile)
+        self._offer_ttls(profile, lambda ttl: is_allowed(replace(wanted, ttl=ttl), profile, now))
+
+        reservation = [self._reservation.value.strip()] if tier == RESERVED else []
+        reservation = list(filter(None, reservation))
+        # Flex-start and a named reservation are queued whatever the box says.
+        optional = tier != FLEX_START and not reservation
+        optional = optional and is_allowed(replace(wanted, queued=True), profile, now)
+        canvas.show(self._reservation, tier == RESERVED)
+        canvas.show(self._queued, optional)
+        if not chosen:
+            raise InvalidSpecError("Tick at least one zone.")
+        return (
+            Recipe(self._session, (("tpu", (f"{generation.name}-{kind.size}",)),))
+            .then("zones", *chosen)
+            .then(tier.replace("-", "_"), *reservation, when=tier != ON_DEMAND)
+            .then("queued", when=optional and self._queued.value)
+        )
+
+    def _offer_zones(
+        self, wanted: TpuDescription, zones: Sequence[str], profile: Profile
+    ) -> list[str]:
+        zones = zones[:_MOST_ZONES]
+        prices = {zone: cost.estimate(wanted, zone, profile.prices).per_hour for zone in zones}
+        ticked = [zone for zone in self._ticked if zone in zones]
+        if not ticked and zones != self._offered:
+            ticked = list(zones[:1])
+        self._ticked, self._offered = ticked, zones
+        for box, (zone, price) in zip(self._zones, prices.items(), strict=False):
+            figure = "" if price is None else f" · {cost.dollars(price)}/h"
+            self._canvas.set(box, description=zone + figure, value=zone in ticked)
+        for index, box in enumerate(self._zones):
+            self._canvas.show(box, index < len(zones))
+        return ticked
+
+    def _tick(self, index: int) -> None:
+        for zone in self._offered[index : index + 1]:
+            others = [each for each in self._ticked if each != zone]
+            self._ticked = [*others, zone] if self._zones[index].value else others
+        self.revise()
+
+
+def _types(generation: Generation) -> list[Accelerator]:
+    return [of_size(generation, size) for size in sorted(generation.sizes)]
+
+
+def _asking(kind: Accelerator, tier: str) -> TpuDescription:
+    return TpuDescription(accelerator=kind, tiers=frozenset({tier} - {ON_DEMAND}))
+
+
+def _zones(wanted: TpuDescription, profile: Profile) -> list[str]:
+    # A grant's zones are often undocumented, so the profile's word is taken for those.
+    granted = [z for z in profile.zones if not set(z) & set("*?") and z not in listed_zones()]
+    return [z for z in (*wanted.known_zones, *granted) if not profile.objection_in(wanted, z)]
+
+
+def _size_label(kind: Accelerator) -> str:
+    name = f"{kind.generation.name if kind.generation else ''}-{kind.size}"
+    parts = (counted(kind.chips or 0, "chip"), counted(kind.hosts or 0, "host"), kind.topology)
+    return f"{name} ({', '.join(filter(None, parts))})"
