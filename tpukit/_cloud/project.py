@@ -8,6 +8,7 @@ from __future__ import annotations
 from urllib.parse import quote
 
 from tpukit._cloud.connection import Connection, Json
+from tpukit.errors import ApiDisabledError, NotFoundError, PermissionDeniedError
 
 
 def common_metadata(connection: Connection) -> dict[str, str]:
@@ -27,6 +28,17 @@ def default_service_account(connection: Connection) -> str:
         "defaultServiceAccount"
     )
     return str(account or "")
+
+
+def number_of(connection: Connection, project: str) -> str | None:
+    """Any project's number; None where the caller may not learn it."""
+    try:
+        found = connection.rest(
+            "cloudresourcemanager", f"read project {project}", "GET", f"/v1/projects/{project}"
+        )
+    except (PermissionDeniedError, ApiDisabledError, NotFoundError):
+        return None
+    return found.get("projectNumber")
 
 
 def roles_of(connection: Connection, service_account: str) -> set[str]:

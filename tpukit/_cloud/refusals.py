@@ -8,7 +8,7 @@ from __future__ import annotations
 import json
 import re
 import sys
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from tpukit import errors
@@ -37,6 +37,15 @@ _STATUS_NAMES = {
     412: "ABORTED",
     429: "RESOURCE_EXHAUSTED",
 }
+_COMPUTE_CODES = {
+    "RESOURCE_NOT_FOUND": "NOT_FOUND",
+    "RESOURCE_ALREADY_EXISTS": "ALREADY_EXISTS",
+    "PERMISSIONS_ERROR": "PERMISSION_DENIED",
+    "SERVICE_ACCOUNT_ACCESS_DENIED": "PERMISSION_DENIED",
+    "INVALID_USAGE": "INVALID_ARGUMENT",
+    "INVALID_FIELD_VALUE": "INVALID_ARGUMENT",
+    "CONDITION_NOT_MET": "FAILED_PRECONDITION",
+}
 _TRANSIENT_STATUSES = {408, 500, 502, 503, 504}
 _RATE_LIMIT = re.compile(
     r"per (minute|second)|PerMinute|rate.?limit.?exceeded|too many requests|/qps/", re.IGNORECASE
@@ -47,22 +56,27 @@ _BY_PHRASE: tuple[tuple[str, type[TpukitError]], ...] = (
     (
         r"LOCATION_POLICY_VIOLATED|Permission denied on 'locations/|Location \S+ is not found"
         r"|does not have permission to submit requests|was not found in zone"
-        r"|requested zone \S+ is not supported",
+        r"|requested zone \S+ is not supported|Unknown zone"
+        r"|Machine type with name \S+ does not exist in zone",
         errors.ZoneUnavailableError,
     ),
     (
         r"no more capacity|Insufficient (reserved )?capacity|Reservation not found"
-        r"|RESOURCE_POOL_EXHAUSTED|does not have enough resources|STOCKOUT",
+        r"|RESOURCE_POOL_EXHAUSTED|does not have enough resources|STOCKOUT"
+        r"|reservations? .*(does|do) not have (enough )?available resources",
         errors.CapacityError,
     ),
     (
         r"Quota (limit )?'[^']*' (has been |was )?(exceeded|exhausted)|Quota exceeded"
-        r"|You have reached \S+ limit|QuotaFailure",
+        r"|You have reached \S+ limit|QuotaFailure|QUOTA_EXCEEDED",
         errors.QuotaError,
     ),
     (r"while in state PREEMPTED", errors.PreemptedError),
     (r"target reservation must be specified", errors.InvalidSpecError),
-    (r"is not supported when state is", errors.ConflictError),
+    (
+        r"is not supported when state is|resource_?in_?use_?by|resource_?not_?ready",
+        errors.ConflictError,
+    ),
 )
 _BY_CODE: dict[str, type[TpukitError]] = {
     "INVALID_ARGUMENT": errors.InvalidSpecError,
@@ -160,6 +174,18 @@ def refusal(
     elif cls is errors.CloudError:
         extra = {"transient": http in _TRANSIENT_STATUSES}
     return cls(f"Could not {action}: {cause}.", hint=hint, google_message=said, **extra)
+
+
+def compute_failure(
+    causes: Sequence[Mapping[str, Any]], action: str, project: str, http: int | None
+) -> TpukitError:
+    """The error for a failed Compute Engine operation, which no repeat of the read will mend."""
+    status = {
+        "status": _STATUS_NAMES.get(http or 0) or _COMPUTE_CODES.get(causes[0].get("code", "")),
+        "message": " ".join(str(cause.get("message", "")) for cause in causes),
+        "errors": causes,
+    }
+    return refusal(status, action, service="compute", project=project)
 
 
 def _rate_limited(action: str, said: str) -> RateLimitError:

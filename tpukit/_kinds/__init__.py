@@ -15,6 +15,12 @@ if TYPE_CHECKING:
 _KINDS = {
     "node": ("tpu_node", "NodeKind"),
     "queued": ("tpu_request", "RequestKind"),
+    "slice": ("slice", "SliceKind"),
+    "vm": ("compute_tpu", "TpuVmKind"),
+    "instance": ("instance", "InstanceKind"),
+    "reservation": ("reservation", "ReservationKind"),
+    "booking": ("reservation", "BookingKind"),
+    "tpu-reservation": ("reservation", "TpuApiReservationKind"),
     "pool": ("pool", "PoolKind"),
 }
 

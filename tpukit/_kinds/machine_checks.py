@@ -12,7 +12,15 @@ from tpukit._model.software import Software
 from tpukit._model.tpu import Network
 from tpukit.errors import NotFoundError, TpukitError
 
-_DELETING_ROLES = {"roles/owner", "roles/editor", "roles/tpu.admin"}
+# By service, the narrowest first.
+_DELETING_ROLES = {
+    "tpu": ("roles/tpu.admin",),
+    "compute": (
+        "roles/compute.instanceAdmin.v1",
+        "roles/compute.instanceAdmin",
+        "roles/compute.admin",
+    ),
+}
 
 
 def network_findings(
@@ -37,14 +45,21 @@ def network_findings(
     yield _addresses(network, software, subnet, calls_api)
 
 
-def ttl_finding(connection: Connection, account: str | None, scopes: Sequence[str]) -> Finding:
+def no_ttl_finding(what: str) -> Finding:
+    detail = f"There is none, so nothing deletes the {what} if this machine goes away."
+    return Finding("ttl", "warning", detail, "Add ttl('8h'), or whatever suits.")
+
+
+def ttl_finding(
+    connection: Connection, account: str | None, scopes: Sequence[str], service: str = "tpu"
+) -> Finding:
     """Whether worker 0 will be allowed to delete its own TPU."""
     if scopes and not any(scope.endswith("/cloud-platform") for scope in scopes):
         detail = "Without the cloud-platform scope, the TPU cannot delete itself."
         return Finding("ttl", "failed", detail, "Add that scope, or give service_account() none.")
     grant = (
         f"gcloud projects add-iam-policy-binding {connection.project} "
-        "--member=serviceAccount:{} --role=roles/tpu.admin"
+        f"--member=serviceAccount:{{}} --role={_DELETING_ROLES[service][0]}"
     )
     try:
         account = account or project.default_service_account(connection)
@@ -52,7 +67,7 @@ def ttl_finding(connection: Connection, account: str | None, scopes: Sequence[st
     except TpukitError as error:
         detail = f"Whether the TPU's service account may delete it is unknown. {error.message}"
         return Finding("ttl", "unknown", detail, f"If not: {grant.format(account or 'ACCOUNT')}")
-    if enough := roles & _DELETING_ROLES:
+    if enough := roles & {"roles/owner", "roles/editor", *_DELETING_ROLES[service]}:
         return Finding("ttl", "passed", f"{account} has {min(enough)}, so it can delete the TPU.")
     detail = (
         f"{account} has no role on the project that is known to allow deleting a TPU. Unless a "

@@ -2,6 +2,7 @@
 
 It is sent as text in the startup script, and must work with a bare Python 3.8.
 Arguments: the TPU's unique id, its first node's URL, and its queued request's URL if it has one.
+On Compute Engine the URLs are of its zone's instances, and of the group or instance to delete.
 """
 
 from __future__ import annotations
@@ -87,6 +88,27 @@ def check(uid: str, node_url: str, request_url: str | None) -> float | None:
     return LONGEST_SLEEP  # If the delete fails late, this host is still here to send it again.
 
 
+def check_vm(uid: str, instances_url: str, whole_url: str | None) -> float | None:
+    """`check`, on Compute Engine. Each VM has the labels, and the client derives the same start."""
+    try:
+        if metadata("instance/attributes/agent-worker-number").strip() != "0":
+            return None
+    except urllib.error.HTTPError as error:
+        if error.code != 404:  # Without numbers, every host keeps watch.
+            raise
+    vm = api("GET", f"{instances_url}/{metadata('instance/name').strip()}")
+    labels = vm.get("labels", {})
+    if labels.get("tpukit-id") != uid:
+        log("The TPU no longer carries its tpukit-id label, so it is left alone.")
+        return LONGEST_SLEEP
+    expires = float(labels.get("tpukit-expires") or first_ready(uid) + float(labels["tpukit-ttl"]))
+    if time.time() < expires:
+        return min(expires - time.time(), LONGEST_SLEEP)
+    log("The ttl has run out: deleting the TPU.")
+    api("DELETE", str(whole_url))
+    return LONGEST_SLEEP
+
+
 def main(uid: str, node_url: str, request_url: str | None = None) -> None:
     if os.fork():
         return
@@ -95,7 +117,9 @@ def main(uid: str, node_url: str, request_url: str | None = None) -> None:
     while pause is not None:
         time.sleep(max(pause, 0))
         try:
-            pause = check(uid, node_url, request_url)
+            pause = (check_vm if node_url.endswith("/instances") else check)(
+                uid, node_url, request_url
+            )
         except Exception as error:
             log(f"Will try again: {error}")
             denied = isinstance(error, urllib.error.HTTPError) and error.code == 403

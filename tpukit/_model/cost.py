@@ -11,6 +11,7 @@ from tpukit._catalog import prices
 from tpukit._catalog.accelerators import Accelerator, parse_accelerator
 from tpukit._model.descriptions import Description
 from tpukit._model.durations import format_duration
+from tpukit._model.reservation import ReservationDescription
 from tpukit._model.snapshots import Phase, Snapshot, TpuSnapshot
 from tpukit.errors import InvalidSpecError
 
@@ -54,6 +55,10 @@ def dollars(amount: float | None) -> str:
 
 def estimate(description: Description, zone: str, overrides: Mapping[str, float]) -> Estimate:
     what = f"{description.title} in {zone}"
+    if isinstance(description, ReservationDescription) and description.booked:
+        window = description.window
+        seconds = (window[1] - window[0]).total_seconds() if window else None
+        return _priced(what, description.booked, "calendar", zone, seconds, overrides)
     return _priced(what, description.chips, description.tier, zone, description.ttl, overrides)
 
 

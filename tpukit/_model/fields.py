@@ -11,6 +11,7 @@ import re
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
+from tpukit._model.changes import Change
 from tpukit.errors import InvalidSpecError
 
 Table = Any
@@ -125,11 +126,18 @@ def secrets_in(json: Any) -> Iterator[str]:
             yield from secrets_in(item)
 
 
-def departures(wanted: Any, actual: Any, ignored: Iterable[str] = (), where: str = "") -> list[str]:
-    """Where Google's reply lacks what was asked for. What Google adds is no departure.
+def departures(wanted: Any, actual: Any, ignored: Iterable[str] = ()) -> list[str]:
+    """`differing`, in words."""
+    return [str(Change(*each)) for each in differing(wanted, actual, ignored)]
 
-    A name matches the URL that Google makes of it, and an absent value a false or empty one.
-    `ignored` are field names, at any depth.
+
+def differing(
+    wanted: Any, actual: Any, ignored: Iterable[str] = (), where: str = ""
+) -> list[tuple[str, Any, Any]]:
+    """Where Google's reply lacks what was asked for, as the path, its value and the wanted one.
+
+    What Google adds is no difference. A name matches the URL that Google makes of it, and an absent
+    value a false or empty one. `ignored` are field names, at any depth.
     """
     skipped = SECRET_FIELDS.union(ignored)
     if isinstance(wanted, Mapping):
@@ -138,19 +146,19 @@ def departures(wanted: Any, actual: Any, ignored: Iterable[str] = (), where: str
             found
             for key in wanted
             if key not in skipped
-            for found in departures(wanted[key], inner.get(key), skipped, f"{where}.{key}")
+            for found in differing(wanted[key], inner.get(key), skipped, f"{where}.{key}")
         ]
     if isinstance(wanted, list | tuple):
         return [
-            f"{where[1:]}[{index}] differs"
+            (f"{where[1:]}[{index}]", None, None)
             for index, item in enumerate(wanted)
-            if all(departures(item, each, skipped, where) for each in actual or [None])
+            if all(differing(item, each, skipped, where) for each in actual or [None])
         ]
     if isinstance(wanted, str) and isinstance(actual, str):
         same = f"/{actual}".endswith("/" + re.sub(r"^https://.*?/(?=projects/)", "", wanted))
     else:
         same = actual == wanted or (actual is None and wanted in (False, "", "0"))
-    return [] if same else [f"{where[1:]} is {actual!r}, not {wanted!r}"]
+    return [] if same else [(where[1:], actual, wanted)]
 
 
 def _object(value: Any, table: dict[str, Table], where: str) -> dict[str, Any]:

@@ -157,11 +157,31 @@ class TpuSnapshot(Snapshot):
     @property
     def why_unstoppable(self) -> str | None:
         """None if Google can stop it and start it again."""
+        if self.ref.kind in ("vm", "slice"):
+            return "a TPU on Compute Engine cannot be stopped"
         if self.ref.kind != "node" or self.part_of:
             return "only a node that was created directly can be stopped"
         if self.tier == "spot":
             return "a spot TPU cannot be started again"
         return "it has several hosts" if len(self.hosts) > 1 else None
+
+
+@dataclass(frozen=True, kw_only=True)
+class ReservationSnapshot(Snapshot):
+    """Reserved capacity, from either API. `type` is a machine type or a TPU generation.
+
+    Attributes:
+        unit: What `count` and `in_use` count: "VMs", "chips" or "cores".
+        commitment: The link of the commitment that it belongs to.
+    """
+
+    count: int = 0
+    in_use: int = 0
+    unit: str = "VMs"
+    specific_only: bool = False
+    commitment: str | None = None
+    start_time: datetime | None = None
+    end_time: datetime | None = None
 
 
 @dataclass(frozen=True)

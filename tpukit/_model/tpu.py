@@ -8,7 +8,9 @@ from dataclasses import dataclass, field, replace
 from tpukit._catalog import runtimes
 from tpukit._catalog.accelerators import Accelerator
 from tpukit._catalog.generations import chips_in
+from tpukit._model import compute_tpu
 from tpukit._model.descriptions import Description
+from tpukit._model.reserved import Reserved
 from tpukit._model.rules import LONGEST_NAME, Pairs
 from tpukit._model.software import Software
 from tpukit.errors import InvalidSpecError
@@ -20,7 +22,7 @@ RESERVED = "reserved"
 FLEX_START = "flex-start"
 TIERS = (ON_DEMAND, SPOT, PREEMPTIBLE, RESERVED, FLEX_START)
 
-_LONGEST_FLEX_START = 7 * 86400
+LONGEST_FLEX_START = 7 * 86400
 
 
 @dataclass(frozen=True)
@@ -76,17 +78,27 @@ class TpuDescription(Description):
         return self.via or ("compute" if generation and not generation.api_type else "tpu-api")
 
     @property
+    def reserved(self) -> Reserved | None:
+        return Reserved.parse(self.reservation) if self.reservation else None
+
+    @property
     def races(self) -> bool:
+        if self.route == "compute":
+            return self.queued or self.tier == FLEX_START
         # Only a queued request can name a reservation, hold several slices or be flex-start.
         return self.queued or self.slices > 1 or self.tier == FLEX_START or bool(self.reservation)
 
     @property
     def kind(self) -> str:
+        if self.route == "compute":
+            return "vm" if self.accelerator.hosts == 1 else "slice"
         return "queued" if self.races else "node"
 
     @property
     def known_zones(self) -> tuple[str, ...]:
         generation = self.accelerator.generation
+        if self.reserved and self.reserved.zone:
+            return (self.reserved.zone,)
         if generation and self.tier == FLEX_START and self.route == "tpu-api":
             return tuple(generation.flex_start_zones)
         return self.accelerator.zones
@@ -133,21 +145,13 @@ class TpuDescription(Description):
         accelerator, generation = self.accelerator, self.accelerator.generation
         if len(self.tiers) > 1:
             yield f"A TPU has one tier, not {' and '.join(sorted(self.tiers))}. Use or_else()."
-        if self.route == "compute":
-            yield (
-                f"{accelerator.name} would go through Compute Engine, which tpukit cannot use yet. "
-                "The TPU API has v2 to v6e."
-            )
-        if generation and not generation.api_type:
-            yield f"The TPU API does not have {generation.name}; only Compute Engine and GKE do."
-        if self.tier == PREEMPTIBLE and self.races:
-            yield "A queued request cannot be preemptible. Use spot(), which costs the same."
-        if self.tier == FLEX_START and (self.ttl or 0) > _LONGEST_FLEX_START:
+        yield from (
+            compute_tpu.problems(self) if self.route == "compute" else self._tpu_api_problems()
+        )
+        if self.reserved and (problem := self.reserved.zone_problem(self.zones)):
+            yield problem
+        if self.tier == FLEX_START and (self.ttl or 0) > LONGEST_FLEX_START:
             yield "flex_start() runs for at most 7 days. Shorten the ttl."
-        if self.runtime_version != (self.runtime or self.runtime_version):
-            yield f"tensorflow({self.tensorflow!r}) and runtime({self.runtime!r}) disagree."
-        if self.slices > 1 and runtimes.tensorflow_version_of(self.runtime_version):
-            yield "Multislice works with JAX and PyTorch, not with a TensorFlow runtime."
         if self.slices > 1 and len(f"{self.name}-{self.slices - 1}") > LONGEST_NAME:
             yield f"The name {self.name!r} is too long to take a slice's number."
         if self.startup_script and "startup-script" in dict(self.metadata):
@@ -166,6 +170,17 @@ class TpuDescription(Description):
         elif self.topology:
             yield f"tpukit cannot set a topology for {accelerator.name}, which it does not know."
 
+    def _tpu_api_problems(self) -> Iterator[str]:
+        generation = self.accelerator.generation
+        if generation and not generation.api_type:
+            yield f"The TPU API does not have {generation.name}; only Compute Engine and GKE do."
+        if self.tier == PREEMPTIBLE and self.races:
+            yield "A queued request cannot be preemptible. Use spot(), which costs the same."
+        if self.runtime_version != (self.runtime or self.runtime_version):
+            yield f"tensorflow({self.tensorflow!r}) and runtime({self.runtime!r}) disagree."
+        if self.slices > 1 and runtimes.tensorflow_version_of(self.runtime_version):
+            yield "Multislice works with JAX and PyTorch, not with a TensorFlow runtime."
+
     def doubts(self) -> Iterator[str]:
         name = self.accelerator.name
         if self.accelerator.generation is None:
@@ -178,7 +193,9 @@ class TpuDescription(Description):
                 f"tpukit's catalogue does not list {what} in {', '.join(unlisted)}, so Google "
                 f"decides. Known zones: {', '.join(self.known_zones) or 'none'}."
             )
-        if doubt := runtimes.runtime_doubt(self.accelerator, self.runtime_version):
+        if self.route == "tpu-api" and (
+            doubt := runtimes.runtime_doubt(self.accelerator, self.runtime_version)
+        ):
             yield doubt
         if self.network.service_networking:
             yield (

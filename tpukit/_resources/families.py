@@ -29,7 +29,11 @@ class Family:
 
 
 FAMILIES = {
-    "tpu": Family(("queued", "node"), "tpu_handle", "Tpu"),
+    "tpu": Family(("queued", "node", "slice", "vm"), "tpu_handle", "Tpu"),
+    "instance": Family(("instance",), "instance_handle", "Instance"),
+    "reservation": Family(
+        ("reservation", "booking", "tpu-reservation"), "reservation_handle", "Reservation"
+    ),
     "node_pool": Family(("pool",), "pool_handle", "NodePool"),
 }
 

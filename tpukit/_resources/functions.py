@@ -16,7 +16,9 @@ if TYPE_CHECKING:
 
     from tpukit._model.findings import Findings
     from tpukit._resources.handle import Handle
+    from tpukit._resources.instance_spec import InstanceSpec
     from tpukit._resources.pool_spec import NodePoolSpec
+    from tpukit._resources.reservation_spec import ReservationSpec
     from tpukit._resources.tpu_handle import Tpu
     from tpukit._widgets import Dashboard
 
@@ -26,6 +28,20 @@ T = TypeVar("T")
 def tpu(type: str) -> TpuSpec:
     """A spec for a TPU of that type, such as ``"v6e-16"``."""
     return TpuSpec(TpuDescription(accelerator=parse_accelerator(type)))
+
+
+def instance(machine_type: str) -> InstanceSpec:
+    """A spec for a Compute Engine VM of that type, such as ``"n2-standard-8"``."""
+    from tpukit._resources import instance_spec
+
+    return instance_spec.instance(machine_type, None)
+
+
+def reservation(machine_type: str, count: int = 1) -> ReservationSpec:
+    """A spec to reserve that many VMs; or, given a TPU type, to book that many slices."""
+    from tpukit._resources import reservation_spec
+
+    return reservation_spec.reservation(machine_type, count, None)
 
 
 def node_pool(cluster: str) -> NodePoolSpec:
@@ -51,6 +67,11 @@ def attach(name: str, zone: str | None = None, kind: str = "tpu") -> Handle:
 def fleet(kind: str = "tpu") -> pd.DataFrame:
     """Every TPU and queued request in the project. Warns of zones that did not answer."""
     return current().fleet(kind)
+
+
+def reservations() -> pd.DataFrame:
+    """Every reservation and booking in the project, from both APIs, with its use."""
+    return current().reservations()
 
 
 def accelerators() -> pd.DataFrame:

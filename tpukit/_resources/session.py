@@ -28,7 +28,9 @@ if TYPE_CHECKING:
     from tpukit._model.findings import Findings
     from tpukit._resources.backend import Backend
     from tpukit._resources.handle import Handle
+    from tpukit._resources.instance_spec import InstanceSpec
     from tpukit._resources.pool_spec import NodePoolSpec
+    from tpukit._resources.reservation_spec import ReservationSpec
     from tpukit._resources.tpu_handle import Tpu
     from tpukit._widgets import Dashboard
     from tpukit.manifests import Manifests
@@ -82,6 +84,18 @@ class Session:
         """A spec for a TPU of that type, such as ``"v6e-16"``."""
         return TpuSpec(TpuDescription(accelerator=parse_accelerator(type)), self)
 
+    def instance(self, machine_type: str) -> InstanceSpec:
+        """A spec for a Compute Engine VM of that type, such as ``"n2-standard-8"``."""
+        from tpukit._resources.instance_spec import instance
+
+        return instance(machine_type, self)
+
+    def reservation(self, machine_type: str, count: int = 1) -> ReservationSpec:
+        """A spec to reserve that many VMs; or, given a TPU type, to book that many slices."""
+        from tpukit._resources.reservation_spec import reservation
+
+        return reservation(machine_type, count, self)
+
     def node_pool(self, cluster: str) -> NodePoolSpec:
         """A spec for a node pool on that existing GKE cluster."""
         from tpukit._resources.pool_spec import node_pool
@@ -106,6 +120,12 @@ class Session:
 
         return fleet_frame(self, kind)
 
+    def reservations(self) -> pd.DataFrame:
+        """Every reservation and booking in the project, from both APIs, with its use."""
+        from tpukit._resources.reservation_handle import reservations_frame
+
+        return reservations_frame(self)
+
     def accelerators(self) -> pd.DataFrame:
         """The catalogue of TPU types."""
         from tpukit._render.frames import accelerators_frame
@@ -126,9 +146,9 @@ class Session:
 
     def dashboard(self) -> Dashboard:
         """A widget to launch, watch and delete TPUs from."""
-        from tpukit._widgets import Dashboard
+        from tpukit._widgets import dashboard_of
 
-        return Dashboard(self)
+        return dashboard_of(self)
 
     @property
     def manifests(self) -> Manifests:

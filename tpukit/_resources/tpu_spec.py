@@ -2,29 +2,25 @@
 
 from __future__ import annotations
 
-import os
 import re
-from collections.abc import Mapping, Sequence
-from pathlib import Path
+from collections.abc import Sequence
 from typing import TYPE_CHECKING, Self
 
 from tpukit._catalog.runtimes import full_tensorflow_version
 from tpukit._model import rules, tpu
-from tpukit._model.software import Software
 from tpukit._model.tpu import Disk, Network, TpuDescription
-from tpukit._resources.software import SoftwareVerbs
-from tpukit._resources.spec import DescriptionVerb, LabelsVerb
+from tpukit._resources.consuming import consumed
+from tpukit._resources.machine_verbs import MachineVerbs
 from tpukit.errors import InvalidSpecError
 
 if TYPE_CHECKING:
+    from tpukit._resources.handle import Handle
     from tpukit._resources.tpu_handle import Tpu  # noqa: F401
 
 _MOST_SLICES = 256
 
 
-class TpuSpec(
-    DescriptionVerb[TpuDescription, "Tpu"], LabelsVerb[TpuDescription, "Tpu"], SoftwareVerbs
-):
+class TpuSpec(MachineVerbs[TpuDescription, "Tpu"]):
     """A TPU to create: by default on demand, with external IPs and the runtime for JAX."""
 
     __slots__ = ()
@@ -37,9 +33,9 @@ class TpuSpec(
         """Like `spot`, and it ends within 24 hours."""
         return self._tier(tpu.PREEMPTIBLE)
 
-    def reserved(self, name: str | None = None) -> Self:
-        """Use any matching reservation, or the named one, which takes a queued request."""
-        reservation = None if name is None else rules.resource_path(name, "reservation")
+    def reserved(self, name: Handle | str | None = None) -> Self:
+        """Consume that reservation, by handle or by name; or on the TPU API any that matches."""
+        reservation = None if name is None else str(consumed(name))
         return self._tier(tpu.RESERVED)._with(reservation=reservation)
 
     def flex_start(self) -> Self:
@@ -110,44 +106,21 @@ class TpuSpec(
         )
         return self._with(network=network)
 
-    def service_account(self, email: str, scopes: Sequence[str] = ()) -> Self:
-        """The identity of its hosts. With no scopes it may use every Cloud API that IAM allows."""
-        return self._with(
-            service_account=rules.email(email, "service account"), scopes=rules.scopes(scopes)
-        )
-
-    def disk(self, source: str, read_only: bool = False) -> Self:
-        """Attach an existing disk. Several hosts can share one only if it is read-only."""
-        disk = Disk(rules.resource_path(source, "disk"), rules.flag(read_only, "read_only"))
-        others = tuple(each for each in self._description.disks if each.source != disk.source)
-        return self._with(disks=(*others, disk))
-
-    def metadata(self, metadata: Mapping[str, str] | None = None, /, **more: str) -> Self:
-        """Add VM metadata. Anyone who can see the TPU can read it: use `secrets` for secrets."""
-        added = rules.entries(metadata, more, "metadata()")
-        return self._with(metadata=rules.metadata({**dict(self._description.metadata), **added}))
-
-    def tags(self, *tags: str) -> Self:
-        """Add network tags, which firewall rules target."""
-        added = [rules.name(tag, "tag") for tag in rules.flattened(tags)]
-        return self._with(tags=tuple(sorted({*self._description.tags, *added})))
-
-    def startup_script(self, script: str | os.PathLike[str]) -> Self:
-        """A script's text, which every host runs as root at each boot."""
-        if isinstance(script, os.PathLike):
-            raise InvalidSpecError(
-                "startup_script() takes the script's text.",
-                hint=f"Write startup_script(Path({str(Path(script))!r}).read_text()).",
-            )
-        rules.metadata({"startup-script": script})
-        return self._with(startup_script=script)
-
     def _tier(self, tier: str) -> Self:
         return self._with(tiers=self._description.tiers | {tier})
 
-    @property
-    def _software(self) -> Software:
-        return self._description.software
+    def _with_account(self, email: str, scopes: tuple[str, ...]) -> Self:
+        return self._with(service_account=email, scopes=scopes)
 
-    def _with_software(self, software: Software) -> Self:
-        return self._with(software=software)
+    def _with_disk(self, source: str, read_only: bool) -> Self:
+        others = tuple(each for each in self._description.disks if each.source != source)
+        return self._with(disks=(*others, Disk(source, read_only)))
+
+    def _with_metadata(self, added: rules.Pairs) -> Self:
+        return self._with(metadata=tuple(sorted(dict(self._description.metadata + added).items())))
+
+    def _with_tags(self, added: Sequence[str]) -> Self:
+        return self._with(tags=tuple(sorted({*self._description.tags, *added})))
+
+    def _with_script(self, script: str) -> Self:
+        return self._with(startup_script=script)

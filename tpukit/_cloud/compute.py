@@ -1,0 +1,256 @@
+"""Compute Engine. Reads are plain REST, so that only a change pays for importing ``compute_v1``."""
+
+from __future__ import annotations
+
+import json
+import re
+import uuid
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from typing import Any
+from urllib.parse import urlencode
+
+from google.protobuf.json_format import ParseError
+
+from tpukit._catalog.zones import region_of
+from tpukit._cloud.connection import CALL_SECONDS, Connection, Json
+from tpukit._cloud.refusals import compute_failure
+from tpukit._model.durations import moment, parse_moment
+from tpukit._model.fields import masked, secrets_in
+from tpukit._model.masking import Mask
+from tpukit._model.orders import Outcome
+from tpukit.errors import NotFoundError, TpukitError, WaitTimeoutError
+
+INSTANCES = "instances"
+TEMPLATES = "instanceTemplates"
+POLICIES = "resourcePolicies"
+GROUPS = "instanceGroupManagers"
+RESERVATIONS = "reservations"
+BOOKINGS = "futureReservations"
+OPERATIONS = "operations"
+MACHINE_TYPES = "machineTypes"
+
+_SCOPES = {TEMPLATES: "global", POLICIES: "region"}
+_PAGE_SIZE = 500
+_OPERATION_SECONDS = 20 * 60
+
+
+@dataclass(frozen=True)
+class Insert:
+    """One create call. `query` holds its ``requestId``, by which Google recognises a repeat."""
+
+    collection: str
+    zone: str
+    body: Json = field(repr=False)
+    query: Mapping[str, str]
+    version: str = "v1"
+
+
+class ComputeApi:
+    """Takes and returns Google's JSON. Calls that change something return an operation's path.
+
+    A zone stands for its region, or for nothing, where the collection is regional or global.
+    """
+
+    def __init__(self, connection: Connection) -> None:
+        self.connection = connection
+
+    def path(self, collection: str, zone: str, *rest: str) -> str:
+        scope = [f"{key}s/{value}" for key, value in _place(collection, zone).items()] or ["global"]
+        return "/".join(("projects", self.connection.project, *scope, collection, *rest))
+
+    def url(self, path: str, version: str = "v1") -> str:
+        return f"{self.connection.target.base('compute')}/compute/{version}/{path}"
+
+    def read(self, link: str, **query: str) -> Json | None:
+        """By a path or a URL of Google's. None if it does not exist."""
+        path = relative(link)
+        try:
+            return self._get(path, f"read {path}", query)
+        except NotFoundError:
+            return None
+
+    def get(self, collection: str, zone: str, name: str) -> Json | None:
+        return self.read(self.path(collection, zone, name))
+
+    def list(
+        self, collection: str, zone: str | None, **matching: str
+    ) -> tuple[tuple[Json, ...], tuple[str, ...]]:
+        """What is in one zone or all, and the zones that did not answer.
+
+        `matching` is at most one field, with a regular expression for its whole value.
+        """
+        whole = zone is None and _SCOPES.get(collection) != "global"
+        path = self.path(collection, zone or "")
+        query = {"maxResults": str(_PAGE_SIZE)}
+        for name, pattern in matching.items():
+            query["filter"] = f'{name} eq "{pattern}"'
+        if whole:
+            path = f"projects/{self.connection.project}/aggregated/{collection}"
+            query["returnPartialSuccess"] = "true"
+
+        def fetch(token: str) -> Json:
+            more = {"pageToken": token} if token else {}
+            return self._get(path, f"list {collection} in {zone or 'all zones'}", query | more)
+
+        pages = tuple(self.connection.pages(fetch))
+        if not whole:
+            return tuple(item for page in pages for item in page.get("items", ())), ()
+        scopes = [scope for page in pages for scope in page.get("items", {}).items()]
+        silent = [where for page in pages for where in page.get("unreachables", ())]
+        silent += [w for w, each in scopes if each.get("warning", {}).get("code") == "UNREACHABLE"]
+        items = tuple(item for _, each in scopes for item in each.get(collection, ()))
+        return items, tuple(sorted({where.rpartition("/")[2] for where in silent}))
+
+    def shown(self, call: Insert) -> Json:
+        """As ``spec.requests()`` gives it."""
+        url = self.url(self.path(call.collection, call.zone), call.version)
+        return {
+            "method": "POST",
+            "url": f"{url}?{urlencode(call.query)}",
+            "body": masked(call.body),
+        }
+
+    def insert(self, call: Insert, on_doubt: Callable[[], None], *, retry: bool = True) -> str:
+        action = f"create {call.body['name']} in {call.zone}"
+        path = f"/compute/{call.version}/{self.path(call.collection, call.zone)}"
+        # The client lacks the beta fields, and writes whole bodies to its debug log.
+        if call.version == "v1" and not any(secrets_in(call.body)):
+            try:
+                send = self._sender(call.collection, call.zone, "insert", call.body, call.query)
+            except ParseError:  # A field is newer than the installed client.
+                if not retry:
+                    raise
+            else:
+                reply = self.connection.call(
+                    "compute", action, send, on_doubt=on_doubt, retry=retry
+                )
+                return _operation(reply)
+        return self._post(path, action, call.query, call.body, on_doubt)
+
+    def change(
+        self,
+        collection: str,
+        zone: str,
+        name: str,
+        verb: str,
+        body: Json | None = None,
+        **query: Any,
+    ) -> str:
+        """Call one of a resource's methods, such as ``setLabels``."""
+        action = f"{verb if verb.islower() else 'change'} {name} in {zone}"
+        query["requestId"] = str(uuid.uuid4())
+        if any(secrets_in(body)):
+            path = f"/compute/v1/{self.path(collection, zone, name, verb)}"
+            return self._post(path, action, query, body, None)
+        send = self._sender(collection, zone, verb, body, {**query, _singular(collection): name})
+        return _operation(self.connection.call("compute", action, send, retry=verb != "delete"))
+
+    def delete(self, collection: str, zone: str, name: str) -> str:
+        """Sent once."""
+        return self.change(collection, zone, name, "delete")
+
+    def outcome(self, operation: str, action: str) -> Outcome:
+        return self.outcome_in(self.read(operation), action)
+
+    def outcome_in(self, operation: Json | None, action: str) -> Outcome:
+        if operation is None:  # Google forgets finished operations after a while.
+            return Outcome(done=True)
+        error = self.failure(operation.get("error"), action, operation.get("httpErrorStatusCode"))
+        return Outcome(operation.get("status") == "DONE", error)
+
+    def failure(
+        self, error: Json | None, action: str, http: int | None = None
+    ) -> TpukitError | None:
+        if not error or not error.get("errors"):
+            return None
+        return compute_failure(error["errors"], action, self.connection.project, http)
+
+    def finish(self, operation: str, action: str, body: Json | None = None) -> None:
+        """Wait for an operation, and raise if it fails. `body` is what was sent."""
+        clock = self.connection.clock
+        until = clock.now() + _OPERATION_SECONDS
+        while not (outcome := self.outcome(operation, action)).done:
+            if clock.now() > until:
+                raise WaitTimeoutError(f"Google is still working to {action}.", hint="Look later.")
+            clock.sleep(1)
+        if outcome.error:
+            raise without_secrets(outcome.error, body)
+
+    def last_insert(self, collection: str, zone: str, name: str) -> Json | None:
+        """The latest operation that created that name in a zonal collection."""
+        operations, _ = self.list(OPERATIONS, zone, targetLink=f".*/{collection}/{name}")
+        inserts = [each for each in operations if each.get("operationType", "").endswith("insert")]
+        inserts.sort(key=lambda each: parse_moment(each.get("insertTime")) or moment(0))
+        return inserts[-1] if inserts else None
+
+    def done_to(self, zone: str, resource_id: str) -> set[str]:
+        """The types of the operations on one incarnation, Google's own among them."""
+        operations, _ = self.list(OPERATIONS, zone, targetId=resource_id)
+        return {each.get("operationType", "") for each in operations if not each.get("error")}
+
+    def _get(self, path: str, action: str, query: Mapping[str, str]) -> Json:
+        return self.connection.rest("compute", action, "GET", f"/compute/v1/{path}", query=query)
+
+    def _post(
+        self,
+        path: str,
+        action: str,
+        query: Mapping[str, Any],
+        body: Json | None,
+        on_doubt: Callable[[], None] | None,
+    ) -> str:
+        try:
+            reply = self.connection.rest(
+                "compute", action, "POST", path, query=query, body=body, on_doubt=on_doubt
+            )
+        except TpukitError as error:
+            raise without_secrets(error, body) from None
+        return _operation(reply)
+
+    def _sender(
+        self, collection: str, zone: str, verb: str, body: Json | None, more: Mapping[str, Any]
+    ) -> Callable[[], None]:
+        from google.cloud import compute_v1
+
+        request_class = getattr(compute_v1, f"{_upper(verb)}{_upper(_singular(collection))}Request")
+        fields = {"project": self.connection.project, **_place(collection, zone), **more}
+        if body is not None:
+            fields[next(f for f in request_class.meta.fields if f.endswith("_resource"))] = body
+        request = request_class.from_json(json.dumps(fields))
+        method = re.sub(r"[A-Z]", lambda capital: f"_{capital[0].lower()}", verb) + "_unary"
+
+        def send() -> None:
+            client_class = getattr(compute_v1, f"{_upper(collection)}Client")
+            client = self.connection.client("compute", client_class)
+            getattr(client, method)(request=request, retry=None, timeout=CALL_SECONDS)
+
+        return send
+
+
+def relative(link: str) -> str:
+    """From ``projects/`` on. Links name Google's host, even where calls go to another."""
+    return link[link.index("projects/") :]
+
+
+def without_secrets(error: TpukitError, body: object) -> TpukitError:
+    """Google quotes the values that it finds invalid, encryption keys included."""
+    error.google_message = error.google_message and Mask(secrets_in(body))(error.google_message)
+    return error
+
+
+def _operation(reply: Json) -> str:
+    return relative(reply["selfLink"]) if "selfLink" in reply else ""
+
+
+def _place(collection: str, zone: str) -> dict[str, str]:
+    places = {"zone": {"zone": zone}, "region": {"region": region_of(zone)}, "global": {}}
+    return places[_SCOPES.get(collection, "zone")]
+
+
+def _singular(collection: str) -> str:
+    return re.sub(r"ies$", "y", collection).removesuffix("s")
+
+
+def _upper(name: str) -> str:
+    return name[0].upper() + name[1:]

@@ -1,0 +1,139 @@
+"""A TPU on Compute Engine: what both sizes share, and the one that is a single VM."""
+
+from __future__ import annotations
+
+from abc import abstractmethod
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
+
+from tpukit._cloud.compute import INSTANCES, Insert
+from tpukit._cloud.connection import Json
+from tpukit._kinds import ssh_keys
+from tpukit._kinds.compute_bodies import tpu_vm_call
+from tpukit._kinds.compute_machines import MachinesKind
+from tpukit._kinds.machine_checks import network_findings, no_ttl_finding, ttl_finding
+from tpukit._kinds.reservation_fit import fit_finding, require_tpu_fit
+from tpukit._kinds.tpu_differences import tpu_differences
+from tpukit._kinds.vm_snapshots import asked_snapshot, is_down, is_gkes, tpu_vm_snapshot
+from tpukit._model import compute_tpu
+from tpukit._model.descriptions import Description
+from tpukit._model.findings import Finding
+from tpukit._model.instance import TPU_MACHINE_TYPES, is_tpu_machine
+from tpukit._model.instance_fields import metadata_of, short
+from tpukit._model.orders import Order
+from tpukit._model.snapshots import Listing, Ref, Snapshot, TpuSnapshot
+from tpukit._model.tpu import FLEX_START, RESERVED, TpuDescription
+from tpukit.errors import ConflictError
+
+
+class ComputeTpuKind(MachinesKind):
+    family = "tpu"
+
+    @abstractmethod
+    def asked_json(self, snapshot: Snapshot) -> Json:
+        """The JSON of its first VM, or of the VMs that it is to have."""
+
+    def machine_type(self, description: Description) -> str:
+        return compute_tpu.machine_type(_tpu(description).accelerator)
+
+    def expected(self, order: Order) -> Snapshot:
+        tpu, body = _tpu(order.description), self.calls(order)[0].body
+        shape = tpu.topology or tpu.accelerator.topology
+        asked = asked_snapshot(order.ref, body.get("properties", body), shape)
+        return replace(asked, description=tpu.description or "")
+
+    def findings(self, order: Order) -> Iterator[Finding]:
+        tpu, connection = _tpu(order.description), self.api.connection
+        googles = tpu.tier == FLEX_START or compute_tpu.google_ends(tpu)
+        deletes_itself = bool(tpu.ttl) and not googles
+        yield from super().findings(order)
+        yield from network_findings(
+            connection, tpu.network, tpu.software, order.ref.zone, calls_api=deletes_itself
+        )
+        if tpu.reserved:
+            yield fit_finding(lambda: require_tpu_fit(connection, order))
+        if deletes_itself:
+            yield ttl_finding(connection, tpu.service_account, tpu.scopes, service="compute")
+        elif googles:
+            yield Finding("ttl", "passed", "Google itself ends this TPU.")
+        else:
+            yield no_ttl_finding("TPU")
+
+    def describe(self, snapshot: Snapshot, description: str) -> None:
+        raise ConflictError(
+            f"The description of {snapshot.ref} was fixed when Compute Engine created it.",
+            hint="Use a label instead.",
+        )
+
+    def reconcile(self, description: Description, snapshot: Snapshot) -> None:
+        tpu = _tpu(description)
+        metadata = {k: v for k, v in tpu.metadata if k not in ("startup-script", ssh_keys.KEY)}
+        if tpu.labels:
+            self.relabel(snapshot, dict(tpu.labels))
+        if metadata:
+            self.set_metadata(snapshot, metadata)
+        if tpu.tags:
+            self.add_tags(snapshot, tpu.tags)
+
+    def differences(self, description: Description, snapshot: Snapshot) -> list[str]:
+        assert isinstance(snapshot, TpuSnapshot)
+        vm = self.asked_json(snapshot)
+        interface: Json = next(iter(vm.get("networkInterfaces", ())), {})
+        return tpu_differences(
+            _tpu(description),
+            snapshot,
+            reservation=next(iter(vm.get("reservationAffinity", {}).get("values", ())), None),
+            subnetwork=interface.get("subnetwork"),
+            external_ips=bool(interface.get("accessConfigs")),
+            disks=[short(d.get("source")) for d in vm.get("disks", ()) if not d.get("boot")],
+            script=metadata_of(vm).get("startup-script", ""),
+        )
+
+    def _capacity_hint(self, description: Description) -> str:
+        if description.tier == RESERVED:
+            return "tpukit.reservations() shows whether your reservation has room."
+        if description.tier == FLEX_START:
+            return "Google queues one host for two hours at most. Try again, or give more zones."
+        queue = "queued()" if description.kind == "slice" else "flex_start()"
+        return f"Give more zones with zones(...), or wait in line with {queue}."
+
+
+class TpuVmKind(ComputeTpuKind):
+    collection = INSTANCES
+    gcloud_noun = "instances"
+
+    def calls(self, order: Order) -> Sequence[Insert]:
+        return [tpu_vm_call(self.api, order)]
+
+    def submit(self, order: Order, on_doubt: Callable[[], None]) -> str:
+        require_tpu_fit(self.api.connection, order)
+        return super().submit(order, on_doubt)
+
+    def observe(self, ref: Ref) -> Snapshot | None:
+        vm = self.api.get(INSTANCES, ref.zone, ref.name)
+        return self._snapshot(vm) if vm and _is_this_kind(vm) else None
+
+    def survey(self, zone: str | None, listing_of: Callable[[str], Listing]) -> Listing:
+        vms, unreachable = self.api.list(INSTANCES, zone, machineType=f".*/{TPU_MACHINE_TYPES}")
+        return Listing(tuple(self._snapshot(vm) for vm in vms if _is_this_kind(vm)), unreachable)
+
+    def vms(self, snapshot: Snapshot) -> Sequence[Json]:
+        return [dict(snapshot.raw)] if snapshot.raw else []
+
+    def asked_json(self, snapshot: Snapshot) -> Json:
+        return dict(snapshot.raw)
+
+    def _snapshot(self, vm: Json) -> Snapshot:
+        snapshot = tpu_vm_snapshot(vm)
+        if is_down(vm) and snapshot.part_of is None:
+            return tpu_vm_snapshot(vm, self.api.done_to(snapshot.ref.zone, snapshot.google_id))
+        return snapshot
+
+
+def _is_this_kind(vm: Json) -> bool:
+    return is_tpu_machine(vm.get("machineType")) and not is_gkes(vm)
+
+
+def _tpu(description: Description) -> TpuDescription:
+    assert isinstance(description, TpuDescription)
+    return description

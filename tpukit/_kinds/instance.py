@@ -1,0 +1,237 @@
+"""A Compute Engine VM without TPUs."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import replace
+from typing import Any
+
+from tpukit._cloud.compute import INSTANCES, Insert
+from tpukit._cloud.connection import Json
+from tpukit._kinds import ssh_keys
+from tpukit._kinds.compute_bodies import instance_call
+from tpukit._kinds.compute_machines import MachinesKind
+from tpukit._kinds.machine_checks import network_findings, no_ttl_finding
+from tpukit._kinds.reservation_fit import fit_finding, require_fit
+from tpukit._kinds.vm_snapshots import google_deletes, instance_snapshot
+from tpukit._model.changes import Change
+from tpukit._model.descriptions import Description
+from tpukit._model.fields import Fields, differing, secrets_in
+from tpukit._model.findings import Finding
+from tpukit._model.instance import InstanceDescription, is_tpu_machine
+from tpukit._model.instance_fields import SHORTEST_RUN, metadata_of, short
+from tpukit._model.orders import Order
+from tpukit._model.snapshots import Listing, Phase, Ref, ReservationSnapshot, Snapshot
+from tpukit._model.tpu import Network
+from tpukit.errors import ConflictError
+
+# Google takes these and never reports them, or reports what it made of them.
+_UNREPORTED = (
+    "forceAttach",
+    "initializeParams",
+    "kmsKeyName",
+    "maintenanceInterval",
+    "params",
+    "sha256",
+    "sourceInstanceTemplate",
+    "sourceMachineImageEncryptionKey",
+)
+_NEED_A_STOP = ("machineType", "serviceAccounts")
+_CHANGEABLE = (*_NEED_A_STOP, "deletionProtection", "metadata", "status", "tags")
+_ANY_RESERVATION = {"consumeReservationType": "ANY_RESERVATION"}
+
+
+class InstanceKind(MachinesKind):
+    family = "instance"
+    collection = INSTANCES
+    gcloud_noun = "instances"
+
+    def calls(self, order: Order) -> Sequence[Insert]:
+        return [instance_call(self.api, order)]
+
+    def machine_type(self, description: Description) -> str:
+        return _instance(description).machine_type
+
+    def expected(self, order: Order) -> Snapshot:
+        body = {**self.calls(order)[0].body, "zone": order.ref.zone, "status": "PROVISIONING"}
+        return replace(instance_snapshot(body), phase=Phase.WAITING, hosts=(), raw={})
+
+    def submit(self, order: Order, on_doubt: Callable[[], None]) -> str:
+        call, reservation = self.calls(order)[0], self._reservation(order)
+        if reservation and not reservation.specific_only:
+            # Google lets a VM name only a specific-only one. The others fill by matching.
+            call = replace(call, body=call.body | {"reservationAffinity": _ANY_RESERVATION})
+        return self.api.insert(call, on_doubt)
+
+    def observe(self, ref: Ref) -> Snapshot | None:
+        vm = self.api.get(INSTANCES, ref.zone, ref.name)
+        return instance_snapshot(vm) if vm and not is_tpu_machine(vm.get("machineType")) else None
+
+    def survey(self, zone: str | None, listing_of: Callable[[str], Listing]) -> Listing:
+        vms, unreachable = self.api.list(INSTANCES, zone)
+        plain = (vm for vm in vms if not is_tpu_machine(vm.get("machineType")))
+        return Listing(tuple(map(instance_snapshot, plain)), unreachable)
+
+    def vms(self, snapshot: Snapshot) -> Sequence[Json]:
+        return [dict(snapshot.raw)] if snapshot.raw else []
+
+    def why_undeletable(self, snapshot: Snapshot) -> ConflictError | None:
+        if snapshot.raw.get("deletionProtection"):
+            return ConflictError(
+                f"{snapshot.ref} has deletion protection.",
+                hint="Lift it first, with update(deletion_protection=False) on its handle.",
+            )
+        return None
+
+    def findings(self, order: Order) -> Iterator[Finding]:
+        instance = _instance(order.description)
+        yield from super().findings(order)
+        for nic in self.calls(order)[0].body.get("networkInterfaces", ())[:1]:
+            network = Network(nic.get("network"), nic.get("subnetwork"), "accessConfigs" in nic)
+            yield from network_findings(
+                self.api.connection, network, instance.software, order.ref.zone, calls_api=False
+            )
+        if instance.reserved:
+            yield fit_finding(lambda: self._reservation(order))
+        if not instance.ttl:
+            yield no_ttl_finding("instance")
+        elif doubt := next(instance.doubts(), None):
+            yield Finding("ttl", "warning", doubt, "Run `tpukit reap` once it is over.")
+        else:
+            yield Finding("ttl", "passed", "Google itself deletes it.")
+
+    def changes(self, description: Description, snapshot: Snapshot) -> list[Change]:
+        """Everything that is not as described, whether or not `reconcile` can mend it."""
+        instance, vm = _instance(description), snapshot.raw
+        wanted = instance.fields.merged({"description": instance.description})
+        if vm.get("reservationAffinity") == _ANY_RESERVATION and instance.reserved:
+            wanted = wanted.merged({"reservationAffinity": None})
+        elif instance.reserved:
+            affinity = instance.reserved.affinity(self.api.connection.project)
+            wanted = wanted.merged({"reservationAffinity": affinity})
+        if wanted.at("serviceAccounts") and wanted["serviceAccounts"][0].get("email") == "default":
+            account = wanted["serviceAccounts"][0].merged({"email": None})
+            wanted = wanted.merged({"serviceAccounts": [account]})
+        wanted = wanted.merged({"metadata": None, "labels": dict(instance.labels)})
+        found = [
+            Change(path, old, new, top in (*_CHANGEABLE, "labels"), top in _NEED_A_STOP)
+            for path, old, new in differing(wanted, vm, _UNREPORTED)
+            for top in [path.partition(".")[0].partition("[")[0]]
+        ]
+        return found + [Change(f"metadata.{key}") for key in _new_metadata(instance.fields, vm)]
+
+    def differences(self, description: Description, snapshot: Snapshot) -> list[str]:
+        may_stop = description.origin.allow_stopping
+        return [
+            f"{change} (to change it, stop it first)" if change.in_place else str(change)
+            for change in self.changes(description, snapshot)
+            if not change.in_place or (change.needs_stop and not may_stop)
+        ]
+
+    def reconcile(self, description: Description, snapshot: Snapshot) -> None:
+        fields, changes = _instance(description).fields, self.changes(description, snapshot)
+        due = {change.path.partition(".")[0].partition("[")[0] for change in changes}
+        stopped = snapshot.phase is Phase.STOPPED
+        to_stop = "status" in fields and fields["status"] == "TERMINATED"
+        to_run = fields.get("status", "TERMINATED" if stopped else "RUNNING") == "RUNNING"
+        restart = not stopped and not due.isdisjoint(_NEED_A_STOP)
+        if restart and not (to_stop or description.origin.allow_stopping):
+            raise ConflictError(
+                f"{snapshot.ref} has to stop for a change of {min(due & set(_NEED_A_STOP))}.",
+                hint="Stop it first, or allow that with the allow-stopping-for-update annotation.",
+            )
+        if "labels" in due:
+            self.relabel(snapshot, dict(description.labels))
+        if "metadata" in due:
+            self.set_metadata(snapshot, _new_metadata(fields, snapshot.raw))
+        if "tags" in due:
+            self.add_tags(snapshot, fields["tags"]["items"])
+        if "deletionProtection" in due:
+            self.protect(snapshot, fields["deletionProtection"])
+        if restart or (to_stop and not stopped):
+            self.switch(snapshot, "stop")
+        if "machineType" in due:
+            self.set_machine_type(snapshot, short(fields["machineType"]))
+        if "serviceAccounts" in due:
+            self._call(snapshot, "setServiceAccount", fields["serviceAccounts"][0].json())
+        if to_run and (restart or stopped):
+            self.switch(snapshot, "start", description)
+
+    def switch(self, snapshot: Snapshot, verb: str, description: Description | None = None) -> None:
+        """Stop or start. The description has the keys of disks that Google cannot unlock alone."""
+        if verb == "stop":
+            scratch = any(disk.get("type") == "SCRATCH" for disk in snapshot.raw.get("disks", ()))
+            self._call(snapshot, verb, None, **({"discardLocalSsd": True} if scratch else {}))
+            return
+        self._keep_deadline(snapshot)
+        if keys := list(_disk_keys(description, snapshot.raw)):
+            self._call(snapshot, "startWithEncryptionKey", {"disks": keys})
+        else:
+            self._call(snapshot, "resume" if snapshot.state == "SUSPENDED" else "start")
+
+    def set_machine_type(self, snapshot: Snapshot, machine_type: str) -> None:
+        path = self.api.path("machineTypes", snapshot.ref.zone, machine_type)
+        self._call(snapshot, "setMachineType", {"machineType": path})
+
+    def protect(self, snapshot: Snapshot, on: bool) -> None:
+        self._call(snapshot, "setDeletionProtection", deletionProtection=on)
+
+    def _keep_deadline(self, snapshot: Snapshot) -> None:
+        """Google counts afresh from each start, and a ttl counts from the first."""
+        scheduling = snapshot.raw.get("scheduling", {})
+        limit = scheduling.get("maxRunDuration", {}).get("seconds")
+        if snapshot.expires and snapshot.ttl and limit and google_deletes(snapshot.raw):
+            left = str(max(math.ceil(snapshot.expires - self._clock.now()), SHORTEST_RUN))
+            self._call(
+                snapshot, "setScheduling", scheduling | {"maxRunDuration": {"seconds": left}}
+            )
+
+    def _call(self, snapshot: Snapshot, verb: str, body: Json | None = None, **query: Any) -> None:
+        _, zone, name = snapshot.ref
+        operation = self.api.change(INSTANCES, zone, name, verb, body, **query)
+        self.api.finish(operation, f"{verb if verb.islower() else 'change'} {snapshot.ref}", body)
+
+    def _reservation(self, order: Order) -> ReservationSnapshot | None:
+        instance = _instance(order.description)
+        if instance.reserved is None:
+            return None
+        ssds = [disk for disk in instance.fields.get("disks", ()) if disk.get("type") == "SCRATCH"]
+        return require_fit(
+            self.api.connection,
+            instance.reserved,
+            order.ref.zone,
+            machine_type=instance.machine_type,
+            properties=None if instance.has_source else {**instance.fields, "localSsds": ssds},
+            failover=len(instance.zones) > 1,
+        )
+
+
+def _new_metadata(fields: Fields, vm: Mapping[str, Any]) -> dict[str, str]:
+    has, new = metadata_of(vm), {}
+    for key, value in metadata_of(fields).items():
+        if key == ssh_keys.KEY:  # The keys that are let in already stay.
+            lines = has.get(key, "").splitlines()
+            value = "\n".join(lines + [line for line in value.splitlines() if line not in lines])
+        if has.get(key) != value:
+            new[key] = value
+    return new
+
+
+def _disk_keys(description: Description | None, vm: Mapping[str, Any]) -> Iterator[Json]:
+    asked = (
+        description.fields.get("disks", ()) if isinstance(description, InstanceDescription) else ()
+    )
+    attached = vm.get("disks", ())
+    # Where the spec has no boot disk, tpukit's default comes before the spec's own.
+    for disk, actual in zip(reversed(asked), reversed(attached), strict=False):
+        if any(secrets_in(disk.get("diskEncryptionKey"))):
+            yield {
+                "source": actual["source"],
+                "diskEncryptionKey": disk["diskEncryptionKey"].json(),
+            }
+
+
+def _instance(description: Description) -> InstanceDescription:
+    assert isinstance(description, InstanceDescription)
+    return description

@@ -1,0 +1,129 @@
+"""What an instance spec asks for, and which combinations can work."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from tpukit._model import rules
+from tpukit._model.descriptions import Description
+from tpukit._model.fields import Fields
+from tpukit._model.instance_fields import (
+    LONGEST_RUN,
+    SHORTEST_RUN,
+    boot_disk_of,
+    metadata_of,
+    short,
+    tier_of,
+)
+from tpukit._model.reserved import Reserved
+from tpukit.errors import InvalidSpecError
+
+TPU_MACHINE_TYPES = r"(ct[0-9]|tpu)[a-z0-9]*-[a-z]+-[0-9]+t.*"
+_MACHINE_TYPE = r"[a-z][a-z0-9]*(-[a-z0-9]+)+"
+
+
+def is_tpu_machine(machine_type: str | None) -> bool:
+    return re.fullmatch(TPU_MACHINE_TYPES, short(machine_type)) is not None
+
+
+def plain_machine_type(value: object) -> str:
+    """The name of a machine type without TPUs, given as a name or a path."""
+    name = short(rules.text(value, "A machine type").strip().lower())
+    if is_tpu_machine(name) or re.fullmatch(r"(tpu-?)?(v[0-9]|7x)[a-z]*-[0-9]+", name):
+        raise InvalidSpecError(
+            f"{name} has TPUs.",
+            hint="Create them with tpu('v6e-4').via('compute'), and reserve them with "
+            "reservation('v6e-4').window(start, end).book(...).",
+        )
+    if not re.fullmatch(_MACHINE_TYPE, name):
+        raise InvalidSpecError(f"{value!r} is not a machine type such as 'n2-standard-8'.")
+    return name
+
+
+@dataclass(frozen=True, kw_only=True)
+class InstanceDescription(Description):
+    """`fields` is Google's JSON, without what `Description` holds. Names stand for paths in it.
+
+    Attributes:
+        reservation_zone: Where the reservation in `fields` is, if its handle or path told.
+    """
+
+    family = "instance"
+
+    fields: Fields = Fields()  # noqa: RUF009
+    reservation_zone: str | None = None
+
+    @property
+    def machine_type(self) -> str:
+        """Empty where a template decides."""
+        return short(self.fields.get("machineType"))
+
+    @property
+    def title(self) -> str:
+        return f"{self.machine_type or 'instance'} {self.tier}"
+
+    @property
+    def tier(self) -> str:
+        return tier_of(self.fields)
+
+    @property
+    def known_zones(self) -> tuple[str, ...]:
+        return (self.reservation_zone,) if self.reservation_zone else ()
+
+    @property
+    def reserved(self) -> Reserved | None:
+        named = Reserved.named_in(self.fields.get("reservationAffinity"))
+        return named and Reserved(named.name, named.project, self.reservation_zone)
+
+    @property
+    def has_source(self) -> bool:
+        """Whether a template or a machine image supplies what the spec leaves out."""
+        return "sourceInstanceTemplate" in self.fields or "sourceMachineImage" in self.fields
+
+    @property
+    def why_no_deadline(self) -> str | None:
+        """Why Google's own deadline cannot stand for the ttl."""
+        scheduling = self.fields.get("scheduling", {})
+        if self.tier == "preemptible":
+            return "Google sets no deadline on a preemptible VM"
+        if not SHORTEST_RUN <= (self.ttl or SHORTEST_RUN) <= LONGEST_RUN:
+            return "Google's deadline is from 30 seconds to 120 days"
+        if {"maxRunDuration", "terminationTime"} & set(scheduling):
+            return "its scheduling has a deadline of its own"
+        if scheduling.get("instanceTerminationAction") == "STOP":
+            return "its instanceTerminationAction is STOP"
+        return None
+
+    def validate(self) -> None:
+        if self.machine_type or not self.has_source:
+            plain_machine_type(self.machine_type)
+        rules.metadata(dict(metadata_of(self.fields)))
+        for problem in self._problems():
+            raise InvalidSpecError(problem)
+
+    def doubts(self) -> Iterator[str]:
+        if self.ttl and (reason := self.why_no_deadline):
+            yield f"Only reap() enforces this instance's ttl, since {reason}."
+
+    def _problems(self) -> Iterator[str]:
+        fields, boot = self.fields, boot_disk_of(self.fields)
+        if fields.get("deletionProtection") and (self.ttl or self.keep_on_error):
+            yield (
+                "Deletion protection forbids the delete that a ttl or keep_on_error promises. "
+                "Leave one out; a profile can set a ttl too."
+            )
+        if self.reserved and self.tier != "reserved":
+            yield f"A {self.tier} VM cannot consume a reservation."
+        if self.reserved and (problem := self.reserved.zone_problem(self.zones)):
+            yield problem
+        if self.tier != "on-demand" and self.tier != "reserved":
+            if fields.at("scheduling.onHostMaintenance") == "MIGRATE":
+                yield f"A {self.tier} VM cannot have onHostMaintenance MIGRATE."
+            if fields.at("scheduling.automaticRestart") and self.tier != "flex-start":
+                yield f"A {self.tier} VM cannot have automaticRestart."
+        if sum(bool(disk.get("boot")) for disk in fields.get("disks", ())) > 1:
+            yield "An instance has one boot disk."
+        if boot and "source" in boot and "initializeParams" in boot:
+            yield "The boot disk is either an existing one (source) or a new one (an image)."

@@ -1,0 +1,105 @@
+"""Writes the common things into an instance's JSON, for a plain VM and for a TPU's alike."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
+
+from tpukit._model.fields import Fields
+from tpukit._model.rules import Pairs
+
+CLOUD_PLATFORM = "https://www.googleapis.com/auth/cloud-platform"
+LOCAL_SSD_GB = "375"
+# The limits of Google's maxRunDuration.
+SHORTEST_RUN = 30
+LONGEST_RUN = 120 * 86400
+
+
+def short(path: str | None) -> str:
+    """The name at the end of a path or URL."""
+    return (path or "").rpartition("/")[2]
+
+
+def metadata_of(instance: Mapping[str, Any]) -> dict[str, str]:
+    items = instance.get("metadata", {}).get("items", ())
+    return {item.get("key", ""): item.get("value", "") for item in items}
+
+
+def metadata_items(metadata: Mapping[str, str]) -> list[dict[str, str]]:
+    return [{"key": key, "value": metadata[key]} for key in sorted(metadata)]
+
+
+def tier_of(instance: Mapping[str, Any]) -> str:
+    scheduling = instance.get("scheduling", {})
+    model = scheduling.get("provisioningModel")
+    if model in ("SPOT", "FLEX_START"):
+        return str(model).lower().replace("_", "-")
+    if scheduling.get("preemptible"):
+        return "preemptible"
+    named = instance.get("reservationAffinity", {}).get("values")
+    return "reserved" if named or model == "RESERVATION_BOUND" else "on-demand"
+
+
+def with_metadata(fields: Fields, added: Pairs) -> Fields:
+    items = metadata_items(metadata_of(fields) | dict(added))
+    return fields.merged({"metadata": {"items": items or None}})
+
+
+def with_tags(fields: Fields, added: Iterable[str]) -> Fields:
+    return fields.merged(
+        {"tags": {"items": sorted({*fields.at("tags.items", ()), *added}) or None}}
+    )
+
+
+def with_service_account(fields: Fields, email: str, scopes: Sequence[str]) -> Fields:
+    # Unlike the TPU API, Compute Engine takes no scopes to mean no access.
+    account = {"email": email, "scopes": scopes or [CLOUD_PLATFORM]}
+    return fields.merged({"serviceAccounts": [account]})
+
+
+def with_network(
+    fields: Fields, name: str | None, subnetwork: str | None, external_ips: bool
+) -> Fields:
+    """Sets the first interface's network, and keeps what else was set on it."""
+    first, *others = fields.get("networkInterfaces") or [Fields()]
+    access = first.get("accessConfigs") or [{"name": "External NAT", "type": "ONE_TO_ONE_NAT"}]
+    changes = {
+        "network": name or (None if subnetwork else "default"),
+        "subnetwork": subnetwork,
+        "accessConfigs": access if external_ips else None,
+    }
+    return fields.merged({"networkInterfaces": [first.merged(changes), *others]})
+
+
+def boot_disk_of(fields: Fields) -> Fields | None:
+    return next((disk for disk in fields.get("disks", ()) if disk.get("boot")), None)
+
+
+def with_boot_disk(fields: Fields, **parameters: str | None) -> Fields:
+    """Sets those of the boot disk's ``initializeParams``."""
+    old = boot_disk_of(fields) or Fields({"boot": True, "autoDelete": True})
+    others = [disk for disk in fields.get("disks", ()) if not disk.get("boot")]
+    return _with_disks(fields, [old.merged({"initializeParams": parameters}), *others])
+
+
+def with_disk(fields: Fields, source: str, read_only: bool) -> Fields:
+    others = [disk for disk in fields.get("disks", ()) if disk.get("source") != source]
+    mode = "READ_ONLY" if read_only else "READ_WRITE"
+    return _with_disks(fields, [*others, {"source": source, "mode": mode}])
+
+
+def with_local_ssds(fields: Fields, count: int, interface: str) -> Fields:
+    others = [disk for disk in fields.get("disks", ()) if disk.get("type") != "SCRATCH"]
+    ssd = {
+        "type": "SCRATCH",
+        "autoDelete": True,
+        "interface": interface,
+        "initializeParams": {"diskType": "local-ssd"},
+    }
+    return _with_disks(fields, [*others, *[ssd] * count])
+
+
+def _with_disks(fields: Fields, disks: Iterable[Mapping[str, Any]]) -> Fields:
+    # Google wants the boot disk first, and a fixed order makes the order of the verbs immaterial.
+    ordered = sorted(disks, key=lambda disk: (not disk.get("boot"), disk.get("type") == "SCRATCH"))
+    return fields.merged({"disks": ordered or None})

@@ -1,0 +1,23 @@
+"""tpukit's labels as a last line of the description, for what Google gives no labels."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Mapping
+
+from tpukit._model.labels import PREFIX
+
+_MARK = rf"{PREFIX}[a-z-]+=[\w.-]*"
+_MARKED = re.compile(rf"(?:(.*)\n)?\[({_MARK}(?: {_MARK})*)\]", re.DOTALL)
+
+
+def marked(text: str | None, labels: Mapping[str, str]) -> str:
+    ours = " ".join(f"{k}={v}" for k, v in sorted(labels.items()) if k.startswith(PREFIX))
+    return f"{text}\n[{ours}]" if text else f"[{ours}]"
+
+
+def unmarked(description: str | None) -> tuple[str, dict[str, str]]:
+    """The user's text, and the labels."""
+    if match := _MARKED.fullmatch(description or ""):
+        return match[1] or "", dict(mark.split("=") for mark in match[2].split())
+    return description or "", {}

@@ -1,0 +1,46 @@
+"""What the handles on an instance and on a reservation share."""
+
+from __future__ import annotations
+
+import contextlib
+from datetime import datetime
+from typing import Any
+
+from tpukit._kinds.compute_kind import ComputeKind
+from tpukit._model.fields import masked
+from tpukit._model.snapshots import Phase
+from tpukit._resources.handle import Handle
+from tpukit.errors import CloudError
+
+
+class DescribedHandle(Handle):
+    @property
+    def create_time(self) -> datetime | None:
+        return self._snapshot.create_time
+
+    @property
+    def description(self) -> str:
+        return self._snapshot.description
+
+
+class ComputeHandle(DescribedHandle):
+    @property
+    def self_link(self) -> str | None:
+        return self._snapshot.raw.get("selfLink")
+
+    @property
+    def fields(self) -> dict[str, Any]:
+        """A copy of Google's JSON, with every status field."""
+        json: dict[str, Any] = masked(self._snapshot.raw)
+        return json
+
+    def delete(self, force: bool = False) -> None:
+        """Delete it and confirm that it is gone. What another person owns needs `force`."""
+        kind = self._kind
+        assert isinstance(kind, ComputeKind)
+        # Asked first, or the guard would inherit a delete that must not happen.
+        with contextlib.suppress(CloudError):
+            self.refresh()
+        if self._snapshot.phase is not Phase.GONE and (why := kind.why_undeletable(self._snapshot)):
+            raise why
+        super().delete(force)

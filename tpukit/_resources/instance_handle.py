@@ -1,0 +1,116 @@
+"""The handle on a Compute Engine VM."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import Self
+
+from tpukit._kinds.instance import InstanceKind
+from tpukit._lifecycle.ledger import GUARDED
+from tpukit._model import rules
+from tpukit._model.instance import InstanceDescription, plain_machine_type
+from tpukit._model.instance_fields import metadata_of
+from tpukit._model.snapshots import Phase
+from tpukit._resources.compute_handle import ComputeHandle
+from tpukit._resources.instance_spec import protected_in_block
+from tpukit._resources.machine_handle import MachineHandle
+from tpukit.errors import ConflictError, InvalidSpecError
+
+
+class Instance(MachineHandle, ComputeHandle):
+    """A VM. Its `state` is Compute Engine's: "RUNNING", or "TERMINATED" once it is stopped."""
+
+    @property
+    def machine_type(self) -> str:
+        return self._snapshot.type
+
+    @property
+    def instance_id(self) -> str:
+        return self._snapshot.google_id
+
+    @property
+    def cpu_platform(self) -> str | None:
+        return self._snapshot.raw.get("cpuPlatform")
+
+    @property
+    def external_ip(self) -> str | None:
+        return self._snapshot.hosts[0].external_ip if self._snapshot.hosts else None
+
+    @property
+    def metadata(self) -> dict[str, str]:
+        return metadata_of(self._snapshot.raw)
+
+    @property
+    def tags(self) -> list[str]:
+        return list(self._snapshot.raw.get("tags", {}).get("items", ()))
+
+    @property
+    def deletion_protection(self) -> bool:
+        return bool(self._snapshot.raw.get("deletionProtection"))
+
+    def update(
+        self,
+        *,
+        labels: Mapping[str, str | None] | None = None,
+        metadata: Mapping[str, str | None] | None = None,
+        machine_type: str | None = None,
+        deletion_protection: bool | None = None,
+    ) -> Self:
+        """Change it. Labels and metadata given as None are removed, and the rest are kept.
+
+        Args:
+            machine_type: Can change only while it is stopped.
+        """
+        entries = rules.entries(metadata, {}, "metadata")
+        checked = dict(rules.metadata({k: "" if v is None else v for k, v in entries.items()}))
+        wanted = None if machine_type is None else plain_machine_type(machine_type)
+        if deletion_protection is not None:
+            rules.flag(deletion_protection, "deletion_protection")
+        changes = self._label_changes(labels)
+        snapshot, kind = self._snapshot, self._instances
+        if wanted not in (None, snapshot.type) and snapshot.phase is not Phase.STOPPED:
+            raise ConflictError(
+                f"{snapshot.ref} is {snapshot.state}, so its machine type cannot change.",
+                hint="Call stop() first, and start() afterwards.",
+            )
+        doomed = snapshot.ttl or self._context.row_for(snapshot).mode in GUARDED
+        if deletion_protection and doomed:
+            raise InvalidSpecError(
+                f"Deletion protection would forbid the delete that ends the ttl or the `with` "
+                f"block of {snapshot.ref}."
+            )
+        if changes:
+            kind.relabel(snapshot, changes)
+        if entries:
+            kind.set_metadata(
+                snapshot, {k: None if v is None else checked[k] for k, v in entries.items()}
+            )
+        if wanted and wanted != snapshot.type:
+            kind.set_machine_type(snapshot, wanted)
+        if deletion_protection not in (None, self.deletion_protection):
+            kind.protect(snapshot, bool(deletion_protection))
+        return self.refresh()
+
+    def __enter__(self) -> Self:
+        if self._created and self._asked("deletionProtection", self.deletion_protection):
+            raise protected_in_block()
+        return super().__enter__()
+
+    @property
+    def _instances(self) -> InstanceKind:
+        assert isinstance(self._kind, InstanceKind)
+        return self._kind
+
+    def _asked(self, field: str, default: object = None) -> object:
+        described = self._granted
+        known = isinstance(described, InstanceDescription) and described.fields
+        return known.get(field, default) if known else default
+
+    def _switch(self, verb: str) -> None:
+        self._close_hosts()
+        self._instances.switch(self._snapshot, verb, self._granted)
+
+    def _prepare(self) -> None:
+        super()._prepare()
+        if self._asked("status") == "TERMINATED":
+            self.stop()

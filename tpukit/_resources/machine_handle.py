@@ -1,0 +1,122 @@
+"""What the handles on a TPU and on an instance share: hosts, labels, stopping and starting."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping
+from typing import TYPE_CHECKING, Any, Self
+
+from tpukit._catalog.accelerators import Accelerator
+from tpukit._model import labels as marks
+from tpukit._model import rules
+from tpukit._model.events import EVENTS, Event
+from tpukit._model.snapshots import Maintenance, Phase
+from tpukit._render.frames import history_frame
+from tpukit._resources.compute_handle import DescribedHandle
+from tpukit._resources.host_source import TrackedHosts
+from tpukit._resources.hosts import HostMethods
+from tpukit.errors import ConflictError, InvalidSpecError
+
+if TYPE_CHECKING:
+    import pandas as pd
+
+
+class MachineHandle(DescribedHandle, HostMethods):
+    def __init__(self, *args: Any, **options: Any) -> None:
+        super().__init__(*args, **options)
+        self._bind_hosts()
+
+    @property
+    def labels(self) -> dict[str, str]:
+        """Its labels, with tpukit's own."""
+        return dict(self._snapshot.labels)
+
+    @property
+    def upcoming_maintenance(self) -> Maintenance | None:
+        return self._snapshot.maintenance
+
+    @property
+    def ip_address(self) -> str | None:
+        """Worker 0's internal address."""
+        return self._snapshot.hosts[0].ip_address if self._snapshot.hosts else None
+
+    def history(self) -> pd.DataFrame:
+        """The changes that this handle has seen. `on` and `watch` keep it looking."""
+        return history_frame(list(self._tracker.history))
+
+    def on(self, event: str, callback: Callable[[Event], object]) -> Callable[[], None]:
+        """Call back once for each change, from any thread. Returns a function that stops it.
+
+        Args:
+            event: "state", "health", "symptom", "maintenance" or "preempted".
+        """
+        if event not in EVENTS:
+            raise InvalidSpecError(
+                f"{event!r} is not an event.", hint=f"There are: {', '.join(EVENTS)}."
+            )
+        if not callable(callback):
+            raise InvalidSpecError(f"on() takes a function, not {type(callback).__name__}.")
+        return self._tracker.listen(event, callback)
+
+    def stop(self) -> Self:
+        """Stop an instance or a single-host TPU, which ends the billing for all but its disks."""
+        if self._existing().phase is not Phase.STOPPED:
+            self._switch("stop")
+        self.refresh()._warn_if_unprotected()
+        return self
+
+    def start(self) -> Self:
+        """Start it again, and wait until it is ready."""
+        snapshot = self._existing()
+        if snapshot.phase is not Phase.READY:
+            expired = snapshot.expires and snapshot.expires <= self._context.clock.now()
+            if expired and snapshot.phase is Phase.STOPPED:
+                raise ConflictError(
+                    f"The ttl of {snapshot.ref} has run out, so it would delete itself at once.",
+                    hint="Call extend() first.",
+                )
+            self._switch("start")
+        return self.wait()
+
+    def _switch(self, verb: str) -> None:
+        raise NotImplementedError
+
+    def _platform(self) -> tuple[Accelerator | None, str | None, str | None]:
+        """Its accelerator, topology and runtime."""
+        return None, None, None
+
+    def _label_changes(self, labels: Mapping[str, str | None] | None) -> dict[str, str | None]:
+        """Checked, also against the labels of a fresh snapshot."""
+        changes = rules.entries(labels, {}, "labels")
+        kept = dict(rules.labels({key: "" if v is None else v for key, v in changes.items()}))
+        rules.labels(marks.users_own({**self._existing().labels, **kept}))
+        return {key: None if value is None else kept[key] for key, value in changes.items()}
+
+    def _bind_hosts(self) -> None:
+        """Again once it is ready, since by then an alternative may have been granted."""
+        accelerator, topology, runtime = self._platform()
+        self._init_hosts(
+            TrackedHosts(self._context, self._tracker),
+            name=self.name,
+            home=self._backend.home,
+            software=self._granted.software,
+            accelerator=accelerator,
+            topology=topology,
+            runtime=runtime,
+        )
+        self._bound_to = (self._platform(), self._granted.software)
+
+    def _prepare(self) -> None:
+        if self._bound_to != (self._platform(), self._granted.software):
+            self._close_hosts()
+            self._bind_hosts()
+        if self._granted.software.needs_hosts:
+            self._prepare_hosts()
+
+    def _finish_work(self) -> None:
+        self._await_jobs()
+
+    def _let_go(self) -> None:
+        self._close_hosts()
+
+    def _resume(self) -> None:
+        self.start()
