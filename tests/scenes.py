@@ -46,7 +46,7 @@ def zones(resources):
 
 
 def everything(cloud):
-    return cloud.nodes() + cloud.queued_resources()
+    return cloud.nodes() + cloud.queued_resources() + cloud.resources()
 
 
 def creates(cloud):

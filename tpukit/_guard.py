@@ -115,7 +115,10 @@ class _OnDuty:
     """The guard's own guard is itself."""
 
     def arm(self, race: object = None) -> None:
-        return None
+        pass
+
+    def weakness(self) -> None:
+        pass
 
 
 def main() -> None:

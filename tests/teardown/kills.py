@@ -24,6 +24,12 @@ SPECS = {
     "queued": "small.queued().spot()",
     "race": "small.zones(A, B).queued().ttl('1h')",
     "multislice": "small.slices(2)",
+    "compute TPU": "small.via('compute').spot()",
+    "compute slice": "tpukit.tpu('v6e-16').zones(A).via('compute').spot()",
+    "instance": "tpukit.instance('e2-medium').zones(A)",
+    "reservation": "tpukit.reservation('n2-standard-4').zones(A)",
+    "node pool": "tpukit.node_pool('cluster')",
+    "TPU7x pool": "tpukit.node_pool('cluster').tpu('tpu7x-16')",
 }
 SIGNALS = {
     "SIGTERM": signal.SIGTERM,
@@ -70,6 +76,7 @@ def play(seed, kind=None, death=None):
 def _set_the_scene(cloud, chance, kind):
     foreign_node(cloud, "bystander", A)
     foreign_node(cloud, NAME, C)
+    cloud.add_cluster("cluster", "us-central1-c")
     cloud.session(progress=False).tpu("v6e-4").zones(A).name("kept").create()
     cloud.delay(**{step: chance.uniform(0, 1.5) for step in ("create", "delete", "queue")})
     if kind == "failover":
@@ -104,7 +111,7 @@ def _is_settled(owners):
 
 
 def _assert_no_duplicates(cloud):
-    made = [(n.zone, n.name, n.labels["tpukit-id"]) for n in cloud.history() if n.labels]
+    made = [(n.zone, n.name, n.labels.get("tpukit-id")) for n in cloud.history() if n.labels]
     assert len(made) == len(set(made)), "one create made two"
 
 

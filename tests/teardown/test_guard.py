@@ -178,7 +178,12 @@ def test_the_guard_uses_the_credentials_that_its_owner_was_given(cloud, owners):
 
 
 def test_where_the_guard_can_die_too_a_block_without_a_ttl_warns(owners):
-    program = "warnings.resetwarnings()\nwith small.ttl('1h'): pass\nprint('then', file=sys.stderr)\nwith small: pass"
+    program = """
+warnings.resetwarnings()
+with small.ttl('1h'): pass
+print('then', file=sys.stderr)
+with small: pass
+"""
     assert owners.script(program, SLURM_JOB_ID="1").wait() == 0
     with_ttl, _, without = owners.read("stderr.log").partition("\nthen\n")
     assert ("In a Slurm job" in with_ttl, "In a Slurm job" in without) == (False, True)

@@ -40,7 +40,7 @@ class Kernel(RuleBasedStateMachine):
         )
         self.cloud.delay(create=6, delete=2, queue=2)
         self.lives, self.me = itertools.count(), Process.current()
-        self.stack.enter_context(mock.patch.object(Process, "current", lambda: self.me))
+        self.stack.enter_context(mock.patch.object(Process, "current", return_value=self.me))
         self.stack.enter_context(mock.patch.object(ThreadGuard, "arm", return_value=None))
         self.guards, self.blocks = {}, []
         self.boot()

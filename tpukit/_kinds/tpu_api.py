@@ -12,8 +12,9 @@ from typing import ClassVar
 
 from tpukit._cloud.connection import Connection, Json
 from tpukit._cloud.tpu import NODES, TpuApi
-from tpukit._kinds import ssh_keys, startup, tpu_causes, tpu_checks
+from tpukit._kinds import ssh_keys, tpu_causes, tpu_checks
 from tpukit._kinds.tpu_bodies import described, node_body
+from tpukit._kinds.tpu_differences import tpu_differences
 from tpukit._kinds.tpu_snapshots import described_snapshot
 from tpukit._lifecycle.kind import Kind
 from tpukit._model.descriptions import Description
@@ -119,36 +120,17 @@ class TpuApiKind(Kind):
     def differences(self, description: Description, snapshot: Snapshot) -> list[str]:
         assert isinstance(description, TpuDescription)
         assert isinstance(snapshot, TpuSnapshot)
-        tpu, node = description, self.asked_json(snapshot)
+        node = self.asked_json(snapshot)
         network = node.get("networkConfig", {})
-        compared = {
-            "type": (snapshot.type, tpu.accelerator.name),
-            "topology": (snapshot.topology or tpu.accelerator.topology, tpu.topology),
-            "tier": (snapshot.tier, tpu.tier),
-            "slices": (snapshot.slices, tpu.slices),
-            "runtime": (snapshot.runtime_version, tpu.runtime_version),
-            "reservation": (_short(snapshot.raw.get("reservationName")), _short(tpu.reservation)),
-            "network": (_short(snapshot.network), _short(tpu.network.name)),
-            "subnetwork": (_short(network.get("subnetwork")), _short(tpu.network.subnetwork)),
-            "external_ips": (network.get("enableExternalIps", False), tpu.network.external_ips),
-            "service_account": (snapshot.service_account, tpu.service_account),
-            "disks": (
-                sorted(str(_short(disk.get("sourceDisk"))) for disk in node.get("dataDisks", ())),
-                sorted(str(_short(disk.source)) for disk in tpu.disks),
-            ),
-        }
-        found = [
-            f"{field} is {has!r}, not {wanted!r}"
-            for field, (has, wanted) in compared.items()
-            if wanted is not None and has != wanted
-        ]
-        script, wanted = (
-            node.get("metadata", {}).get("startup-script", ""),
-            tpu.users_startup_script,
+        return tpu_differences(
+            description,
+            snapshot,
+            reservation=snapshot.raw.get("reservationName"),
+            subnetwork=network.get("subnetwork"),
+            external_ips=network.get("enableExternalIps", False),
+            disks=[disk.get("sourceDisk", "") for disk in node.get("dataDisks", ())],
+            script=node.get("metadata", {}).get("startup-script", ""),
         )
-        if wanted and not startup.runs(script, wanted):
-            found.append("startup_script differs")
-        return found
 
     def logins(self, snapshot: Snapshot, public_key: str) -> Sequence[Login]:
         assert isinstance(snapshot, TpuSnapshot)
@@ -217,7 +199,3 @@ class TpuApiKind(Kind):
                 if not overlap or self._clock.now() > until:
                     raise
             self._clock.sleep(1)
-
-
-def _short(path: str | None) -> str | None:
-    return path.rpartition("/")[2] if path else None

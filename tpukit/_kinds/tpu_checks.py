@@ -6,7 +6,7 @@ from collections.abc import Iterator
 
 from tpukit._catalog.runtimes import runtime_doubt
 from tpukit._cloud.tpu import TpuApi
-from tpukit._kinds.machine_checks import network_findings, ttl_finding
+from tpukit._kinds.machine_checks import network_findings, no_ttl_finding, ttl_finding
 from tpukit._model.findings import Finding
 from tpukit._model.tpu import FLEX_START, TpuDescription
 from tpukit.errors import TpukitError, ZoneUnavailableError
@@ -24,8 +24,7 @@ def findings(api: TpuApi, tpu: TpuDescription, zone: str) -> Iterator[Finding]:
     elif tpu.tier == FLEX_START:
         yield Finding("ttl", "passed", "Google itself ends a flex-start TPU.")
     else:
-        detail = "There is none, so nothing deletes the TPU if this machine goes away."
-        yield Finding("ttl", "warning", detail, "Add ttl('8h'), or whatever suits.")
+        yield no_ttl_finding("TPU")
 
 
 def _type_in_zone(api: TpuApi, tpu: TpuDescription, zone: str) -> Finding:

@@ -9,6 +9,7 @@ from tpukit._cloud import tpu_alpha
 from tpukit._cloud.connection import Json
 from tpukit._cloud.tpu import NODES, REQUESTS
 from tpukit._kinds import tpu_snapshots
+from tpukit._kinds.reservation_fit import require_tpu_fit
 from tpukit._kinds.tpu_api import TpuApiKind
 from tpukit._kinds.tpu_bodies import described, request_body
 from tpukit._model.durations import parse_moment
@@ -34,6 +35,7 @@ class RequestKind(TpuApiKind):
         return replace(snapshot, tier=tpu.tier, slices=tpu.slices)
 
     def submit(self, order: Order, on_doubt: Callable[[], None]) -> str:
+        require_tpu_fit(self.api.connection, order)
         call = (
             order.ref.zone,
             order.ref.name,

@@ -40,7 +40,7 @@ _WORST_FIRST = (
     Phase.PROVISIONING,
     Phase.READY,
 )
-_TENSORFLOW_PORT = 8470
+TENSORFLOW_PORT = 8470
 
 
 def ref_of(kind: str, path: str) -> Ref:
@@ -65,7 +65,7 @@ def node_snapshot(node: Json) -> TpuSnapshot:
         health=None if health in (None, "HEALTH_UNSPECIFIED") else str(health),
         health_description=node.get("healthDescription", ""),
         symptoms=tuple(map(_symptom, node.get("symptoms", ()))),
-        maintenance=_maintenance(node.get("upcomingMaintenance")),
+        maintenance=maintenance_of(node.get("upcomingMaintenance")),
         hosts=_hosts(node, google_id),
         # No host is running to do the deleting.
         enforcer=None if phase in (Phase.STOPPED, Phase.LOST) else described.enforcer,
@@ -192,7 +192,7 @@ def _hosts(node: Json, google_id: str) -> tuple[Host, ...]:
             node_id=google_id,
             ip_address=endpoint.get("ipAddress", ""),
             external_ip=endpoint.get("accessConfig", {}).get("externalIp") or None,
-            port=endpoint.get("port", _TENSORFLOW_PORT),
+            port=endpoint.get("port", TENSORFLOW_PORT),
         )
         for worker, endpoint in enumerate(endpoints)
     )
@@ -207,7 +207,7 @@ def _symptom(symptom: Json) -> Symptom:
     )
 
 
-def _maintenance(upcoming: Json | None) -> Maintenance | None:
+def maintenance_of(upcoming: Json | None) -> Maintenance | None:
     if not upcoming:
         return None
     return Maintenance(

@@ -9,7 +9,7 @@ from typing import Any
 
 from tpukit._cloud.connection import Json
 from tpukit._kinds import startup
-from tpukit._kinds.tpu_snapshots import _TENSORFLOW_PORT, _maintenance
+from tpukit._kinds.tpu_snapshots import TENSORFLOW_PORT, maintenance_of
 from tpukit._model.compute_tpu import accelerator_of
 from tpukit._model.durations import parse_moment
 from tpukit._model.hosts import Host
@@ -117,7 +117,7 @@ def _common(kind: str, instance: Json) -> dict[str, Any]:
     phase = _PHASES.get(state, Phase.BUSY)
     interface: Json = next(iter(instance.get("networkInterfaces", ())), {})
     external = next((each.get("natIP") for each in interface.get("accessConfigs", ())), None)
-    host = Host(0, 0, google_id, interface.get("networkIP", ""), external, _TENSORFLOW_PORT)
+    host = Host(0, 0, google_id, interface.get("networkIP", ""), external, TENSORFLOW_PORT)
     return {
         "ref": Ref(kind, short(instance["zone"]), instance["name"]),
         "state": state,
@@ -128,7 +128,9 @@ def _common(kind: str, instance: Json) -> dict[str, Any]:
         "labels": instance.get("labels", {}),
         "description": instance.get("description", ""),
         "create_time": parse_moment(instance.get("creationTimestamp")),
-        "maintenance": _maintenance(instance.get("resourceStatus", {}).get("upcomingMaintenance")),
+        "maintenance": maintenance_of(
+            instance.get("resourceStatus", {}).get("upcomingMaintenance")
+        ),
         "hosts": (host,) if host.ip_address else (),
         # Google's count pauses while a VM is stopped.
         "enforcer": "google" if google_deletes(instance) and phase is not Phase.STOPPED else None,

@@ -65,7 +65,7 @@ class Acquisition:
         self._tries: Counter[Ref] = Counter()
         self._failures: dict[str, TpukitError] = {}
         self._error: BaseException | None = None
-        self._armed = False
+        self._armed = self._guard_checked = False
         self._contested = max(sum(map(len, waves)), len(found)) > 1
         self._report: Report = _unheard
         self.standings: dict[Ref, Progress] = {}
@@ -142,6 +142,7 @@ class Acquisition:
                 attempt.row = replace(self._context.row_for(attempt.snapshot), mode=Mode.SCOPED)
                 self._context.ledger.put(attempt.row)
                 self._arm(attempt.row)
+            self._mention_weak_guard()
 
     def cancel(self, *, everything: bool = False) -> list[Row]:
         """Send nothing more. Returns what to delete: what this call sent, or everything."""
@@ -188,6 +189,7 @@ class Acquisition:
         self._remove_leavers()
         if not self._live:
             self._submit_next()
+        self._mention_weak_guard()
         if not self._live:
             return not self._standby
         answers = self._context.poller.read([a.row.ref for a in self._live], self.interval)
@@ -241,10 +243,15 @@ class Acquisition:
             self._fail(attempt, error, refused=True)
 
     def _arm(self, row: Row) -> None:
-        race = None if self._scoped or self._armed else Race(row.race, self._plan)
-        if (weakness := self._context.guard.arm(race)) and not self._armed:
-            warn(f"If this process is killed, tpukit may not clean up after it: {weakness}")
+        self._context.guard.arm(None if self._scoped or self._armed else Race(row.race, self._plan))
         self._armed = True
+
+    def _mention_weak_guard(self) -> None:
+        """Asked only after the create is sent, since the guard takes a moment to start."""
+        if self._armed and not self._guard_checked:
+            self._guard_checked = True
+            if weakness := self._context.guard.weakness():
+                warn(f"If this process is killed, tpukit may not clean up after it: {weakness}")
 
     def _fail(self, attempt: Attempt, error: TpukitError, *, refused: bool = False) -> None:
         order, ref = attempt.order, attempt.row.ref

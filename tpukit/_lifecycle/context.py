@@ -24,11 +24,11 @@ Report = Callable[[Progress], None]
 class Guard(Protocol):
     """Works through this process's rows in the ledger when the process itself cannot."""
 
-    def arm(self, race: Race | None = None) -> str | None:
-        """Put it on duty, after a row is written. Returns why it may not outlast this process.
+    def arm(self, race: Race | None = None) -> None:
+        """Put it on duty, after a row is written. With `race`, it also finishes that race."""
 
-        With `race`, it also finishes that race.
-        """
+    def weakness(self) -> str | None:
+        """Wait until it has started, and tell why it may not outlast this process."""
 
 
 @dataclass

@@ -11,6 +11,7 @@ import uuid
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from pathlib import Path
+from typing import IO
 
 from tpukit._lifecycle.context import Context
 from tpukit._lifecycle.poller import FAST
@@ -77,11 +78,13 @@ class ThreadGuard:
         self._stop = threading.Event()
         self._thread: threading.Thread | None = None
 
-    def arm(self, race: Race | None = None) -> str | None:
+    def arm(self, race: Race | None = None) -> None:
         with self._lock:
             if not (self._thread and self._thread.is_alive()):
                 self._thread = threading.Thread(target=self._run, name="tpukit-guard", daemon=True)
                 self._thread.start()
+
+    def weakness(self) -> str | None:
         return None
 
     def close(self) -> None:
@@ -109,16 +112,27 @@ class DetachedGuard:
         self._lock = threading.Lock()
         self._fallback = ThreadGuard(context)
         self._token = ""
+        self._starting: IO[bytes] | None = None
+        self._failure: str | None = None
 
-    def arm(self, race: Race | None = None) -> str | None:
+    def arm(self, race: Race | None = None) -> None:
         with self._lock:
-            cloud, weakness = self._handover()
+            self._await_start()
             if race is None and self._on_duty():
-                return weakness
-            failure = weakness if cloud is None else self._launch(cloud, race)
-            if failure:
-                self._fallback.arm()
-            return failure or weakness
+                return
+            cloud, self._failure = self._handover()
+            try:
+                if cloud is not None:
+                    self._launch(cloud, race)
+                    return
+            except OSError as error:
+                self._failure = f"its guard did not start ({error}). Set a ttl."
+            self._fallback.arm()
+
+    def weakness(self) -> str | None:
+        with self._lock:
+            self._await_start()
+            return self._failure
 
     def close(self) -> None:
         self._fallback.close()
@@ -127,32 +141,36 @@ class DetachedGuard:
         owner, process = self._context.ledger.guards().get(self._token, ("", ""))
         return owner == str(Process.current()) and not Process.parse(process).has_ended()
 
-    def _launch(self, cloud: bytes, race: Race | None) -> str | None:
-        home = self._context.ledger.path.parent
-        duty = Duty(
-            uuid.uuid4().hex, Process.current(), home, None if race is None else _bare(race), cloud
-        )
+    def _launch(self, cloud: bytes, race: Race | None) -> None:
+        """Once this returns, the guard is out of reach of this process's death, if not yet awake."""
+        home, self._token = self._context.ledger.path.parent, uuid.uuid4().hex
+        duty = Duty(self._token, Process.current(), home, race and _bare(race), cloud)
         search_path = os.pathsep.join(os.path.abspath(folder) for folder in sys.path)
+        with (home / LOG_NAME).open("ab") as log:
+            launcher = subprocess.Popen(
+                [sys.executable, "-I", "-S", "-c", _LAUNCHER, sys.executable],
+                stdin=subprocess.PIPE,
+                stdout=subprocess.PIPE,
+                stderr=log,
+                env=os.environ | {"PYTHONPATH": search_path},
+                start_new_session=True,
+            )
+        self._starting = launcher.stdout
+        assert launcher.stdin
         try:
-            with (home / LOG_NAME).open("ab") as log:
-                # The guard closes its end of the output once it is on duty.
-                answer = subprocess.run(
-                    [sys.executable, "-I", "-S", "-c", _LAUNCHER, sys.executable],
-                    input=pickle.dumps(duty),
-                    stdout=subprocess.PIPE,
-                    stderr=log,
-                    env=os.environ | {"PYTHONPATH": search_path},
-                    start_new_session=True,
-                    timeout=60,
-                    check=False,
-                ).stdout
-        except (OSError, subprocess.TimeoutExpired) as error:
-            return f"its guard did not start ({error}). Set a ttl."
-        if not answer.endswith(READY):
-            return f"its guard did not start; see {home / LOG_NAME}. Set a ttl."
-        if race is None:
-            self._token = duty.token
-        return None
+            with launcher.stdin as pipe:
+                pipe.write(pickle.dumps(duty))
+        finally:
+            launcher.wait()
+
+    def _await_start(self) -> None:
+        if self._starting:
+            with self._starting as output:
+                self._starting = None
+                if READY not in iter(output.readline, b""):
+                    log = self._context.ledger.path.with_name(LOG_NAME)
+                    self._failure = f"its guard did not start; see {log}. Set a ttl."
+                    self._fallback.arm()
 
 
 def _bare(race: Race) -> Race:

@@ -77,6 +77,10 @@ class Kind(ABC):
         """A create's failure, with whatever this kind can add on what to do."""
         return error
 
+    def why_undeletable(self, snapshot: Snapshot) -> ConflictError | None:
+        """What forbids a delete, and no waiting will mend."""
+        return None
+
     def locate(self, description: Description) -> Description:
         """A nested description, with what its parent decides filled in."""
         return description

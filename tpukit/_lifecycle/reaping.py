@@ -36,6 +36,8 @@ def find_leftovers(context: Context, snapshots: Iterable[Snapshot], owner: str) 
 
 
 def _reason(context: Context, snapshot: Snapshot, row: Row) -> str | None:
+    if context.kinds(row.kind).why_undeletable(snapshot):
+        return None
     if snapshot.phase in DEAD:
         return f"it is {snapshot.state}, and cannot be used again"
     if snapshot.expires is not None and snapshot.expires <= context.clock.now():

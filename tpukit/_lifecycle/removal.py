@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 from tpukit._lifecycle.context import Context
-from tpukit._lifecycle.ledger import Row
+from tpukit._lifecycle.ledger import Mode, Row
 from tpukit._lifecycle.poller import FAST, SLOW
 from tpukit._model.snapshots import DELETED, Phase, Snapshot
-from tpukit.errors import CloudError, ConflictError, NotFoundError, TpukitError
+from tpukit.errors import CloudError, ConflictError, NotFoundError, TeardownError, TpukitError
 
 DOUBT_SECONDS = 600
 """How long an unanswered create stays open: a 404 does not prove that it will not appear."""
@@ -58,6 +58,10 @@ class Removal:
             snapshot = self._look(fresh=True)
         if snapshot and snapshot.phase is not Phase.DELETING:
             self.state = snapshot.state
+            if objection := self._kind.why_undeletable(snapshot):
+                self._context.note(self.row, mode=Mode.KEPT)
+                self.finished = True
+                raise TeardownError(objection.message, hint=objection.hint)
             try:
                 self._operation = self._kind.delete(snapshot)
             except NotFoundError:

@@ -60,7 +60,8 @@ def hand_over(context: Context, rows: Iterable[Row], after: float = 0) -> str | 
                 row, mode=Mode.DOOMED, process=str(Process.current()), delete_after=after
             )
             context.ledger.put(mine)
-        return context.guard.arm()
+        context.guard.arm()
+        return context.guard.weakness()
     except LedgerError as error:
         return error.message
 

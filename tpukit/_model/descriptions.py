@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from typing import ClassVar
 
 from tpukit._catalog.accelerators import Accelerator
+from tpukit._model.origin import Origin
 from tpukit._model.rules import Pairs
 from tpukit._model.snapshots import Ref
 from tpukit._model.software import Software
@@ -29,6 +30,7 @@ class Description:
     description: str | None = None
     labels: Pairs = ()
     software: Software = field(default_factory=Software)
+    origin: Origin = field(default=Origin(), compare=False, repr=False)
 
     @property
     def kind(self) -> str:

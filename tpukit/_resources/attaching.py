@@ -58,6 +58,8 @@ def delete_named(
         require_one_race(backend, found)
         for snapshot in found:
             backend.require_own(snapshot, force)
+            if objection := backend.context.kinds(snapshot.ref.kind).why_undeletable(snapshot):
+                raise objection
             rows.append(backend.context.row_for(snapshot))
     remove(session, rows)
 

@@ -113,7 +113,7 @@ def fleet_frame(session: Session, kind: str) -> pd.DataFrame:
 
 
 def leftovers(session: Session) -> list[Leftover]:
-    backend, kinds = session._backend, families.family("tpu").kinds
+    backend, kinds = session._backend, families.all_kinds()
     context, snapshots = backend.context, surveyed(backend, kinds)
     snapshots += reaping.close_stale_rows(context, snapshots, kinds)
     for snapshot in snapshots:

@@ -7,7 +7,7 @@ import os
 from collections.abc import Sequence
 from datetime import datetime
 from types import TracebackType
-from typing import TYPE_CHECKING, Self
+from typing import TYPE_CHECKING, Any, Self
 
 from tpukit._lifecycle import expiry
 from tpukit._lifecycle.acquisition import Acquisition
@@ -104,6 +104,13 @@ class Handle(HandleDisplay):
         return snapshot.enforcer or (
             "guard" if self._context.row_for(snapshot).mode in GUARDED else None
         )
+
+    @property
+    def manifest_status(self) -> dict[str, Any]:
+        """The ``status`` that Config Connector would show for it."""
+        from tpukit._resources.exporting import handle_status
+
+        return handle_status(self)
 
     def refresh(self) -> Self:
         """Ask Google how it is now."""

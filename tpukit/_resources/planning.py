@@ -14,7 +14,7 @@ from tpukit._model import cost, labels
 from tpukit._model.descriptions import Description
 from tpukit._model.orders import Order, Waves, unique_id
 from tpukit._model.profile import Profile
-from tpukit.errors import CloudError, InvalidSpecError, LedgerError
+from tpukit.errors import CloudError, InvalidSpecError
 
 if TYPE_CHECKING:
     from tpukit._resources.session import Session
@@ -45,13 +45,7 @@ def plan(
     name = first.name or f"{first.name_stem}{unique_id()[:10]}"
     if any(choice.races and len(zones) > 1 for choice, zones in choices):
         marks = {labels.RACE: unique_id(), **marks}
-    try:
-        key = public_key(session._home)
-    except OSError as error:
-        raise LedgerError(
-            f"tpukit cannot keep its files in {session._home}: {error.strerror}.",
-            hint="Free some disk space, or set TPUKIT_HOME to a folder that you can write to.",
-        ) from error
+    key = public_key(session._home)
     waves: list[list[Order]] = []
     for choice, zones in choices:
         orders = [Order(choice.ref(z, name), choice, marks, key, valid_until) for z in zones]
