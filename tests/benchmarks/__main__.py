@@ -1,0 +1,23 @@
+"""Runs every benchmark, or those named: ``make bench ARGS="race guard"``."""
+
+import os
+import platform
+import subprocess
+import sys
+from pathlib import Path
+
+every = sorted(
+    path.stem.removeprefix("bench_") for path in Path(__file__).parent.glob("bench_*.py")
+)
+if unknown := set(sys.argv[1:]) - set(every):
+    sys.exit(f"There is no benchmark {min(unknown)!r}, only: {', '.join(every)}")
+print(
+    f"{platform.system()} {platform.machine()}, {os.cpu_count()} cores, Python {platform.python_version()}"
+)
+failed = False
+for name in sys.argv[1:] or every:
+    print(f"\n== {name}", flush=True)
+    # A process each, so that none warms another. The tests' set-up keeps them on loopback.
+    program = f"import tests.conftest, tests.benchmarks.bench_{name} as benchmark; benchmark.main()"
+    failed |= subprocess.run([sys.executable, "-c", program]).returncode != 0
+sys.exit(failed)

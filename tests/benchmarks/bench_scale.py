@@ -1,0 +1,113 @@
+"""Watching and deleting many TPUs, and watching for a day."""
+
+import gc
+import math
+import os
+import subprocess
+import sys
+import tempfile
+import threading
+import time
+import tracemalloc
+
+import tpukit
+from tests.benchmarks.reporting import against
+from tests.scenes import A, B, foreign_node
+from tpukit._lifecycle.poller import SLOW
+
+PAGE, DELETE_SECONDS = 200, 10
+
+
+def watching(count, seconds, then=lambda: None):
+    """Reads per simulated minute. Each round of the poller is let finish before time moves on."""
+    clock = PacedClock()
+    with tpukit.emulator.Emulator(clock=clock, startup_scripts=False) as cloud:
+        cloud.page_size(PAGE)
+        for index in range(count):
+            foreign_node(cloud, f"n{index}", (A, B)[index % 2])
+        for index in range(count):
+            tpukit.attach(f"n{index}", (A, B)[index % 2]).on("state", print)
+        clock.run_for(2 * SLOW)
+        since = clock.now()
+        for _ in range(max(seconds // 3600, 1)):
+            clock.run_for(min(seconds, 3600))
+            then()
+        return sum(call.time > since for call in cloud.calls) * 60 / seconds
+
+
+class PacedClock(tpukit.emulator.SimulatedClock):
+    """The poller's own waits move time, up to a limit."""
+
+    limit, idle = 0, threading.Event()
+
+    def run_for(self, seconds):
+        self.idle.clear()
+        self.limit = self.now() + seconds
+        self.idle.wait()
+
+    def wait(self, event, seconds):
+        while self.now() + seconds > (limit := self.limit):
+            if event.wait(0.005):
+                return True
+            if limit == self.limit:
+                self.idle.set()
+        self.advance(seconds)
+        return False
+
+
+def footprint():
+    gc.collect()
+    # The emulator shares this process, and its log of calls is not the client's memory.
+    others = [
+        tracemalloc.Filter(False, path)
+        for path in ("*/_emulator/*", "*/aiohttp/*", "*/tracemalloc.py")
+    ]
+    traces = tracemalloc.take_snapshot().filter_traces(others).traces
+    return sum(trace.size for trace in traces), threading.active_count()
+
+
+def deleting(count):
+    with tempfile.TemporaryDirectory() as home, tpukit.emulator.Emulator() as cloud:
+        names = [f"n{index}" for index in range(count)]
+        for name in names:
+            foreign_node(cloud, name)
+        cloud.delay(delete=DELETE_SECONDS)
+        environment = os.environ | cloud.environment() | {"TPUKIT_HOME": home}
+        began = time.time()
+        subprocess.run(
+            [sys.executable, "-m", "tpukit", "down", *names],
+            env=environment,
+            check=True,
+            capture_output=True,
+        )
+        assert cloud.nodes() == []
+        return time.time() - began
+
+
+def main():
+    rates = {count: watching(count, 120) for count in (1, 100, 1000)}
+    for count, rate in rates.items():
+        pages = math.ceil(count / PAGE)
+        detail = f"{rate:.0f} a minute for {pages} page(s); a read per TPU would be {rates[1] * count:.0f}."
+        against(
+            f"Reads per page watching {count}, beside watching 1",
+            rate / pages / rates[1],
+            1.05,
+            detail,
+        )
+
+    one, fifty = deleting(1), deleting(50)
+    detail = f"{fifty:.1f} s and {one:.1f} s, where a delete takes {DELETE_SECONDS} s."
+    against("Deleting 50, beside deleting 1", fifty / one, 2, detail)
+
+    hourly = []
+    tracemalloc.start()
+    watching(2, 24 * 3600, lambda: hourly.append(footprint()))
+    (first, threads), (last, later_threads) = hourly[0], hourly[-1]
+    against(
+        "Python's heap after 24 simulated hours, beside the first",
+        last / first,
+        1.05,
+        f"{last / 1e6:.2f} MB.",
+    )
+    against("Threads, likewise", later_threads / threads, 1, f"{later_threads}.")
