@@ -3,8 +3,11 @@
 import contextlib
 import io
 import os
+import shlex
+import signal
 import statistics
 import subprocess
+import sys
 import tempfile
 import threading
 import time
@@ -15,7 +18,7 @@ import psutil
 
 import tpukit
 
-GIGABYTE = f"python -c \"import sys; [print('x' * 999) for _ in range({10**6})]\""
+GIGABYTE = f"python -c \"[print('x' * 999) for _ in range({10**6})]\""
 
 
 def medians(rounds, *rivals):
@@ -34,7 +37,7 @@ def report(what, figure, target, met):
 
 
 def fan_out(folder):
-    with tpukit.tpu("v6e-256").name("wide") as tpu:
+    with tpukit.tpu("v6e-256").ttl("1h").name("wide") as tpu:
         config = Path(folder, "config")
         config.write_text(tpu.ssh_config())
 
@@ -42,7 +45,7 @@ def fan_out(folder):
             commands = [["ssh", "-n", "-F", config, f"wide-{n}", "true"] for n in range(64)]
             assert not any(each.wait() for each in list(map(subprocess.Popen, commands)))
 
-        ours, theirs = medians(5, lambda: tpu.run("true"), openssh)
+        ours, theirs = medians(9, lambda: tpu.run("true"), openssh)
     figure = f"{theirs / ours:.1f} times faster ({ours:.2f} s against {theirs:.2f} s)"
     report('Warm run("true") on 64 hosts, beside OpenSSH', figure, "5", theirs / ours >= 5)
 
@@ -50,15 +53,18 @@ def fan_out(folder):
 def cells(folder):
     import ipyparallel
     from IPython.core.interactiveshell import InteractiveShell
+    from traitlets.config import Config
 
-    shell = InteractiveShell.instance(ipython_dir=folder)
+    shell = InteractiveShell.instance(
+        ipython_dir=folder, config=Config(HistoryManager={"enabled": False})
+    )
     shell.run_line_magic("load_ext", "tpukit")
     peer = ipyparallel.Cluster(n=4, profile_dir=folder, log_level=40)
-    with tpukit.tpu("v6e-16") as shell.user_ns["tpu"], peer as client:
+    with tpukit.tpu("v6e-16").ttl("1h") as shell.user_ns["tpu"], peer as client:
         client[:].activate()
         with contextlib.redirect_stdout(io.StringIO()):
             ours, theirs = medians(
-                50,
+                200,
                 lambda: shell.run_cell_magic("tpu", "", "x = 1"),
                 lambda: shell.run_cell_magic("px", "--block", "x = 1"),
             )
@@ -67,7 +73,7 @@ def cells(folder):
 
 
 def growth(work):
-    """The peak, in MB. The emulator shares this process, so its buffers count too."""
+    """The peak, in MB."""
     process, done = psutil.Process(), threading.Event()
     samples = [process.memory_info().rss]
 
@@ -91,7 +97,7 @@ def floods():
         for _ in range(10**5):
             print("x" * 9999)
 
-    with tpukit.tpu("v6e-4").env(PYTHONUNBUFFERED="") as tpu:
+    with tpukit.tpu("v6e-4").ttl("1h").env(PYTHONUNBUFFERED="") as tpu:
         tpu.call(int)
         for name, work in {
             "run": lambda: tpu.run(GIGABYTE),
@@ -101,11 +107,27 @@ def floods():
             report(f"Growth as a host prints 1 GB in {name}", f"{grown:.0f} MB", "100", grown < 100)
 
 
+@contextlib.contextmanager
+def emulator():
+    """In a process of its own, so that its memory and its share of the GIL are not the client's."""
+    command = [sys.executable, "-c", "from tpukit._cli import main; main()", "emulator"]
+    with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as server:
+        try:
+            wanted = {"TPUKIT_ENDPOINT", "TPUKIT_TOKEN", "GOOGLE_CLOUD_PROJECT"}
+            while wanted:
+                name, _, value = shlex.split(next(server.stdout))[1].partition("=")
+                os.environ[name] = value
+                wanted.discard(name)
+            yield
+        finally:
+            server.send_signal(signal.SIGINT)
+
+
 def main():
     with (
         tempfile.TemporaryDirectory() as folder,
         mock.patch.dict(os.environ, TPUKIT_HOME=folder),
-        tpukit.emulator.Emulator(),
+        emulator(),
     ):
         floods()
         cells(folder)

@@ -126,7 +126,7 @@ def visit(address):
     return sorted(ray.get([task.options(scheduling_strategy=on).remote() for on in places]))
 
 spec = tpukit.tpu("v4-16").env(
-    RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER=0, RAY_USAGE_STATS_ENABLED=0, RAY_TMPDIR=os.environ["SHORT"],
+    http_proxy="http://127.0.0.1:9", RAY_USAGE_STATS_ENABLED=0, RAY_TMPDIR=os.environ["SHORT"],
     RAY_DEFAULT_OBJECT_STORE_MAX_MEMORY_BYTES=100_000_000,
 )
 with tpukit.emulator.Emulator(), spec as tpu:
@@ -139,7 +139,8 @@ with tpukit.emulator.Emulator(), spec as tpu:
 
 @pytest.mark.needs("ray", "unshare", "ip")
 def test_ray_runs_a_task_on_each_host():
-    # Ray's own processes look for clouds, so they get a network that has only loopback.
+    # Ray looks for clouds and for its outward address, with no switch for either. The dead proxy
+    # ends the first search, and a network that has only loopback ends both.
     isolated = ["unshare", "--net", *["--map-root-user"] * (os.geteuid() != 0)]
     if subprocess.run([*isolated, "true"], capture_output=True).returncode:
         pytest.skip("this user cannot make a network namespace")

@@ -24,6 +24,9 @@ with warnings.catch_warnings():
 T = TypeVar("T")
 
 NETWORK_ERRORS = (OSError, asyncssh.Error, asyncio.IncompleteReadError)
+# asyncssh reopens a channel's window whenever it hands over data, even with more still buffered.
+# So only a reader that takes all that has come keeps a fast sender from filling memory.
+ALL_THAT_HAS_COME = 1 << 30
 # A preempted host goes silent, so only unanswered keepalives show that it is gone.
 KEEPALIVE_SECONDS = 4.0
 _KEEPALIVES_MISSED = 4

@@ -9,7 +9,7 @@ from collections.abc import AsyncIterator, Awaitable, Callable
 from typing import TYPE_CHECKING
 
 from tpukit._hosts import loop
-from tpukit._hosts.connections import NETWORK_ERRORS, Link, Unreachable
+from tpukit._hosts.connections import ALL_THAT_HAS_COME, NETWORK_ERRORS, Link, Unreachable
 from tpukit.errors import RemoteError
 
 if TYPE_CHECKING:
@@ -19,10 +19,11 @@ Sink = Callable[[bytes], Awaitable[None]]
 
 # The script arrives on standard input. That keeps secrets off every command line, and makes
 # opening the session safe to repeat, since nothing runs before the script's closing NUL.
-_LOADER = """exec bash --norc -c 'IFS= read -r -d "" script && eval "$script"'"""
+_READ = 'IFS= read -r -d "" _tpukit && eval "$_tpukit"'
+# The login shell is nearly always bash, and starting another would double the cost of a command.
+_LOADER = f"""[ -n "$BASH_VERSION" ] || exec bash --norc -c '{_READ}'; {_READ}"""
 # Whatever a login script prints comes before this.
 _STARTED = b"tpukit-started:"
-_CHUNK = 1 << 18
 _DISK_ERRORS = (errno.ENOSPC, errno.EDQUOT, errno.EIO)
 _STOP_SECONDS = 2.0
 
@@ -90,7 +91,7 @@ class Process:
         return code if code >= 0 else 128 - code
 
     async def _pump(self, reader: asyncssh.SSHReader[bytes], sink: Sink) -> None:
-        while data := await reader.read(_CHUNK):
+        while data := await reader.read(ALL_THAT_HAS_COME):
             self._reads += 1
             self._delivering += 1
             await sink(data)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import asyncio
 import re
+import secrets
 import shlex
 from collections.abc import Sequence
 from importlib import metadata
@@ -44,7 +45,11 @@ async def start(machines: Machines, environments: Environments, console: Console
     console.note(f"Starting Ray on {machines.name}.")
     await loop.together(environments.install(link, "ray", [_requirement()]) for link in links)
     head = links[0].host.ip_address
-    (port,) = await scripts.ask(links[0], "ports.free", address=head, count=1)
+    token = await scripts.ask(links[0], "ray_setup.keep_token", token=secrets.token_hex(32))
+    await loop.together(
+        scripts.ask(link, "ray_setup.keep_token", token=token) for link in links[1:]
+    )
+    port = await scripts.ask(links[0], "ray_setup.free_port", address=head)
     address = f"{head}:{port}"
     addresses = shlex.join(link.host.ip_address for link in links)
     command = (

@@ -10,7 +10,7 @@ from pathlib import Path, PurePosixPath
 from typing import Any
 
 from tpukit._hosts import loop, scripts
-from tpukit._hosts.connections import Link
+from tpukit._hosts.connections import ALL_THAT_HAS_COME, Link
 from tpukit._hosts.ignores import Ignores, local_ignores
 from tpukit._hosts.remote import files
 from tpukit._model.results import Transfer, byte_size, worker_ranges
@@ -126,7 +126,7 @@ async def _receive(
                 continue
             with files.writing(root, entry) as file:
                 while left:
-                    data = await process.stdout.read(min(left, files.CHUNK))
+                    data = await process.stdout.read(min(left, ALL_THAT_HAS_COME))
                     if not data:
                         await scripts.answer(process)
                         raise ConnectionResetError

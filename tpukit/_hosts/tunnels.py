@@ -9,7 +9,7 @@ from collections.abc import Callable
 from typing import Any, Self
 
 from tpukit._hosts import loop
-from tpukit._hosts.connections import NETWORK_ERRORS, Link
+from tpukit._hosts.connections import ALL_THAT_HAS_COME, NETWORK_ERRORS, Link
 from tpukit._hosts.machines import Machines
 from tpukit.errors import ConflictError, TpukitError
 
@@ -65,7 +65,7 @@ class Tunnel:
 
 
 async def _copy(reader: Any, writer: Any) -> None:
-    while data := await reader.read(_CHUNK):
+    while data := await reader.read(ALL_THAT_HAS_COME):
         writer.write(data)
         await writer.drain()
     writer.write_eof()

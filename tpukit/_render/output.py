@@ -138,7 +138,7 @@ class Console:
         self._partial[key] = rest
 
     def _enqueue(self, worker: int, stream: str, content: Any) -> None:
-        if stream != "display" and not self._affordable(len(content)):
+        if stream != "display" and (content := self._affordable(content)) is None:
             return
         if self._merging < 2:
             self._queue.append(_Item(stream, content, [worker]))
@@ -159,18 +159,18 @@ class Console:
                 self._seen[key] = _Item(stream, each, [worker])
                 self._queue.append(self._seen[key])
 
-    def _affordable(self, size: int) -> bool:
+    def _affordable(self, text: str) -> str | None:
+        """As many of the first lines as a notebook can take just now."""
         if not _in_notebook():
-            return True
-        now = time.monotonic()
+            return text
+        now, hosts = time.monotonic(), max(self._merging, 1)
         earned = (now - self._refilled) * _NOTEBOOK_RATE
         self._allowance, self._refilled = min(self._allowance + earned, _NOTEBOOK_BURST), now
-        cost = size / max(self._merging, 1)
-        if cost > self._allowance:
-            self._skipped += size
-            return False
-        self._allowance -= cost
-        return True
+        room = int(self._allowance * hosts)
+        kept = text if len(text) <= room else text[:room].rpartition("\n")[0]
+        self._allowance -= len(kept) / hosts
+        self._skipped += len(text) - len(kept)
+        return kept if kept or not text else None
 
     def _show(self, older_than: float) -> None:
         written = set()

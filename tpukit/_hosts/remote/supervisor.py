@@ -54,6 +54,7 @@ def main() -> None:
                 "--IPEngine.wait_for_url_file=120",
                 "--IPEngine.enable_nanny=False",
                 "--IPEngine.max_heartbeat_misses=0",
+                "--HistoryManager.enabled=False",
                 # Remembered results of cells would keep their arrays on the chips.
                 "--InteractiveShell.cache_size=0",
             ]
