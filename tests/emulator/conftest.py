@@ -2,6 +2,9 @@ import logging
 
 import pytest
 
+from tests.emulator import discovery
+from tests.emulator.gce import Compute
+from tests.emulator.gke import Gke
 from tests.emulator.wire import Api
 from tpukit._clock import SimulatedClock
 from tpukit._emulator import EmulatedCloud
@@ -29,3 +32,22 @@ def api(cloud):
 @pytest.fixture
 def alpha(cloud):
     return Api(cloud, version="v2alpha1")
+
+
+@pytest.fixture
+def documented(cloud):
+    """Holds every call of the test that succeeded to Google's discovery documents."""
+    yield
+    for call in cloud.calls:
+        if call.status == 200:
+            discovery.check_call(call)
+
+
+@pytest.fixture
+def gce(cloud, documented):
+    return Compute(cloud)
+
+
+@pytest.fixture
+def gke(cloud, documented):
+    return Gke(cloud)

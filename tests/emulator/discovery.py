@@ -91,14 +91,22 @@ def check_request(verb, path, query=None, body=None, *, reply=None, apis=APIS):
     and in a reply only where the request asked for that.
     """
     query = query or {}
-    for api in apis:
-        described = document(*api)
+    complaints = []
+    # The TPU API's v1 and GKE share the paths of operations, so any one document may fit.
+    for described in (document(*api) for api in apis):
         if method := described.method(verb, path):
-            break
-    else:
-        raise AssertionError(f"No discovery document has {verb} {path}")
+            problems = _problems(described, method, query, body, reply)
+            if not problems:
+                return method["id"]
+            complaints += [f"{method['id']} ({verb} {path}):", *problems]
+    raise AssertionError("\n".join(complaints) or f"No discovery document has {verb} {path}")
+
+
+def _problems(described, method, query, body, reply):
     known = {*described.raw["parameters"], "$alt"}
     known |= {name for name, each in method["parameters"].items() if each["location"] == "query"}
+    # Compute Engine v1 recommends returnPartialSuccess in its prose, and lists it only in beta.
+    known |= set(re.findall(r"`(\w+)` parameter", method.get("description", "")))
     problems = [f"query: no parameter {name!r}" for name in query.keys() - known]
     if body and "request" not in method:
         problems.append("request: the method takes no body")
@@ -107,8 +115,7 @@ def check_request(verb, path, query=None, body=None, *, reply=None, apis=APIS):
     if reply is not None:
         integer_enums = "enum-encoding=int" in query.get("$alt", "")
         problems += described.problems(method["response"], reply, "reply", integer_enums)
-    assert not problems, f"{method['id']} ({verb} {path}):\n" + "\n".join(problems)
-    return method["id"]
+    return problems
 
 
 def check_call(call, apis=APIS):

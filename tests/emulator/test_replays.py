@@ -104,12 +104,9 @@ def test_a_recording_replays_to_the_same_replies(name, clock):
             cloud.add_cluster(cluster[2], cluster[1])
         replay, compared = Replay(cloud), 0
         for exchange in exchanges:
-            if exchange.status == 200 and exchange.method == "GET":
-                if (
-                    exchange.reply.get("status") in ("PENDING", "RUNNING")
-                    and "/operations/" in exchange.path
-                ):
-                    continue  # How long an operation took is no part of the API.
+            is_poll = exchange.method == "GET" and "/operations/" in exchange.path
+            if is_poll and exchange.reply["status"] != "DONE":
+                continue  # How long an operation took is no part of the API.
             status, reply = replay.send(exchange)
             assert status == exchange.status, (exchange.path, reply)
             if exchange.reply is not None:
@@ -139,3 +136,13 @@ def test_a_tpu_reservation_has_the_form_of_the_one_in_googles_manual(clock):
     assert comparable({key: ours[key] for key in shared}, "") == comparable(
         {key: documented[key] for key in shared}, ""
     )
+
+
+def test_a_boot_disk_has_the_values_of_the_recorded_one(cloud):
+    exchanges = recordings.read("instance-minimal.log", instanceID="a", networkID="default")
+    insert = next(each for each in exchanges if each.path.endswith("/instances"))
+    read = next(each for each in exchanges if "/disks/" in each.path)
+    Api(cloud).ok("POST", insert.path, insert.body)
+    ours = Api(cloud).get(read.path)
+    assert {"sourceImage", "type", "sizeGb"} <= ours.keys()
+    assert comparable(ours, "") == comparable({key: read.reply[key] for key in ours}, "")

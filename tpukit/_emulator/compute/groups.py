@@ -175,7 +175,9 @@ class GroupService:
         )
         unit = group.unit = self._vms.new_unit(claim, properties.get("labels", {}), group.parts)
         for path in paths:
-            self._vms.add(path, vm_defaults.instance_fields(self._world, path, properties), unit)
+            fields = vm_defaults.instance_fields(self._world, path, properties)
+            vm = self._vms.add(path, fields, unit)
+            vm.disks = vm_defaults.new_disks(path, properties, fields)
         group.wanted, group.obstacle = [], None
 
         def bring_up() -> None:

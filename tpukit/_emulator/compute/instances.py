@@ -12,7 +12,16 @@ from tpukit._emulator.compute.machine_types import MachineType, machine_type
 from tpukit._emulator.compute.operations import Operations
 from tpukit._emulator.compute.reading import path_of
 from tpukit._emulator.compute.schema import body_of
-from tpukit._emulator.compute.store import Path, Resource, Store, check_scope, last, seconds_in
+from tpukit._emulator.compute.store import (
+    ZONAL,
+    Path,
+    Resource,
+    Store,
+    check_scope,
+    last,
+    seconds_in,
+    shown,
+)
 from tpukit._emulator.compute.vms import Vm, Vms
 from tpukit._emulator.hosts.logins import is_on
 from tpukit._emulator.rest import Request, Route, fingerprint, read_timestamp
@@ -47,6 +56,7 @@ class InstanceService:
             route("POST", one + "/setServiceAccount", self._set_service_account),
             route("POST", one + "/setDeletionProtection", self._protect, "deletionProtection"),
             Route("GET", one + "/getGuestAttributes", self._guests, ("queryPath", "variableKey")),
+            Route("GET", ZONAL + "/{collection=disks}/{name}", self._get_disk),
         ]
 
     def _find(self, request: Request) -> Vm:
@@ -98,7 +108,9 @@ class InstanceService:
         claim = vm_rules.claim_for(path, fields, machine)
         self._capacity.check(claim)
         wait = seconds_in(given.get("params", {}).get("requestValidForDuration", {}))
-        return self._vms.create(path, fields, claim, wait or math.inf)
+        operation = self._vms.create(path, fields, claim, wait or math.inf)
+        self._vms.by_path[path].disks = vm_defaults.new_disks(path, given, fields)
+        return operation
 
     def _check_termination_time(self, scheduling: Json) -> None:
         end = scheduling.get("terminationTime")
@@ -188,6 +200,14 @@ class InstanceService:
         wanted = "deletionProtection" not in request.query or request.flag("deletionProtection")
         vm = self._find(request)
         return self._change(vm, "setDeletionProtection", {"deletionProtection": wanted})
+
+    def _get_disk(self, request: Request) -> Json:
+        check_scope(self._world, request)
+        path = Path.of(request)
+        for vm in self._vms.by_path.values():
+            if disk := vm.disks.get(path.link):
+                return dict(shown(disk, request["version"]))
+        raise errors.missing(str(path))
 
     def _guests(self, request: Request) -> Json:
         check_scope(self._world, request)

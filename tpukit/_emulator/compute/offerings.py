@@ -27,7 +27,11 @@ from tpukit._emulator.world import World
 _TPU_IMAGES = "ubuntu-os-accelerator-images"
 _RELEASES = {"debian-11": "debian-11-bullseye", "debian-12": "debian-12-bookworm"}
 _BUILD = "-v20260609"
-_IMAGE = re.compile(r"(?:(?:.*/)?projects/([^/]+)/)?global/images/(family/)?([^/]+)")
+_IMAGE = re.compile(
+    r"""(?:(?:.*/)?projects/([^/]+)/)?
+    (?:(global/images/family|zones/[^/]+/imageFamilyViews)|global/images)/([^/]+)""",
+    re.VERBOSE,
+)
 _FEATURES = ("UEFI_COMPATIBLE", "VIRTIO_SCSI_MULTIQUEUE", "GVNIC")
 
 

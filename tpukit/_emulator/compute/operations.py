@@ -97,4 +97,4 @@ class Operations:
 
     def target_of(self, path: Path) -> str | None:
         operation = self._store.by_path.get(path)
-        return operation.fields["targetLink"] if operation else None
+        return operation.fields.get("targetLink") if operation else None

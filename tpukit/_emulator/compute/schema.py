@@ -41,7 +41,7 @@ _MESSAGES = {
         boot:bool type source diskSizeGb:int64 initializeParams:NewDisk diskEncryptionKey:Key *""",
     "NewDisk": """
         diskName diskType diskSizeGb:int64 sourceImage sourceImageEncryptionKey:Key
-        sourceSnapshotEncryptionKey:Key *""",
+        sourceSnapshotEncryptionKey:Key labels:map *""",
     "Key": "rawKey rsaEncryptedKey *",
     "Nic": "network subnetwork accessConfigs:[any] ipv6AccessConfigs:[any] *",
     "Metadata": "kind fingerprint items:[Item]",

@@ -67,6 +67,29 @@ def instance_fields(world: World, path: Path, given: Json) -> Json:
     }
 
 
+def new_disks(path: Path, given: Json, vm: Json) -> dict[str, Json]:
+    """By link, the disks that are made with a VM. `vm` is `given` with its defaults."""
+    disks = {}
+    for asked, attached in zip(given["disks"], vm["disks"], strict=True):
+        if "initializeParams" in asked and "source" in attached:
+            new, link = asked["initializeParams"], attached["source"]
+            image = image_at(new["sourceImage"], path.project) if "sourceImage" in new else {}
+            kind = new.get("diskType", "pd-standard")
+            disks[link] = {
+                "kind": "compute#disk",
+                "name": last(link),
+                "selfLink": link,
+                **path.scope_field,
+                "status": "READY",
+                "type": _link(kind, path.project, f"{path.scope}/diskTypes"),
+                "sizeGb": attached["diskSizeGb"],
+                "sourceImage": image.get("selfLink"),
+                "users": [path.link],
+                **labels(new.get("labels", {})),
+            }
+    return disks
+
+
 def labels(given: Json) -> Json:
     return {"labels": given or None, "labelFingerprint": fingerprint(given)}
 

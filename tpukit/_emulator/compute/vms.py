@@ -44,12 +44,13 @@ class Unit:
 
 @dataclass(eq=False)
 class Vm:
-    """`plans` are the events to come, which a shutdown cancels."""
+    """`plans` are the events to come, which a shutdown cancels. `disks` were made with it."""
 
     resource: Resource
     machine: MachineType
     unit: Unit
     hosts: HostGroup = field(init=False)
+    disks: dict[str, Json] = field(default_factory=dict)
     operation: Resource | None = None
     plans: list[Event] = field(default_factory=list)
     maintenance: list[Event] = field(default_factory=list)

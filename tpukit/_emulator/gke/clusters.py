@@ -89,7 +89,7 @@ class Clusters:
                 code, message = Code[condition["canonicalCode"]], condition["message"]
                 operation.update(error=ApiError(code, message).as_status(), statusMessage=message)
                 operation["nodepoolConditions"] = [condition]
-            if pool and kind == "UPGRADE_NODES":
+            if pool and kind in ("UPGRADE_NODES", "UPDATE_CLUSTER"):
                 total = str(pool.size * len(pool.groups))
                 operation["progress"] = {"metrics": [{"name": "NODES_TOTAL", "intValue": total}]}
             operation.update(status="DONE", endTime=timestamp(timeline.now))

@@ -67,7 +67,7 @@ _MESSAGES = {
         acceleratorCount:int64 acceleratorType gpuPartitionSize gpuSharingConfig:GpuSharing
         gpuDriverInstallationConfig:GpuDriver""",
     "GpuSharing": "gpuSharingStrategy:SharingStrategy maxSharedClientsPerGpu:int64",
-    "GpuDriver": "gpuDriverVersion:DriverVersion",
+    "GpuDriver": "gpuDriverVersion:DriverVersion specificVersion",
     "GpuDirect": "gpuDirectStrategy:DirectStrategy",
     "BootDisk": "diskType sizeGb:int64 provisionedIops:int64 provisionedThroughput:int64",
     "SecondaryDisk": "mode:DiskMode diskImage",
