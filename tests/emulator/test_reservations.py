@@ -107,6 +107,12 @@ def test_a_reservation_deletes_itself_after_its_duration_and_its_vms_run_on(clou
     assert [each["status"] for each in cloud.resources()] == ["RUNNING"]
 
 
+@pytest.mark.parametrize("seconds", [0, 10**18])
+def test_a_duration_that_is_out_of_range_is_refused(cloud, gce, seconds):
+    assert "out of range" in refusal(gce.try_reserve(deleteAfterDuration={"seconds": seconds}))[2]
+    assert cloud.resources() == []
+
+
 def test_tpus_cannot_be_reserved_on_demand(cloud, gce):
     assert "do not support TPUs" in refusal(gce.try_reserve(machine_type="ct6e-standard-4t"))[2]
     assert cloud.resources() == []

@@ -14,6 +14,7 @@ from tpukit._emulator.status import Json
 from tpukit._emulator.world import World
 
 _MOST_VMS = 1000
+_LONGEST_LIFE = 100 * 365 * 86400  # Not Google's limit: it keeps the date printable.
 _PROJECT_MAP = "shareSettings.projectMap."
 
 
@@ -90,8 +91,8 @@ class ReservationService:
         count = _checked_count(given["specificReservation"].get("count", 0))
         _check_sharing(given.get("shareSettings", {}))
         if duration := given.pop("deleteAfterDuration", None):
-            if "deleteAtTime" in given or seconds_in(duration) <= 0:
-                why = "It must be positive, and cannot be combined with deleteAtTime."
+            if "deleteAtTime" in given or not 0 < seconds_in(duration) <= _LONGEST_LIFE:
+                why = "It is out of range, or combined with deleteAtTime."
                 raise errors.bad_field("resource.deleteAfterDuration", duration, why)
             given["deleteAtTime"] = timestamp(self._world.timeline.now + seconds_in(duration))
         reservation = self._add(path, given | {"status": "CREATING"})
