@@ -38,7 +38,10 @@ def test_no_secret_is_shown(cloud):
         .startup_script("echo hush-4")
     )
     installing = spec.pip("git+https://me:hush-5@example.org/x.git").setup("login hush-6")
-    for value in (installing, spec.create()):
+    vm = tpukit.instance("n2-standard-8").zones("us-east5-a").metadata(key="hush-7")
+    vm = vm.fields(instanceEncryptionKey={"rawKey": "hush-8"})
+    assert "Machine type n2-standard-8" in shown(vm)[0]
+    for value in (installing, spec.create(), vm):
         assert "hush" not in str(DisplayFormatter().format(value))
     assert "Secrets TOKEN" in shown(spec)[0]
 

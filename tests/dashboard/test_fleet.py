@@ -120,6 +120,27 @@ def test_an_expired_login_is_named_even_before_the_first_listing(show, cloud):
     screen.until(lambda: screen.names == ["run"])
 
 
+def test_with_no_credentials_it_opens_and_says_what_to_do(show):
+    screen = show(tpukit.Session(project="some-project").dashboard())
+    assert "Your login is missing or has expired" in screen.text
+    assert "gcloud auth" in screen.text
+    assert "Custom endpoint" not in screen.text
+    screen.click("Launch a TPU")
+    assert 'session.tpu("v6e-8")' in screen.code
+
+
+def test_a_closed_api_is_a_footnote_unless_it_has_listed_something(show, cloud):
+    SPEC.name("run").create()
+    cloud.fail(403, "Required 'compute.instances.list' permission", path="/compute/", times=None)
+    screen = show()
+    assert "Left out:" in screen.text
+    assert "could not be read" not in screen.text
+    cloud.heal()
+    cloud.fail(403, "Permission 'tpu.nodes.list' denied on 'x'", path="/v2/", times=None)
+    screen.wait_for("The cloud could not be read PermissionDeniedError")
+    assert screen.names == ["run"]
+
+
 def test_a_silent_zone_keeps_its_rows_and_is_named(show, cloud):
     SPEC.name("run").create()
     screen = show()

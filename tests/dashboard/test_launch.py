@@ -48,6 +48,9 @@ def test_every_generation_and_tier_on_offer_can_be_launched(form, cloud):
         form.set("Generation", generation)
         for tier in form.options("Tier"):
             form.set("Tier", tier)
+            if (generation, tier) == ("tpu7x", "reserved"):
+                assert "has to name its reservation" in form.text
+                form.set("Reservation", "block")
             assert "Launch" in form.buttons, form.text
             spec = eval(form.code.removeprefix("tpu = ").replace(".create()", ""))
             assert spec.requests()
@@ -97,12 +100,29 @@ def test_the_python_shown_makes_the_same_tpu(form, cloud):
     assert len(cloud.nodes()) == 1
 
 
-def test_a_named_reservation_reaches_the_request(form, cloud):
+def test_reservations_that_fit_are_offered_and_reach_the_request(form, cloud):
+    cloud.add_tpu_reservation("block-7", "us-east5-a", "v6e-64")
+    cloud.add_tpu_reservation("other-chips", "us-east5-a", "v5p-64")
+    cloud.add_tpu_reservation("other-zone", "us-east5-b", "v6e-64")
+    only(form, "us-east5-a")
     form.set("Tier", "reserved")
+    form.until(lambda: form.control("Reservation").options == ("block-7",))
     form.set("Reservation", "block-7")
     form.click("Launch")
     form.until(cloud.queued_resources)
     assert cloud.queued_resources()[0]["reservationName"].endswith("/block-7")
+
+
+def test_the_newest_generation_launches_on_compute_engine(form, cloud):
+    form.set("Generation", "tpu7x")
+    form.set("Size", 32)
+    form.set("Name", "new")
+    form.click("Launch")
+    form.until(lambda: "-c is ready" in form.text and form.rows and "READY" in form.rows[0][3])
+    assert form.rows[0][:2] == ["new Compute Engine", "tpu7x-32 on-demand, 4 hosts"]
+    form.confirm("delete", "new")
+    form.wait_for("Deleted new")
+    assert not cloud.resources()
 
 
 def test_bad_input_is_explained_and_cannot_be_launched(form, cloud):
@@ -126,7 +146,7 @@ def test_launching_returns_at_once_and_a_double_click_launches_once(form, cloud)
     (tpu,) = tpukit.dashboard().launched
     assert tpu.state == "CREATING"
     cloud.clock.advance(3600)
-    form.wait_for("is ready")
+    form.wait_for(f"{tpu.zone} is ready")
     assert tpu.state == "READY"
     assert len(cloud.history()) == 1
 
@@ -179,6 +199,6 @@ def test_a_warning_shows_in_the_widget(form, cloud, capsys):
     form.set("Wait in", True)
     form.set("Delete after", "")
     form.click("Launch")
-    form.wait_for("is ready")
+    form.wait_for("us-east5-a is ready")
     assert "This races several zones with no ttl" in form.text
     assert capsys.readouterr() == ("", "")

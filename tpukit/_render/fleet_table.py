@@ -14,7 +14,14 @@ from tpukit._render import status
 from tpukit._render.markup import Html, Tone, counted, join, marked, tag, tile
 from tpukit._render.resource_card import coarse
 
-_NOTHING = tag("span.tk-sub", "\N{EN DASH}")
+NOTHING = tag("span.tk-sub", "\N{EN DASH}")
+_ROUTES = {
+    "queued": "queued request",
+    "vm": "Compute Engine",
+    "slice": "Compute Engine",
+    "booking": "booking",
+    "tpu-reservation": "TPU API",
+}
 
 
 @dataclass(frozen=True)
@@ -60,14 +67,15 @@ def two_lines(first: object, second: object) -> Html:
     return join([tag("div", first), tag("div.tk-sub", second) if second else None])
 
 
-def _name(entry: Entry) -> Html:
-    snapshot = entry.snapshot
+def waste_note(entry: Entry) -> Html | None:
     notes = ["leftover"] * bool(entry.leftover)
-    notes += ["holds quota"] * (entry.is_dead and snapshot.ref.kind == "queued")
-    note: str | None = marked("bad", ", ".join(notes)) if notes else None
-    if note is None and snapshot.ref.kind == "queued":
-        note = "queued request"
-    return two_lines(tag("b", snapshot.ref.name), note)
+    notes += ["holds quota"] * (entry.is_dead and entry.snapshot.ref.kind == "queued")
+    return marked("bad", ", ".join(notes)) if notes else None
+
+
+def _name(entry: Entry) -> Html:
+    ref = entry.snapshot.ref
+    return two_lines(tag("b", ref.name), waste_note(entry) or _ROUTES.get(ref.kind))
 
 
 def _type(entry: Entry) -> Html:
@@ -86,22 +94,22 @@ def _health(entry: Entry) -> Html:
     signs += ["maintenance"] * bool(snapshot.maintenance)
     more = len(snapshot.symptoms) + bool(snapshot.maintenance) - 1
     sign = marked("warn", signs[0] + (f" +{more}" if more else "")) if signs else None
-    return two_lines(status.health_mark(snapshot) or _NOTHING, sign)
+    return two_lines(status.health_mark(snapshot) or NOTHING, sign)
 
 
 def _owner(entry: Entry) -> Html:
     user, at, domain = (entry.row["owner"] or "").partition("@")
-    return Html("you") if entry.mine else two_lines(user or _NOTHING, at + domain)
+    return Html("you") if entry.mine else two_lines(user or NOTHING, at + domain)
 
 
 def _duration(value: timedelta | None) -> str:
-    return _NOTHING if value is None else coarse(value.total_seconds())
+    return NOTHING if value is None else coarse(value.total_seconds())
 
 
 def _time_left(entry: Entry) -> str:
     left, ttl = entry.row["time_left"], entry.snapshot.ttl
     if entry.is_dead:
-        return _NOTHING
+        return NOTHING
     if left is None:
         return tag("span.tk-sub", format_duration(ttl) if ttl else "no limit")
     return _duration(left) if left else marked("bad", "expired")

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from tpukit._model.results import Probe, byte_size, worker_ranges
-from tpukit._model.snapshots import Snapshot
+from tpukit._model.snapshots import Snapshot, TpuSnapshot
 from tpukit._render.markup import Html, Tone, counted, glyph, marked, section, tag
 
 _LOW_SHARE = 0.05
@@ -46,7 +46,8 @@ def hosts_section(snapshot: Snapshot, probes: Sequence[Probe] = (), note: str = 
             cells.append(tag(f"span.tk-host.tk-{tone}", glyph(tone), host.worker, title=title))
         else:
             cells.append(tag("span.tk-host", host.worker, title="Not probed"))
-        columns = [host.worker, f"{host.ip_address}:{host.port}", host.external_ip or "none"]
+        port = f":{host.port}" if isinstance(snapshot, TpuSnapshot) else ""
+        columns = [host.worker, host.ip_address + port, host.external_ip or "none"]
         found = tag("td.tk-sub.tk-wrap", _findings(probe)) if probe else None
         rows.append(tag("tr", *(tag("td", each) for each in columns), found))
     legend = [

@@ -90,8 +90,7 @@ def tile(label: str, value: object, note: object = None, tone: Tone = "idle") ->
 
 def meter(used: int, total: int) -> Html:
     share = min(used / total, 1) if total else 0
-    bar = tag("span.tk-meter", tag("span", style=f"width:{share:.0%}"), aria_hidden="true")
-    return tag("span.tk-use", bar, f"{used:,} of {total:,}")
+    return tag("span.tk-meter", tag("span", style=f"width:{share:.0%}"), aria_hidden="true")
 
 
 def counted(number: int, noun: str) -> str:

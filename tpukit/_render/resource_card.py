@@ -60,7 +60,8 @@ def _facts(portrait: Portrait) -> Iterator[tuple[str, str]]:
     if snapshot.phase is not Phase.GONE:
         if snapshot.create_time:
             yield "Age", coarse(portrait.now - snapshot.create_time.timestamp())
-        if snapshot.phase not in DEAD:
+        dated = portrait.deadline is None and getattr(snapshot, "end_time", None)
+        if snapshot.phase not in DEAD and not dated:
             yield "Time left", _time_left(portrait)
     if cost.per_hour is not None:
         yield "Price", f"{dollars(cost.per_hour)} an hour"
@@ -82,9 +83,12 @@ def _advice(snapshot: Snapshot) -> str | None:
     if snapshot.error:
         return str(snapshot.error)
     fine = snapshot.phase is Phase.READY and not status.is_unhealthy(snapshot)
-    if fine or snapshot.phase is Phase.GONE or not isinstance(snapshot, TpuSnapshot):
+    if fine or snapshot.phase is Phase.GONE:
         return None
-    return advice.for_status(snapshot.state, snapshot.health)
+    # The advice is a TPU's, whose words mean other things elsewhere.
+    is_tpu = isinstance(snapshot, TpuSnapshot)
+    words = advice.for_status(snapshot.state, snapshot.health) if is_tpu else None
+    return "\n".join(filter(None, (snapshot.health_description, words)))
 
 
 def heading(snapshot: Snapshot) -> Html:
@@ -110,7 +114,7 @@ def alerts(snapshot: Snapshot) -> Html:
         sick = snapshot.phase is Phase.READY
         tone = "bad" if snapshot.error else "warn" if sick else status.PHASE_TONES[snapshot.phase]
         title = snapshot.health if sick and snapshot.health else snapshot.state
-        parts.append(callout(tone, title, snapshot.health_description, words))
+        parts.append(callout(tone, title, words))
     if window := _maintenance_window(snapshot):
         keep = "It restarts the hosts; keep a recent checkpoint off them."
         parts.append(callout("warn", f"Maintenance {window}", keep))
@@ -144,12 +148,14 @@ def race(standings: Sequence[Progress]) -> Html:
     return section("Zone by zone", *lanes)
 
 
-def timeline(history: Sequence[Event]) -> Html:
+def timeline(history: Sequence[Event], snapshot: Snapshot) -> Html:
     """Newest first. A preemption is left out, since the change of state says the same."""
     events = [event for event in history if event.type != "preempted"]
     lines = []
     for event in reversed(events[-_NEWEST_EVENTS:]):
-        if event.type in ("state", "health"):
+        if event.type == "state" and event.new == snapshot.state:
+            tone, word = status.PHASE_TONES[snapshot.phase], event.new
+        elif event.type in ("state", "health"):
             tone, word = status.tone_of(event.new), event.new
         else:
             tone, word = "warn", event.new.type or "ANNOUNCED"
@@ -162,7 +168,8 @@ def timeline(history: Sequence[Event]) -> Html:
 
 
 def story(portrait: Portrait) -> Html:
-    return tag("div.tk-columns", race(portrait.standings), timeline(portrait.history))
+    events = timeline(portrait.history, portrait.snapshot)
+    return tag("div.tk-columns", race(portrait.standings), events)
 
 
 def card_html(portrait: Portrait) -> Html:

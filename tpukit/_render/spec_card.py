@@ -10,10 +10,13 @@ from typing import Any
 from tpukit._model.cost import Estimate, dollars
 from tpukit._model.descriptions import Description
 from tpukit._model.durations import format_duration
+from tpukit._model.fields import Fields, masked
 from tpukit._render.markup import Html, callout, counted, facts, standalone, tag, tile
 from tpukit._render.resource_card import aligned
 
 _DURATIONS = ("ttl", "keep_on_error")
+_IN_THE_TITLE = ("booked",)
+_NAMELESS = ("items", "values")
 _LOGIN_IN_URL = re.compile(r"(?<=://)[^/@\s]+@")
 
 Figure = tuple[str, str, str]
@@ -74,10 +77,25 @@ def _words(value: Any) -> str:
     return ("yes" if value else "no") if isinstance(value, bool) else str(value)
 
 
+def _leaves(json: Any, name: str = "") -> Iterator[tuple[str, str]]:
+    """Google's JSON by its innermost names. Metadata is left out: people put tokens in it."""
+    if isinstance(json, dict):
+        for key in sorted(json.keys() - {"metadata"}):
+            yield from _leaves(json[key], name if key in _NAMELESS else key)
+    elif isinstance(json, list):
+        for item in json:
+            yield from _leaves(item, name)
+    else:
+        yield re.sub(r"(?<=[a-z])(?=[A-Z])", " ", name).capitalize(), _words(json)
+
+
 def _settings(description: Description) -> Iterator[tuple[str, str]]:
     for key, value in _changed(description):
-        text = format_duration(value, parts=4) if key in _DURATIONS else _words(value)
-        yield key.replace("_", " ").capitalize(), text
+        if isinstance(value, Fields):
+            yield from _leaves(masked(value))
+        elif key not in _IN_THE_TITLE:
+            text = format_duration(value, parts=4) if key in _DURATIONS else _words(value)
+            yield key.replace("_", " ").capitalize(), text
     software = description.software
     listed = {
         "Pip": [_LOGIN_IN_URL.sub("***@", each) for each in software.pip],

@@ -21,11 +21,12 @@ PHASE_TONES: dict[Phase, Tone] = {
 # Events and races carry only Google's word, with no phase.
 _WORDS: dict[Tone, tuple[str, ...]] = {
     "good": ("READY", "RUNNING", "ACTIVE", "HEALTHY"),
-    "warn": ("REPAIRING", "RESTARTING", "TIMEOUT", "UNKNOWN"),
+    "warn": ("REPAIRING", "RESTARTING", "TIMEOUT", "UNKNOWN", "DEGRADED"),
     "bad": ("PREEMPTED", "TERMINATED", "FAILED", "SUSPENDING", "SUSPENDED", "ERROR"),
     "idle": ("STOPPED", "WITHDRAWN", "DELETING", "DELETED"),
 }
 _SHORTER = {"WAITING_FOR_RESOURCES": "WAITING"}
+_UNREPORTED = (None, "HEALTH_STATUS_UNSPECIFIED")
 
 
 def tone_of(word: str) -> Tone:
@@ -34,7 +35,7 @@ def tone_of(word: str) -> Tone:
 
 
 def is_unhealthy(snapshot: Snapshot) -> bool:
-    return snapshot.health not in (None, "HEALTHY")
+    return snapshot.health not in (*_UNREPORTED, "HEALTHY")
 
 
 def state_pill(snapshot: Snapshot, *, short: bool = False) -> Html:
@@ -43,9 +44,9 @@ def state_pill(snapshot: Snapshot, *, short: bool = False) -> Html:
 
 
 def health_mark(snapshot: Snapshot) -> Html:
-    if snapshot.health is None:
+    if snapshot.health in _UNREPORTED:
         return Html()
-    return marked("warn" if is_unhealthy(snapshot) else "good", snapshot.health)
+    return marked("warn" if is_unhealthy(snapshot) else "good", str(snapshot.health))
 
 
 def failure(title: str, error: BaseException, *more: object) -> Html:

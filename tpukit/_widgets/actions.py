@@ -9,13 +9,14 @@ from typing import TYPE_CHECKING
 import ipywidgets
 
 from tpukit._model.durations import format_moment
-from tpukit._model.snapshots import DEAD, Phase, Snapshot
+from tpukit._model.snapshots import DEAD, Phase, ReservationSnapshot, Snapshot
 from tpukit._render.markup import Html, callout, tag
 from tpukit._render.resource_card import Portrait
 from tpukit._widgets.activity import Activity
 from tpukit._widgets.canvas import Canvas
 
 if TYPE_CHECKING:
+    from tpukit._lifecycle.kind import Kind
     from tpukit._resources.handle import Handle
 
 _EXTENSIONS = ("30m", "1h", "4h", "8h", "1d")
@@ -33,6 +34,7 @@ _CONSEQUENCES = {
     "stop": "Whatever runs on it ends.",
     "delete": "Whatever runs on it ends, its local files go, and this cannot be undone.",
 }
+_RELEASE = "The capacity is given back, and may not be there when you next ask."
 
 
 def _obstacles(handle: Handle, portrait: Portrait) -> dict[str, str | None]:
@@ -46,13 +48,14 @@ def _obstacles(handle: Handle, portrait: Portrait) -> dict[str, str | None]:
     verb = {Phase.READY: "stop", Phase.STOPPED: "start"}.get(snapshot.phase)
     if verb and hasattr(handle, verb):
         fitting[verb] = getattr(snapshot, "why_unstoppable", None)
-    return fitting | {"delete": _why_undeletable(snapshot)}
+    return fitting | {"delete": why_undeletable(handle._kind, snapshot)}
 
 
-def _why_undeletable(snapshot: Snapshot) -> str | None:
+def why_undeletable(kind: Kind, snapshot: Snapshot) -> str | None:
     if snapshot.ref.kind == "queued" and snapshot.state in _REQUEST_REFUSES_DELETE:
         return f"Google refuses while a request is {snapshot.state}"
-    return "it has deletion protection" if snapshot.raw.get("deletionProtection") else None
+    refusal = kind.why_undeletable(snapshot) if hasattr(kind, "why_undeletable") else None
+    return str(refusal.message).rstrip(".") if refusal else None
 
 
 class Actions:
@@ -128,7 +131,9 @@ class Actions:
             )
         question = f"{verb.capitalize()} {handle._snapshot.ref}?"
         rivals = "Its requests in other zones go too." if handle._tracker.steered else None
-        return callout("bad", question, whose and tag("b", whose), _CONSEQUENCES[verb], rivals)
+        reserved = isinstance(handle._snapshot, ReservationSnapshot)
+        consequence = _RELEASE if reserved else _CONSEQUENCES[verb]
+        return callout("bad", question, whose and tag("b", whose), consequence, rivals)
 
     def _ask(self, verb: str | None) -> None:
         self._asking = verb

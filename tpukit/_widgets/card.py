@@ -57,4 +57,6 @@ def card_of(handle: Handle) -> Card:
         same = identity(other._snapshot) == identity(handle._snapshot)
         return other._backend is handle._backend and same
 
-    return reuse.reused(Card, fits, lambda: Card(handle))
+    found = reuse.reused(Card, fits, lambda: Card(handle))
+    found._canvas.respond()
+    return found

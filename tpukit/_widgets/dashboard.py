@@ -23,6 +23,7 @@ from tpukit._widgets.form import Form
 from tpukit._widgets.listing import Listing
 from tpukit._widgets.panel import Panel
 from tpukit._widgets.recipe import receiver
+from tpukit._widgets.reservation_form import ReservationForm
 from tpukit._widgets.tpu_form import TpuForm
 from tpukit.errors import TpukitError
 
@@ -31,7 +32,7 @@ if TYPE_CHECKING:
     from tpukit._resources.session import Session
     from tpukit._resources.spec import Spec
 
-_FORMS: dict[str, type[Form]] = {"tpu": TpuForm}
+_FORMS: dict[str, type[Form]] = {"tpu": TpuForm, "reservation": ReservationForm}
 
 
 class Dashboard(Panel):
@@ -47,13 +48,14 @@ class Dashboard(Panel):
         self.launched: list[Handle] = []
         self._feed = Feed(session, "tpu", canvas.draw)
         self._is_composing = self._is_reaping = False
+        self._looked_up: set[str] = set()
         self._tabs = {
             name: canvas.button(view_of(name).title, functools.partial(self._turn_to, name))
             for name in families.FAMILIES
         }
         self._compose = canvas.button("", self._open_form, "tk-primary")
         self._forms = {
-            name: form(canvas, session, self._launch, self._leave_form)
+            name: form(canvas, session, self._launch, self._leave_form, self._listed)
             for name, form in _FORMS.items()
         }
         self._listing = Listing(canvas, self._pick, self._reap)
@@ -151,8 +153,22 @@ class Dashboard(Panel):
             self._fetch_soon()
 
     def _open_form(self) -> None:
+        self._looked_up.clear()
         self._forms[self._feed.family].revise()
         self._is_composing = True
+
+    def _listed(self, family: str) -> list[Snapshot]:
+        """For the open form, which may need a kind that is not being polled."""
+        if family not in self._looked_up:
+            self._looked_up.add(family)
+            form = self._forms[self._feed.family]
+
+            def look_up() -> None:
+                self._feed.fetch(family)
+                form.revise()
+
+            self._activity.start(look_up)
+        return [entry.snapshot for entry in self._feed.inventory_of(family).entries]
 
     def _leave_form(self) -> None:
         self._is_composing = False
@@ -181,7 +197,7 @@ class Dashboard(Panel):
             return
         self._is_composing = False
         description = spec._description
-        what = description.name or description.title
+        form, what = self._forms[description.family], description.name or description.title
 
         def work() -> str | None:
             handle: Handle = spec.create(wait=False)
@@ -192,7 +208,7 @@ class Dashboard(Panel):
             self._fetch()
             return f"{handle._snapshot.ref} is ready" if self._see_through(handle) else None
 
-        self._activity.run(f"Launching {what}", f"Could not launch {what}", work)
+        self._activity.run(f"{form.doing} {what}", f"Could not {form.verb.lower()} {what}", work)
 
     def _see_through(self, handle: Handle) -> bool:
         """Whether it became ready. Until then, nothing else starts its ttl or notices a failure.
@@ -241,6 +257,6 @@ def _rivals(snapshot: Snapshot, entries: Sequence[Entry]) -> list[Progress]:
 
 def dashboard_of(session: Session) -> Dashboard:
     """The session's dashboard, which is made only once."""
-    return reuse.reused(
-        Dashboard, lambda each: each._session is session, lambda: Dashboard(session)
-    )
+    found = reuse.reused(Dashboard, lambda d: d._session is session, lambda: Dashboard(session))
+    found._canvas.respond()
+    return found

@@ -15,6 +15,8 @@ from tpukit._model.events import Event, changes
 from tpukit._model.snapshots import Ref, Snapshot
 from tpukit._render.fleet_table import Entry
 from tpukit._resources import families, fleet
+from tpukit._widgets.actions import why_undeletable
+from tpukit.errors import TpukitError
 
 if TYPE_CHECKING:
     from tpukit._resources.session import Session
@@ -37,6 +39,7 @@ class Inventory:
 
     Attributes:
         silent: The zones that did not answer. Their entries are from an earlier listing.
+        closed: Why some of its APIs were left out: they are disabled, or forbidden to the caller.
     """
 
     entries: Sequence[Entry] = ()
@@ -45,6 +48,7 @@ class Inventory:
     seen_at: float | None = None
     reckoned_at: float = 0
     error: Exception | None = None
+    closed: Sequence[str] = ()
 
 
 class Feed:
@@ -62,17 +66,20 @@ class Feed:
 
     @property
     def inventory(self) -> Inventory:
-        return self._inventories.get(self.family) or Inventory()
+        return self.inventory_of(self.family)
+
+    def inventory_of(self, family: str) -> Inventory:
+        return self._inventories.get(family) or Inventory()
 
     def turn_to(self, family: str) -> None:
         self.family = family
         self._subscribe()
 
-    def fetch(self) -> None:
+    def fetch(self, family: str | None = None) -> None:
         """List now. The first call also logs in, which is why the constructor does not."""
         if self.closed.is_set():
             return
-        family = self.family
+        family = family or self.family
         try:
             self._poller = self._session._backend.context.poller
             try:
@@ -105,22 +112,30 @@ class Feed:
 
     def _note_failure(self, family: str, error: Exception) -> None:
         with self._turn:
-            self._inventories[family] = replace(
-                self._inventories.get(family) or Inventory(), error=error
-            )
+            self._inventories[family] = replace(self.inventory_of(family), error=error)
 
     def _take(self, family: str, survey: Survey) -> None:
         snapshots, silent = fleet.gather(survey)
         backend, now = self._session._backend, self._session._clock.now()
         with self._turn:
-            last = self._inventories.get(family) or Inventory()
+            last = self.inventory_of(family)
             before = {identity(each.snapshot): each.snapshot for each in last.entries}
+            refused = {k: each for k, each in survey.items() if isinstance(each, TpukitError)}
+            # An API that has listed something is in use, and its rows must not just vanish.
+            for ref, _ in before:
+                if ref.kind in refused:
+                    raise refused[ref.kind]
+            closed = sorted({each.message for each in refused.values()})
             listed = {each.ref for each in snapshots}
             kept = {s.ref: s for s in before.values() if s.ref.zone in silent}
             snapshots += [each for ref, each in kept.items() if ref not in listed]
             # Reading the owner's label can call Google, so it is done here and never in drawing.
             found = reaping.find_leftovers(backend.context, snapshots, backend.owner_label)
-            reasons = {each.snapshot.ref: each.reason for each in found}
+            reasons = {
+                each.snapshot.ref: each.reason
+                for each in found
+                if not why_undeletable(backend.context.kinds(each.row.kind), each.snapshot)
+            }
             unchanged = (
                 now - last.reckoned_at < RECKONING_SECONDS
                 and silent == last.silent
@@ -128,7 +143,7 @@ class Feed:
                 == [(each, reasons.get(each.ref)) for each in snapshots]
             )
             if unchanged:
-                self._inventories[family] = replace(last, seen_at=now, error=None)
+                self._inventories[family] = replace(last, seen_at=now, error=None, closed=closed)
                 return
             rows, histories = fleet.fleet_rows(self._session, snapshots), {}
             for each in snapshots:
@@ -139,4 +154,6 @@ class Feed:
                 Entry(each, row, backend.owns(each), reasons.get(each.ref), each.ref not in listed)
                 for each, row in zip(snapshots, rows, strict=True)
             ]
-            self._inventories[family] = Inventory(entries, histories, silent, now, now)
+            self._inventories[family] = Inventory(
+                entries, histories, silent, now, now, None, closed
+            )

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any, ClassVar
 
 import ipywidgets
@@ -10,6 +10,7 @@ import ipywidgets
 from tpukit._model.descriptions import Description
 from tpukit._model.durations import format_duration, parse_duration
 from tpukit._model.profile import Profile
+from tpukit._model.snapshots import Snapshot
 from tpukit._render.markup import Html, callout, section
 from tpukit._render.spec_card import tiles
 from tpukit._resources import planning
@@ -30,10 +31,12 @@ class Form:
 
     Attributes:
         opener: The words on the button that opens it.
+        verb: The word on the button that sends it.
     """
 
     opener: ClassVar[str]
     verb: ClassVar[str]
+    doing: ClassVar[str]
 
     def __init__(
         self,
@@ -41,10 +44,13 @@ class Form:
         session: Session,
         submit: Callable[[Spec[Any, Any]], None],
         cancel: Callable[[], None],
+        listed: Callable[[str], Sequence[Snapshot]],
     ) -> None:
+        """`listed` gives what is known of a kind, and revises the form once it knows more."""
         self._canvas = canvas
         self._session = session
         self._submit = submit
+        self._listed = listed
         self._spec: Spec[Any, Any] | None = None
         self._ttl = self._field(ipywidgets.Dropdown, "Delete after (ttl)")
         self._name = self._field(ipywidgets.Text, "Name", placeholder="optional")
@@ -59,6 +65,10 @@ class Form:
 
     def revise(self) -> None:
         """Narrow each choice to what the others allow, and work out the result."""
+        with self._canvas.lock:
+            self._revise()
+
+    def _revise(self) -> None:
         canvas, self._spec = self._canvas, None
         figures = code = problem = Html()
         try:
@@ -77,8 +87,9 @@ class Form:
         canvas.set(self._go, disabled=self._spec is None)
 
     def _send(self) -> None:
-        if self._spec:
-            self._submit(self._spec)
+        with self._canvas.lock:
+            if self._spec:
+                self._submit(self._spec)
 
     def _fields(self) -> list[Widget]:
         raise NotImplementedError

@@ -57,6 +57,7 @@ class Listing:
         self._leftovers: Sequence[Entry] = ()
         self._drawn: tuple[object, ...] = ()
         self._tiles, self._table, self._range = canvas.html(), canvas.html(), canvas.html()
+        self._gaps = canvas.html()
         self._waste = canvas.html("tk-grow")
         self._reap = canvas.button("Reap", lambda: reap(self._leftovers), "tk-danger")
         self._strip = canvas.box("tk-row tk-strip tk-bad", self._waste, self._reap)
@@ -87,6 +88,7 @@ class Listing:
             self._tools,
             canvas.box("tk-slider", sheet),
             self._pager,
+            self._gaps,
         )
 
     def rewind(self) -> None:
@@ -101,6 +103,9 @@ class Listing:
             self._draw_figures(view, inventory.entries)
             self._draw_table(view, inventory)
             self._drawn = wanted
+        canvas.write(
+            self._gaps, join(tag("div.tk-sub", f"Left out: {e}") for e in inventory.closed)
+        )
         canvas.set(self._reap, disabled=reaping)
         for button, entry in zip(self._rows, self._shown, strict=False):
             canvas.mark(button, "tk-selected", entry.snapshot.ref == selected)

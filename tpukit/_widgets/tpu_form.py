@@ -13,6 +13,7 @@ from tpukit._catalog.generations import Generation, generations
 from tpukit._catalog.zones import listed_zones
 from tpukit._model import cost
 from tpukit._model.profile import Profile
+from tpukit._model.snapshots import Phase
 from tpukit._model.tpu import FLEX_START, ON_DEMAND, RESERVED, TIERS, TpuDescription
 from tpukit._render.markup import counted, tag
 from tpukit._widgets.canvas import Widget
@@ -28,6 +29,7 @@ _MOST_ZONES = 12
 class TpuForm(Form):
     opener = "Launch a TPU"
     verb = "Launch"
+    doing = "Launching"
 
     def _fields(self) -> list[Widget]:
         canvas = self._canvas
@@ -36,7 +38,7 @@ class TpuForm(Form):
         self._generation = self._field(ipywidgets.ToggleButtons, "Generation")
         self._size = self._field(ipywidgets.Dropdown, "Size")
         self._tier = self._field(ipywidgets.ToggleButtons, "Tier")
-        self._reservation = self._field(ipywidgets.Text, "Reservation", placeholder="any that fits")
+        self._reservation = self._field(ipywidgets.Combobox, "Reservation")
         self._zones = [
             canvas.field(
                 ipywidgets.Checkbox, functools.partial(self._tick, index), "tk-check", indent=False
@@ -86,8 +88,7 @@ class TpuForm(Form):
         chosen = self._offer_zones(wanted, zones(wanted), profile)
         self._offer_ttls(profile, lambda ttl: is_allowed(replace(wanted, ttl=ttl), profile, now))
 
-        reservation = [self._reservation.value.strip()] if tier == RESERVED else []
-        reservation = list(filter(None, reservation))
+        reservation = self._offer_reservations(wanted, chosen) if tier == RESERVED else []
         # Flex-start and a named reservation are queued whatever the box says.
         optional = tier != FLEX_START and not reservation
         optional = optional and is_allowed(replace(wanted, queued=True), profile, now)
@@ -118,6 +119,20 @@ class TpuForm(Form):
             self._canvas.show(box, index < len(zones))
         return ticked
 
+    def _offer_reservations(self, wanted: TpuDescription, zones: Sequence[str]) -> list[str]:
+        """Any name can still be typed, since what another project shares is not listed here."""
+        generation = wanted.accelerator.generation
+        fitting = [
+            each.ref.name
+            for each in self._listed("reservation")
+            if generation and each.type == generation.name
+            if each.phase is Phase.READY and each.ref.zone in zones
+        ]
+        hint = "choose one" if wanted.reservation else "any that fits"
+        placeholder = f"{hint} ({len(fitting)} listed in the ticked zones)"
+        self._canvas.set(self._reservation, options=tuple(fitting), placeholder=placeholder)
+        return list(filter(None, [self._reservation.value.strip()]))
+
     def _tick(self, index: int) -> None:
         for zone in self._offered[index : index + 1]:
             others = [each for each in self._ticked if each != zone]
@@ -130,7 +145,10 @@ def _types(generation: Generation) -> list[Accelerator]:
 
 
 def _asking(kind: Accelerator, tier: str) -> TpuDescription:
-    return TpuDescription(accelerator=kind, tiers=frozenset({tier} - {ON_DEMAND}))
+    wanted = TpuDescription(accelerator=kind, tiers=frozenset({tier} - {ON_DEMAND}))
+    # Compute Engine needs the reservation's name, which is asked for once the tier is chosen.
+    needs_name = tier == RESERVED and wanted.route == "compute"
+    return replace(wanted, reservation="unnamed") if needs_name else wanted
 
 
 def _zones(wanted: TpuDescription, profile: Profile) -> list[str]:

@@ -1,0 +1,73 @@
+"""The form that reserves VMs. TPU capacity is a commitment to pay, so only `book` takes it."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+from typing import TYPE_CHECKING, Any
+
+import ipywidgets
+
+from tpukit._catalog.zones import listed_zones
+from tpukit._model.profile import Profile
+from tpukit._model.reservation import MOST_VMS, booking_only
+from tpukit._render.markup import Html, callout, counted
+from tpukit._widgets.canvas import Widget
+from tpukit._widgets.form import Form, is_allowed
+from tpukit._widgets.recipe import Recipe
+from tpukit.errors import InvalidSpecError
+
+if TYPE_CHECKING:
+    from tpukit._resources.spec import Spec
+
+# Only suggestions: Compute Engine has hundreds of types, and more zones than have TPUs.
+_MACHINE_TYPES = ("n2-standard-8", "n2-standard-32", "n2-highmem-16", "e2-standard-4")
+
+
+class ReservationForm(Form):
+    opener = "Reserve VMs"
+    verb = "Reserve"
+    doing = "Reserving"
+
+    def _fields(self) -> list[Widget]:
+        canvas = self._canvas
+        self._machine = self._field(
+            ipywidgets.Combobox, "Machine type", options=_MACHINE_TYPES, value=_MACHINE_TYPES[0]
+        )
+        self._count = self._field(
+            ipywidgets.BoundedIntText, "VMs", value=1, min=1, max=MOST_VMS, continuous_update=True
+        )
+        self._zone = self._field(ipywidgets.Combobox, "Zone", placeholder="such as us-east5-a")
+        self._specific = canvas.field(
+            ipywidgets.Checkbox,
+            self.revise,
+            "tk-check",
+            description="Only for VMs that name it",
+            indent=False,
+        )
+        return [
+            canvas.box("tk-pair", self._machine, self._count),
+            self._zone,
+            self._specific,
+            canvas.box("tk-pair", self._ttl, self._name),
+        ]
+
+    def _compose(self, profile: Profile) -> Recipe:
+        call = ("reservation", (self._machine.value.strip(), self._count.value))
+        recipe, now = Recipe(self._session, (call,)), self._session._clock.now()
+        wanted = recipe.spec()._description
+        if wanted.booked:
+            raise booking_only()
+        zones = [zone for zone in listed_zones() if not profile.objection_in(wanted, zone)]
+        self._canvas.set(self._zone, options=tuple(zones))
+        self._offer_ttls(profile, lambda ttl: is_allowed(replace(wanted, ttl=ttl), profile, now))
+        if not (zone := self._zone.value.strip()):
+            raise InvalidSpecError("Choose a zone.")
+        return recipe.then("zones", zone).then("specific_only", when=self._specific.value)
+
+    def _summarise(self, spec: Spec[Any, Any]) -> Html:
+        wanted = spec._description
+        return callout(
+            "busy",
+            f"{counted(wanted.count, 'VM')} of type {wanted.machine_type}",
+            "Billed as running VMs from now until the reservation is deleted, used or not.",
+        )
