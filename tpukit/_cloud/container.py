@@ -1,0 +1,139 @@
+"""GKE's node pools. Reads are plain REST, so that only a change imports Google's client."""
+
+from __future__ import annotations
+
+import json
+import re
+from collections.abc import Callable
+from typing import Any
+
+from google.protobuf.json_format import ParseError
+
+from tpukit._cloud.connection import CALL_SECONDS, Connection, Json
+from tpukit._cloud.refusals import refusal
+from tpukit._model.orders import Outcome
+from tpukit._model.snapshots import Ref
+from tpukit.errors import InvalidSpecError, NotFoundError, TpukitError
+
+_BUSY = re.compile(
+    r"incompatible operation|CLUSTER_ALREADY_HAS_OPERATION|wait and try again once it is done"
+    r"|is currently being (created|deleted|updated)",
+    re.IGNORECASE,
+)
+_REQUESTS = {
+    "create_node_pool": "CreateNodePoolRequest",
+    "delete_node_pool": "DeleteNodePoolRequest",
+    "update_node_pool": "UpdateNodePoolRequest",
+    "set_node_pool_size": "SetNodePoolSizeRequest",
+    "set_node_pool_autoscaling": "SetNodePoolAutoscalingRequest",
+    "set_node_pool_management": "SetNodePoolManagementRequest",
+}
+
+
+def blocking_operation(error: TpukitError) -> str | None:
+    """If the cluster was busy, with which operation: empty where Google does not name it."""
+    said = error.google_message or ""
+    if not _BUSY.search(said):
+        return None
+    named = re.search(r"\boperation-[\w-]*\w", said)
+    return named[0] if named else ""
+
+
+class ContainerApi:
+    """Takes and returns Google's JSON. Calls that change something return an operation's name."""
+
+    def __init__(self, connection: Connection) -> None:
+        self.connection = connection
+
+    def path(self, location: str, *rest: str) -> str:
+        return "/".join(("projects", self.connection.project, "locations", location, *rest))
+
+    def cluster_path(self, ref: Ref) -> str:
+        return self.path(ref.zone, "clusters", ref.name.partition("/")[0])
+
+    def pool_path(self, ref: Ref) -> str:
+        return f"{self.cluster_path(ref)}/nodePools/{ref.name.partition('/')[2]}"
+
+    def pools_url(self, ref: Ref) -> str:
+        return f"{self.connection.target.base('container')}/v1/{self.cluster_path(ref)}/nodePools"
+
+    def clusters(self, location: str | None) -> tuple[list[Json], tuple[str, ...]]:
+        """Those of one location or all, with their pools, and the zones that did not answer."""
+        reply = self._read(self.path(location or "-", "clusters"), "list GKE clusters")
+        return reply.get("clusters", []), tuple(reply.get("missingZones", ()))
+
+    def get(self, ref: Ref) -> Json | None:
+        try:
+            return self._read(self.pool_path(ref), f"read {ref}")
+        except NotFoundError:
+            return None
+
+    def group_size(self, url: str) -> int:
+        """A pool does not report its size; each of its instance groups does."""
+        path = "/compute/v1/projects/" + url.partition("/projects/")[2]
+        path = path.replace("/instanceGroups/", "/instanceGroupManagers/")
+        group = self.connection.rest("compute", "read the size of a node pool", "GET", path)
+        return int(group.get("targetSize", 0))
+
+    def create(self, ref: Ref, pool: Json, on_doubt: Callable[[], None]) -> str:
+        request = {"parent": self.cluster_path(ref), "nodePool": pool}
+        return self._send("create_node_pool", f"create {ref}", request, on_doubt=on_doubt)
+
+    def change(self, method: str, ref: Ref, fields: Json) -> str:
+        return self._send(method, f"update {ref}", {"name": self.pool_path(ref), **fields})
+
+    def delete(self, ref: Ref) -> str:
+        request = {"name": self.pool_path(ref)}
+        return self._send("delete_node_pool", f"delete {ref}", request, retry=False)
+
+    def outcome(self, location: str, operation: str, action: str) -> Outcome:
+        try:
+            reply = self._read(self.path(location, "operations", operation), "read an operation")
+        except NotFoundError:  # Google forgets finished operations after a while.
+            return Outcome(done=True)
+        return self._outcome(reply, action)
+
+    def last_create(self, ref: Ref) -> Outcome:
+        """How the latest create of that name stands, for when its operation is not known."""
+        listed = self._read(self.path(ref.zone, "operations"), "list operations")
+        # Its link has the project's number and /zones/, so only the end can be compared.
+        target = self.pool_path(ref).removeprefix(self.path(ref.zone))
+        creates = [
+            operation
+            for operation in listed.get("operations", ())
+            if operation.get("operationType") == "CREATE_NODE_POOL"
+            and operation.get("targetLink", "").endswith(target)
+        ]
+        if not creates:
+            return Outcome(done=True)
+        latest = max(reversed(creates), key=lambda each: str(each.get("startTime", "")))
+        return self._outcome(latest, f"create {ref}")
+
+    def failure(self, status: Json, action: str) -> TpukitError:
+        return refusal(status, action, service="container", project=self.connection.project)
+
+    def _outcome(self, operation: Json, action: str) -> Outcome:
+        done, status = operation.get("status") == "DONE", operation.get("error")
+        return Outcome(done, self.failure(status, action) if done and status else None)
+
+    def _read(self, path: str, action: str) -> Json:
+        return self.connection.rest("container", action, "GET", f"/v1/{path}")
+
+    def _send(self, method: str, action: str, fields: Json, **options: Any) -> str:
+        from google.cloud import container_v1
+
+        # An update repeats what Google reported, which can be newer than the client.
+        lenient, message = method != "create_node_pool", getattr(container_v1, _REQUESTS[method])
+        try:
+            request = message.from_json(json.dumps(fields), ignore_unknown_fields=lenient)
+        except ParseError as error:
+            raise InvalidSpecError(
+                f"Could not {action}: {str(error).rpartition(' field: ')[2]}",
+                hint="Correct it. For a field that is unknown, upgrade google-cloud-container.",
+            ) from None
+
+        def send() -> None:
+            client = self.connection.client("container", container_v1.ClusterManagerClient)
+            getattr(client, method)(request=request, retry=None, timeout=CALL_SECONDS)
+
+        return str(self.connection.call("container", action, send, **options).get("name", ""))

@@ -1,0 +1,344 @@
+"""A GKE node pool, with the workload policy that a TPU7x slice needs."""
+
+from __future__ import annotations
+
+import contextlib
+import shlex
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import replace
+from functools import partial
+
+from tpukit import errors
+from tpukit._catalog.zones import region_of
+from tpukit._cloud.compute import POLICIES, ComputeApi, Insert
+from tpukit._cloud.connection import Connection, Json
+from tpukit._cloud.container import ContainerApi, blocking_operation
+from tpukit._kinds import pool_updates, reservation_fit
+from tpukit._kinds.pool_bodies import policy_name, pool_body, pool_fields, shown
+from tpukit._kinds.pool_snapshots import complaint, policy_snapshot, pool_snapshot
+from tpukit._lifecycle.kind import Kind
+from tpukit._model import labels
+from tpukit._model.changes import Change
+from tpukit._model.descriptions import Description
+from tpukit._model.fields import Fields
+from tpukit._model.findings import Finding
+from tpukit._model.marks import marked, unmarked
+from tpukit._model.orders import Order, Outcome
+from tpukit._model.pool import PoolDescription, PoolSnapshot, region_at
+from tpukit._model.pool_tpus import tpu_machine
+from tpukit._model.snapshots import Listing, Phase, Ref, ReservationSnapshot, Snapshot
+from tpukit.errors import TpukitError
+
+# Upgrading a large pool takes hours, and holds its cluster all the while.
+_PATIENCE_SECONDS = 4 * 3600
+_POLL_SECONDS = 5
+_BEHIND = "behind:"
+_CLOSED = (errors.ApiDisabledError, errors.PermissionDeniedError)
+
+
+def _pool(description: Description) -> PoolDescription:
+    assert isinstance(description, PoolDescription)
+    return description
+
+
+def _a_zone(ref: Ref) -> str:
+    """Compute Engine's module takes any zone of a region for the region."""
+    return f"{region_at(ref.zone)}-a"
+
+
+class PoolKind(Kind):
+    family = "node_pool"
+    nested = True
+
+    def __init__(self, connection: Connection) -> None:
+        self.api = ContainerApi(connection)
+        self._compute = ComputeApi(connection)
+        self._connection = connection
+        self._clock = connection.clock
+
+    def locate(self, description: Description) -> PoolDescription:
+        pool, project = _pool(description), self._connection.project
+        if pool.cluster_project not in (None, project):
+            raise errors.InvalidSpecError(
+                f"Cluster {pool.cluster} is in project {pool.cluster_project}, not in {project}.",
+                hint=f"Use tpukit.Session(project={pool.cluster_project!r}).",
+            )
+        cluster = self._cluster(pool)
+        usual = tuple(cluster.get("locations", ()))
+        pool = replace(pool, location=cluster["location"], cluster_zones=usual)
+        if pool.zones:
+            return pool
+        if pool.reserved_zone:
+            return replace(pool, zones=(pool.reserved_zone,))
+        if pool.machine and len(usual) > 1:
+            # Left to itself, Google would put a whole slice in each of the cluster's zones.
+            offered = replace(pool, cluster_zones=(), location=region_at(pool.place)).known_zones
+            if not offered:
+                raise errors.InvalidSpecError(
+                    f"No zone of {region_at(pool.place)} is known to have {pool.machine_type}.",
+                    hint="Name one with zones().",
+                )
+            return replace(pool, zones=offered[:1])
+        return pool
+
+    def requests(self, order: Order) -> list[Json]:
+        body = {"nodePool": shown(self._body(order))}
+        policy = self._policy_call(order)
+        first = [self._compute.shown(policy)] if policy else []
+        return [*first, {"method": "POST", "url": self.api.pools_url(order.ref), "body": body}]
+
+    def expected(self, order: Order) -> Snapshot:
+        policy = self._policy_call(order)
+        asked = self._body(order) | {"status": "PROVISIONING"}
+        snapshot = pool_snapshot(order.ref, asked, policy.body if policy else None)
+        return replace(snapshot, phase=Phase.WAITING, google_id="", raw={})
+
+    def submit(self, order: Order, on_doubt: Callable[[], None]) -> str:
+        ref, body, policy = order.ref, self._body(order), self._policy_call(order)
+        reservation = self._fit(order)
+        if reservation and not reservation.specific_only:
+            body["config"]["reservationAffinity"] = {"consumeReservationType": "ANY_RESERVATION"}
+        doubted = False
+
+        def doubt() -> None:
+            nonlocal doubted
+            doubted = True
+            on_doubt()
+
+        operation = policy and self._compute.insert(policy, on_doubt)
+        try:
+            if operation:
+                self._compute.finish(operation, f"create the workload policy of {ref}")
+            create = partial(self.api.create, ref, body, doubt)
+            return self._when_free(ref, create, order.valid_until)
+        except TpukitError:
+            if policy and not doubted:
+                self._withdraw_policy(order, on_doubt)
+            raise
+
+    def observe(self, ref: Ref) -> Snapshot | None:
+        if pool := self.api.get(ref):
+            return self._snapshot(ref, pool)
+        policy = self._policy(ref, policy_name(ref))
+        if policy and labels.ID in unmarked(policy.get("description"))[1]:
+            return policy_snapshot(ref, policy, self.api.last_create(ref))
+        return None
+
+    def survey(self, zone: str | None, listing_of: Callable[[str], Listing]) -> Listing:
+        clusters, silent = self.api.clusters(zone)
+        snapshots = [
+            self._snapshot(Ref("pool", each["location"], f"{each['name']}/{pool['name']}"), pool)
+            for each in clusters
+            for pool in each.get("nodePools", ())
+        ]
+        return Listing(tuple(snapshots), silent)
+
+    def outcome(self, ref: Ref, operation: str | None, verb: str) -> Outcome:
+        if not operation:
+            return self.api.last_create(ref)
+        if operation.startswith("projects/"):
+            return self._compute.outcome(operation, f"{verb} the workload policy of {ref}")
+        outcome = self.api.outcome(ref.zone, operation.removeprefix(_BEHIND), f"{verb} {ref}")
+        # How someone else's operation ends is no failure of this one.
+        return Outcome(outcome.done) if operation.startswith(_BEHIND) else outcome
+
+    def delete(self, snapshot: Snapshot) -> str:
+        """On a busy cluster, gives the operation to wait for before it is called again."""
+        ref = snapshot.ref
+        if "policy" in snapshot.raw:
+            return self._compute.delete(POLICIES, _a_zone(ref), policy_name(ref))
+        try:
+            return self.api.delete(ref)
+        except TpukitError as error:
+            blocker = blocking_operation(error)
+            # Whoever interrupts a create should not have to sit through the rest of it.
+            if blocker and snapshot.phase is not Phase.PROVISIONING:
+                return _BEHIND + blocker
+            if blocker is None:
+                raise
+            raise errors.ConflictError(
+                f"The cluster of {ref} is busy.", google_message=error.google_message
+            ) from error
+
+    def delete_command(self, ref: Ref) -> str:
+        cluster, _, name = ref.name.partition("/")
+        where = [f"--cluster={cluster}", f"--location={ref.zone}"]
+        project = f"--project={self._connection.project}"
+        return f"gcloud container node-pools delete {shlex.join([name, *where, project])}"
+
+    def relabel(self, snapshot: Snapshot, changes: Mapping[str, str | None]) -> None:
+        def send() -> str:
+            pool = self._fresh(snapshot)
+            merged = Fields(pool["config"].get("resourceLabels")).merged(changes)
+            fields = {"resourceLabels": {"labels": merged.json()}, "etag": pool.get("etag", "")}
+            return self.api.change("update_node_pool", snapshot.ref, fields)
+
+        self._finish(snapshot.ref, self._when_free(snapshot.ref, send))
+
+    def changes(self, description: Description, snapshot: Snapshot) -> list[Change]:
+        pool = _pool(description)
+        assert isinstance(snapshot, PoolSnapshot)
+        found = pool_updates.changes(self._wanted(pool, snapshot), snapshot.raw)
+        if pool.has_own_policy and snapshot.topology != pool.topology:
+            path = "placementPolicy.tpuTopology"
+            found.append(Change(path, snapshot.topology, pool.topology, in_place=False))
+        if pool.node_count is not None:
+            sizes = set(self.sizes(snapshot)) - {pool.node_count}
+            found += [Change(pool_updates.SIZE, max(sizes), pool.node_count)] if sizes else []
+        return found
+
+    def differences(self, description: Description, snapshot: Snapshot) -> list[str]:
+        return [str(each) for each in self.changes(description, snapshot) if not each.in_place]
+
+    def reconcile(self, description: Description, snapshot: Snapshot) -> None:
+        pool, ref = _pool(description), snapshot.ref
+        wanted = self._wanted(pool, snapshot).merged({pool_updates.SIZE: pool.node_count})
+        found = self.changes(pool, snapshot)
+        for method, fields in pool_updates.calls(wanted, Fields(snapshot.raw), found):
+
+            def send(method: str = method, fields: Json = fields) -> str:
+                self._fresh(snapshot)
+                return self.api.change(method, ref, fields)
+
+            self._finish(ref, self._when_free(ref, send))
+
+    def sizes(self, snapshot: Snapshot) -> list[int]:
+        """The number of nodes in each of its zones."""
+        return [self.api.group_size(url) for url in snapshot.raw.get("instanceGroupUrls", ())]
+
+    def explain(self, error: TpukitError, order: Order) -> TpukitError:
+        if isinstance(error, errors.CapacityError):
+            error.hint = "Try another zone of the cluster's region, or queue with flex_start()."
+        return error
+
+    def findings(self, order: Order) -> Iterator[Finding]:
+        pool = _pool(order.description)
+        yield Finding("cluster", "passed", f"{pool.cluster} exists in {order.ref.zone}.")
+        if pool.reserved:
+            yield reservation_fit.fit_finding(lambda: self._fit(order))
+        for doubt in pool.doubts():
+            yield Finding("ttl", "warning", doubt, "Run `tpukit reap --yes` on a schedule.")
+
+    def _cluster(self, pool: PoolDescription) -> Json:
+        clusters, silent = self.api.clusters(None)
+        named = [each for each in clusters if each["name"] == pool.cluster]
+        found = [each for each in named if pool.location in (None, each["location"])]
+        if len(found) > 1 and pool.zones:
+            region = region_of(pool.zones[0])
+            found = [each for each in found if region_at(each["location"]) == region] or found
+        if len(found) == 1:
+            return found[0]
+        places = " and ".join(each["location"] for each in named)
+        if found:
+            message = f"There are clusters named {pool.cluster} in {places}."
+            raise errors.InvalidSpecError(message, hint="Say which with location().")
+        if silent:
+            message = f"Cluster {pool.cluster} was not found, but {silent[0]} did not answer."
+            raise errors.CloudError(message, hint="Try again.", transient=True)
+        raise errors.NotFoundError(
+            f"There is no GKE cluster {pool.cluster} in {pool.location or 'any location'} of "
+            f"project {self._connection.project}.",
+            hint=f"It is in {places}." if places else "tpukit adds pools to a cluster that exists.",
+        )
+
+    def _body(self, order: Order) -> Json:
+        pool = _pool(order.description)
+        return pool_body(pool, order.ref, self._connection.project, order.labels)
+
+    def _wanted(self, pool: PoolDescription, snapshot: Snapshot) -> Fields:
+        fields, actual = (
+            pool_fields(pool, snapshot.ref, self._connection.project),
+            Fields(snapshot.raw),
+        )
+        if pool.has_own_policy:  # Any policy of the same shape will do.
+            fields = fields.merged({"placementPolicy": None})
+        kind = actual.at("config.reservationAffinity.consumeReservationType")
+        if pool.reserved and kind == "ANY_RESERVATION":  # As `submit` consumes an open one.
+            fields = fields.merged({"config": {"reservationAffinity": None}})
+        return fields.merged({"config": {"resourceLabels": dict(pool.labels) or None}})
+
+    def _fit(self, order: Order) -> ReservationSnapshot | None:
+        pool, found = _pool(order.description), None
+        if pool.reserved is None:
+            return None
+        for zone in pool.zones or pool.known_zones:
+            found = reservation_fit.require_fit(
+                self._connection,
+                pool.reserved,
+                zone,
+                machine_type=pool.machine_type or "e2-medium",
+                count=pool.size,
+            )
+        return found
+
+    def _snapshot(self, ref: Ref, pool: Json) -> PoolSnapshot:
+        name, error = pool.get("placementPolicy", {}).get("policyName"), None
+        has_tpus = tpu_machine(pool.get("config", {}).get("machineType"))
+        if pool.get("status") == "ERROR":
+            error = self.api.failure({"message": complaint(pool)}, f"create {ref}")
+        return pool_snapshot(
+            ref, pool, self._policy(ref, name) if name and has_tpus else None, error
+        )
+
+    def _policy(self, ref: Ref, name: str) -> Json | None:
+        # Whoever may not read policies could not have created one.
+        with contextlib.suppress(*_CLOSED):
+            return self._compute.get(POLICIES, _a_zone(ref), name.rpartition("/")[2])
+        return None
+
+    def _policy_call(self, order: Order) -> Insert | None:
+        pool = _pool(order.description)
+        if not pool.has_own_policy:
+            return None
+        body = {
+            "name": policy_name(order.ref),
+            "description": marked(None, order.labels),
+            "workloadPolicy": {"type": "HIGH_THROUGHPUT", "acceleratorTopology": pool.topology},
+        }
+        zone = next(iter(pool.zones), _a_zone(order.ref))
+        return Insert(POLICIES, zone, body, {"requestId": order.request_id})
+
+    def _withdraw_policy(self, order: Order, on_doubt: Callable[[], None]) -> None:
+        """A refused create leaves no row in the ledger, so it must leave nothing else either."""
+        ref, name = order.ref, policy_name(order.ref)
+        try:
+            policy = self._policy(ref, name)
+            if policy and unmarked(policy.get("description"))[1].get(labels.ID) == order.uid:
+                operation = self._compute.delete(POLICIES, _a_zone(ref), name)
+                self._compute.finish(operation, f"delete the workload policy of {ref}")
+        except TpukitError:
+            on_doubt()
+
+    def _fresh(self, snapshot: Snapshot) -> Json:
+        """A change goes by name, and after a wait the name may be another pool's."""
+        pool = self.api.get(snapshot.ref)
+        if not (pool and pool_snapshot(snapshot.ref, pool).is_same(snapshot.uid)):
+            raise errors.NotFoundError(f"{snapshot.ref} no longer exists.")
+        return pool
+
+    def _when_free(self, ref: Ref, send: Callable[[], str], until: float | None = None) -> str:
+        until = until or self._clock.now() + _PATIENCE_SECONDS
+        while True:
+            try:
+                return send()
+            except TpukitError as error:
+                if blocking_operation(error) is None:
+                    raise
+                if self._clock.now() >= until:
+                    raise errors.WaitTimeoutError(
+                        f"The cluster of {ref} is still busy with another operation.",
+                        hint="Try again later, or allow a longer timeout.",
+                        google_message=error.google_message,
+                    ) from error
+            self._clock.sleep(min(_POLL_SECONDS, until - self._clock.now()))
+
+    def _finish(self, ref: Ref, operation: str) -> None:
+        until = self._clock.now() + _PATIENCE_SECONDS
+        while not (outcome := self.outcome(ref, operation, "update")).done:
+            if self._clock.now() > until:
+                raise errors.WaitTimeoutError(
+                    f"Google is still updating {ref}.", hint="Look later."
+                )
+            self._clock.sleep(_POLL_SECONDS)
+        if outcome.error:
+            raise outcome.error

@@ -1,0 +1,29 @@
+"""How a resource differs from its description, a field at a time."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Any
+
+
+@dataclass(frozen=True)
+class Change:
+    """One field that is not as wanted.
+
+    Attributes:
+        path: Its dotted path in Google's JSON.
+        old: What Google reports. Both values are None where they may hold a secret.
+        in_place: False if only a new resource can have it.
+        needs_stop: The machine must be stopped for it.
+    """
+
+    path: str
+    old: Any = None
+    new: Any = None
+    in_place: bool = True
+    needs_stop: bool = False
+
+    def __str__(self) -> str:
+        if self.old is None and self.new is None:
+            return f"{self.path} differs"
+        return f"{self.path} is {self.old!r}, not {self.new!r}"
