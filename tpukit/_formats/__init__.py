@@ -1,0 +1,1 @@
+"""Config Connector and Pulumi files to descriptions, and back."""

@@ -1,0 +1,136 @@
+"""One document being read, and the others that it may refer to."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Callable, Iterable
+from typing import TypeVar
+
+from tpukit._formats.problems import Place, Problems
+from tpukit._formats.reader import Node
+from tpukit.errors import InvalidSpecError
+
+T = TypeVar("T")
+
+PREFIX = "cnrm.cloud.google.com/"
+_PLACEHOLDER = re.compile(r"\$\{[^}]{0,200}\}?|\{\{[^}]{0,200}\}\}")
+
+
+class Library:
+    """The documents of one load. `project` gives the session's, and is called only if needed."""
+
+    def __init__(self, problems: Problems, project: Callable[[], str]) -> None:
+        self.problems = problems
+        self.project = project
+        self._index: dict[tuple[str, str], dict[str | None, Document]] = {}
+
+    def add(self, document: Document) -> None:
+        namesakes = self._index.setdefault((document.kind, document.name), {})
+        namesakes[document.namespace] = document
+
+    def find(self, kind: str, name: str, namespace: str | None) -> Document | None:
+        """A missing namespace matches any, since kubectl would fill it in."""
+        namesakes = self._index.get((kind, name), {})
+        if namespace is None and namesakes:
+            return namesakes.get(None) or next(iter(namesakes.values()))
+        return namesakes.get(namespace) or namesakes.get(None)
+
+
+class Document:
+    """Reports each problem at its line, and remembers whether there was one."""
+
+    def __init__(self, root: Node, file: str, library: Library, prefix: str = "") -> None:
+        """`prefix` is the path to it, where it is part of a list or a program."""
+        self.root = root
+        self.prefix = prefix
+        self.file = file
+        self.library = library
+        self.kind = root.text("kind") or ""
+        self.name = root.text("metadata", "name") or ""
+        self.namespace = root.text("metadata", "namespace")
+        self.notes: list[str] = []
+        self.failed = False
+
+    @property
+    def resource_id(self) -> str:
+        return self.root.text("spec", "resourceID") or self.name
+
+    @property
+    def own_project(self) -> str | None:
+        """The project that it names, as written."""
+        if external := self.root.text("spec", "projectRef", "external"):
+            return external.removeprefix("projects/")
+        if name := self.root.text("spec", "projectRef", "name"):
+            namespace = self.root.text("spec", "projectRef", "namespace") or self.namespace
+            other = self.library.find("Project", name, namespace)
+            return other.resource_id if other else name
+        return self.root.text("metadata", "annotations", f"{PREFIX}project-id")
+
+    @property
+    def project(self) -> str:
+        return self.own_project or self.library.project()
+
+    def place(self, node: Node, path: str = "") -> Place:
+        return Place(self.file, node.line, f"{self.prefix}{path}".rstrip("."))
+
+    def error(self, node: Node, path: str, message: str) -> None:
+        self.failed = True
+        self.library.problems.error(self.place(node, path), message)
+
+    def error_at(self, path: str, message: str) -> None:
+        """On the line of as much of that dotted path as the document has."""
+        node = self.root
+        for key in path.split("."):
+            node = node.get(key) or node
+        self.error(node, path, message)
+
+    def misspelt(
+        self, node: Node, path: str, message: str, word: str, known: Iterable[str]
+    ) -> None:
+        self.failed = True
+        self.library.problems.misspelt(self.place(node, path), message, word, known)
+
+    def text(self, node: Node, path: str, *, free: bool = False) -> str | None:
+        """`free` text, such as a script, may hold what looks like a placeholder."""
+        if not isinstance(node.value, str):
+            self.error(node, path, f"This takes one value, not {_shape(node)}.")
+        elif not free and (found := _PLACEHOLDER.search(node.value)):
+            self.error(node, path, f"The placeholder {found[0]} is unfilled. Put in its value.")
+        else:
+            return node.value
+        return None
+
+    def items(self, node: Node, path: str) -> list[tuple[Node, str]]:
+        if isinstance(node.value, list):
+            return [(item, f"{path}[{index}]") for index, item in enumerate(node.value)]
+        self.error(node, path, f"This takes a list, not {_shape(node)}. Begin each item with '- '.")
+        return []
+
+    def entries(
+        self, node: Node, path: str, known: Iterable[str] | None = None
+    ) -> dict[str, tuple[Node, str]]:
+        """A mapping's values that are not null, each with its path."""
+        if not isinstance(node.value, dict):
+            self.error(node, path, f"This takes a mapping, not {_shape(node)}.")
+            return {}
+        found = {}
+        for key, child in node.value.items():
+            where = f"{path}.{key}".lstrip(".")
+            if known is not None and key not in known:
+                self.misspelt(child, where, "There is no such field.", key, known)
+            elif child.value is not None:
+                found[key] = (child, where)
+        return found
+
+    def checked(self, node: Node, path: str, check: Callable[[], T]) -> T | None:
+        """The result of one of tpukit's own rules, whose objection is reported here."""
+        try:
+            return check()
+        except InvalidSpecError as error:
+            self.error(node, path, " ".join(filter(None, (error.message, error.hint))))
+            return None
+
+
+def _shape(node: Node) -> str:
+    shapes: dict[type, str] = {dict: "a mapping", list: "a list", str: "one value"}
+    return shapes.get(type(node.value), "nothing")

@@ -1,0 +1,24 @@
+"""The kinds of manifest that tpukit knows."""
+
+from __future__ import annotations
+
+from tpukit._formats.format import Format
+from tpukit._formats.instances import InstanceFormat
+from tpukit._formats.pools import PoolFormat
+from tpukit._formats.pulumi import PulumiNodeFormat
+from tpukit._formats.reservations import ReservationFormat
+from tpukit._formats.tpus import TpuNodeFormat, TpuVmFormat
+from tpukit._model.descriptions import Description
+
+WRITTEN: dict[str, Format] = {
+    "tpu": TpuVmFormat(),
+    "reservation": ReservationFormat(),
+    "instance": InstanceFormat(),
+    "node_pool": PoolFormat(),
+}
+FORMATS = {each.kind: each for each in (*WRITTEN.values(), TpuNodeFormat(), PulumiNodeFormat())}
+
+
+def format_of(description: Description) -> Format:
+    """The one that it was loaded from, or else the one that it is written in."""
+    return FORMATS.get(description.origin.kind) or WRITTEN[description.family]

@@ -1,0 +1,146 @@
+"""Files to descriptions."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass, replace
+from typing import NamedTuple
+
+from tpukit._formats import metadata, pulumi, reader, residue
+from tpukit._formats.documents import Document, Library
+from tpukit._formats.format import COMMON, Format
+from tpukit._formats.kinds import FORMATS
+from tpukit._formats.mapping import Json, Row, read_value
+from tpukit._formats.problems import Problems, closest
+from tpukit._formats.reader import Node
+from tpukit._model import rules
+from tpukit._model.descriptions import Description
+from tpukit._model.fields import checked
+
+_TOP = ("apiVersion", "kind", "metadata", "spec", "status")
+_NEARLY = 0.88
+
+
+class Source(NamedTuple):
+    """`lenient` is for a folder, where other files may lie beside the manifests."""
+
+    name: str
+    content: bytes | str
+    lenient: bool = False
+
+
+@dataclass(frozen=True)
+class Loaded:
+    """`project` is None where the session decides."""
+
+    description: Description
+    project: str | None
+
+
+def load(sources: Iterable[Source], project: Callable[[], str]) -> tuple[list[Loaded], list[str]]:
+    """What they describe, and a notice for each document that is skipped."""
+    problems = Problems()
+    library = Library(problems, project)
+    documents = [
+        document
+        for source in sources
+        for root in reader.read(source.content, source.name, problems)
+        for document in _documents(Document(root, source.name, library), source.lenient)
+    ]
+    for document in documents:
+        library.add(document)
+    loaded = [_load(each, form) for each in documents if (form := _format(each))]
+    problems.raise_any()
+    return [each for each in loaded if each], problems.notices
+
+
+def _documents(document: Document, lenient: bool) -> Iterator[Document]:
+    root = document.root
+    listed = root.get("items") if document.kind.endswith("List") else root
+    if listed is None or isinstance(listed.value, list) or listed is not root:
+        for item, path in (
+            document.items(listed, "" if listed is root else "items") if listed else ()
+        ):
+            inner = Document(item, document.file, document.library, f"{document.prefix}{path}.")
+            yield from _documents(inner, lenient)
+    elif document.kind:
+        yield document
+    elif pulumi.is_program(root):
+        yield from pulumi.resources(document)
+    elif lenient and not (root.get("apiVersion") or root.get("spec")):
+        document.library.problems.notice(document.place(root), "Skipped: it is not a manifest.")
+    else:
+        keys = root.value if isinstance(root.value, dict) else ()
+        hint = f" Is {near!r} meant to be it?" if (near := closest("kind", keys, 0.7)) else ""
+        document.error(root, "kind", f"This is missing, so it is no manifest.{hint}")
+
+
+def _format(document: Document) -> Format | None:
+    kind = document.kind
+    if form := FORMATS.get(kind):
+        return form
+    close = closest(kind, FORMATS, _NEARLY)
+    if close and ":" not in kind and not (kind.startswith(close) and kind[len(close)].isupper()):
+        document.error_at("kind", f"There is no kind {kind!r}. Did you mean {close!r}?")
+    else:
+        notice = f"Skipped {kind} {document.name}: tpukit does not manage that kind."
+        document.library.problems.notice(document.place(document.root), notice)
+    return None
+
+
+def _load(document: Document, form: Format) -> Loaded | None:
+    origin = metadata.read_origin(document)
+    extra, implied = (metadata.read_json(document, n) for n in (residue.EXTRA, residue.IMPLIED))
+    read = read_state(document, form)
+    if read is None:
+        return None
+    state, project, unset = read
+
+    def describe() -> Description:
+        residue.take_out(state, implied)
+        residue.fill_in(state, extra)
+        description = form.described(checked(state, {**COMMON, **form.state}))
+        description.validate()
+        return description
+
+    description = document.checked(
+        document.root.get(form.body) or document.root, form.body, describe
+    )
+    if description is None:
+        return None
+    origin = replace(origin, unset=unset, notes=tuple(document.notes))
+    return Loaded(replace(description, origin=origin), project)
+
+
+def read_state(document: Document, form: Format) -> tuple[Json, str | None, tuple[str, ...]] | None:
+    """What its fields say, its project, and the differences to pass over. None after an error."""
+    root, labels = document.root, metadata.read_labels(document)
+    if form.body == "spec":
+        document.entries(root, "", _TOP)
+        group = (root.text("apiVersion") or "").partition("/")[0]
+        if group != form.api_version.partition("/")[0]:
+            document.error_at("apiVersion", f"A {form.kind} has apiVersion {form.api_version}.")
+    body = root.get(form.body) or Node({}, root.line)
+    json: Json = read_value(body, form.body, Row(rows=form.rows), form.table, document)
+    _name(document, json)
+    if document.failed:
+        return None
+    if labels and form.has_labels:
+        json["labels"] = labels | json.get("labels", {})
+    elif labels:
+        document.notes.append(f"Google gives a {form.kind} no labels, so they are not sent.")
+    if zone := json.pop("zone", None):
+        json["zones"] = [zone]
+    if project := document.own_project:
+        json.setdefault("project", project)
+    unset = form.unset(json)
+    document.checked(body, form.body, lambda: form.to_state(json, document))
+    project = json.pop("project", None)
+    return None if document.failed else (json, project, unset)
+
+
+def _name(document: Document, json: Json) -> None:
+    node = document.root.get("metadata", "name")
+    named = document.root.get("spec", "resourceID") or document.root.get("properties", "nodeId")
+    if node and not named and "namePrefix" not in json and "{" not in document.name:
+        json["name"] = document.checked(node, "metadata.name", lambda: rules.name(node.value))

@@ -1,0 +1,231 @@
+"""Reads and writes a manifest's fields by a table of rows.
+
+A row says where a field goes in Google's JSON. What it takes comes from the table of that JSON,
+as `tpukit._model.fields` defines one, so no type or enum is stated twice.
+"""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from tpukit._formats.documents import Document
+from tpukit._formats.reader import Node
+from tpukit._model.fields import INT64, Fields, Table
+
+Json = dict[str, Any]
+Rows = Mapping[str, "Row"]
+
+_FLAGS = {
+    **dict.fromkeys(("true", "yes", "on"), True),
+    **dict.fromkeys(("false", "no", "off"), False),
+}
+
+
+class Codec:
+    """A field whose value has another form in Google's JSON."""
+
+    def read(self, node: Node, path: str, document: Document) -> Any:
+        raise NotImplementedError
+
+    def write(self, value: Any) -> Any:
+        """None if the manifest cannot say it."""
+        return None
+
+
+@dataclass(frozen=True)
+class Row:
+    """One field of a manifest.
+
+    Attributes:
+        to: Its dotted path in Google's JSON, from its parent's. By default its own name; "" puts
+            its fields in the parent.
+        rows: The fields within it, or within each item. By default they are as in Google's JSON.
+        also: Fields to add to those defaults, each in place of the one that it goes `to`.
+        check: One of tpukit's rules, for each text value.
+        renamed: The manifest's words for values that Google spells otherwise.
+        free: It may hold ``${...}``, as a script does.
+        alias: Another field is written in its place.
+    """
+
+    to: str | None = None
+    rows: Rows | None = None
+    also: Rows | None = None
+    codec: Codec | None = None
+    check: Callable[[Any], Any] | None = None
+    renamed: Mapping[str, str] | None = None
+    required: bool = False
+    free: bool = False
+    alias: bool = False
+
+    def within(self, table: Table) -> Rows:
+        if self.rows is not None:
+            return self.rows
+        also = self.also or {}
+        taken = {row.target(name).partition(".")[0] for name, row in also.items()}
+        return {**{name: SAME for name in table if name not in taken}, **also}
+
+    def target(self, name: str) -> str:
+        return name if self.to is None else self.to
+
+
+SAME = Row()
+REQUIRED = Row(required=True)
+FREE = Row(free=True)
+
+
+def same(names: str) -> dict[str, Row]:
+    """Rows for fields that are just as in Google's JSON."""
+    return dict.fromkeys(names.split(), SAME)
+
+
+@dataclass(frozen=True)
+class Refused(Codec):
+    """A field that cannot be carried. A value that asks for nothing is let through."""
+
+    reason: str
+
+    def read(self, node: Node, path: str, document: Document) -> None:
+        if node.value not in ("false", "0", [], {}):
+            document.error(node, path, f"{self.reason} Remove the field.")
+
+
+class Reported(Codec):
+    """A field that only Google sets, as ``kubectl get`` shows it."""
+
+    def read(self, node: Node, path: str, document: Document) -> None:
+        document.notes.append(f"{path} is only reported by Google, so it is not sent.")
+
+
+def table_at(table: Table, path: str) -> Table:
+    for key in filter(None, path.split(".")):
+        table = table[key]
+    return table
+
+
+def read_value(node: Node, path: str, row: Row, table: Table, document: Document) -> Any:
+    """None where it has reported an error."""
+    if isinstance(table, list):
+        items = document.items(node, path)
+        values = [read_value(item, where, row, table[0], document) for item, where in items]
+        return [value for value in values if value is not None]
+    if row.codec:
+        return row.codec.read(node, path, document)
+    if not isinstance(table, dict):
+        return _scalar(node, path, row, table, document)
+    if "*" not in table:
+        return _object(node, path, row.within(table), table, document)
+    return {
+        key: read_value(child, where, row, table["*"], document) or ""
+        for key, (child, where) in document.entries(node, path).items()
+        if document.text(Node(key, child.line), where)
+    }
+
+
+def _object(node: Node, path: str, rows: Rows, table: Table, document: Document) -> Json:
+    result: Json = {}
+    entries = document.entries(node, path, rows)
+    for name, (child, where) in entries.items():
+        row = rows[name]
+        if isinstance(row.codec, Refused | Reported):
+            row.codec.read(child, where, document)
+            continue
+        value = read_value(child, where, row, table_at(table, row.target(name)), document)
+        if value is not None and not _put(result, row.target(name), value):
+            document.error(child, where, "Another field sets this to something else. Keep one.")
+    for name, row in rows.items() if isinstance(node.value, dict) else ():
+        if row.required and name not in entries:
+            document.error(node, f"{path}.{name}", "This required field is missing. Add it.")
+    return result
+
+
+def _put(json: Json, path: str, value: Any) -> bool:
+    """False if it contradicts what is there."""
+    if not path:
+        return all([_put(json, key, each) for key, each in value.items()])  # noqa: C419
+    key, _, rest = path.partition(".")
+    if rest:
+        return _put(json.setdefault(key, {}), rest, value)
+    if isinstance(value, dict) and key in json:
+        return _put(json[key], "", value)
+    return bool(json.setdefault(key, value) == value)
+
+
+def _scalar(node: Node, path: str, row: Row, table: Table, document: Document) -> Any:
+    text = document.text(node, path, free=row.free)
+    if text is None:
+        return None
+    word = (row.renamed or {}).get(text, text.strip())
+    if isinstance(table, frozenset):
+        if word in table:
+            return word
+        known = {*(row.renamed or ()), *(table - set((row.renamed or {}).values()))}
+        document.misspelt(node, path, f"{text!r} is not one of its values.", text, known)
+    elif table is str:
+        check = row.check
+        return document.checked(node, path, lambda: check(text)) if check else text
+    elif table is bool:
+        if word.lower() in _FLAGS:
+            return _FLAGS[word.lower()]
+        document.error(node, path, f"This takes true or false, not {text!r}.")
+    elif table is float and re.fullmatch(r"[0-9]{0,9}\.?[0-9]{1,20}(e-?[0-9]{1,2})?", word):
+        return float(word)
+    # A leading zero is octal to some readers of YAML and decimal to others.
+    elif whole := re.fullmatch(r"\+?(0|[1-9][0-9]{0,17})(\.0*)?", word):
+        return whole[1] if table == INT64 else int(whole[1])
+    else:
+        wanted = "a number such as 0.5" if table is float else "a whole number such as 2"
+        document.error(node, path, f"This takes {wanted}, not {text!r}.")
+    return None
+
+
+def write_object(json: Mapping[str, Any], rows: Rows, table: Table) -> Json | None:
+    """As much as the manifest can say. None if it cannot do without a field that is unset."""
+    written: Json = {}
+    for name, row in rows.items():
+        if row.alias or isinstance(row.codec, Refused | Reported):
+            continue
+        target = row.target(name)
+        given = Fields(json).at(target) if target else json
+        value = None if given is None else _written(given, row, table_at(table, target))
+        if value is not None and (value != {} or (target and not given)):
+            written[name] = value
+        elif row.required:
+            return None
+    return written
+
+
+def _has_fields(row: Row, table: Table) -> bool:
+    inner = table[0] if isinstance(table, list) else table
+    return not row.codec and isinstance(inner, dict) and "*" not in inner
+
+
+def _written(value: Any, row: Row, table: Table) -> Any:
+    if isinstance(table, list):
+        items = [_written(item, row, table[0]) for item in value]
+        return None if None in items else items
+    if row.codec:
+        return row.codec.write(value)
+    if _has_fields(row, table):
+        return write_object(value, row.within(table), table)
+    if isinstance(table, dict):
+        return dict(value)
+    if table == INT64:
+        return int(value)
+    return next((ours for ours, word in (row.renamed or {}).items() if word == value), value)
+
+
+def paths(rows: Rows, table: Table, ours: str = "", googles: str = "") -> Iterator[tuple[str, str]]:
+    """Each field's path in the manifest and in Google's JSON, parents first."""
+    for name, row in rows.items():
+        here = f"{ours}.{name}".lstrip(".")
+        if isinstance(row.codec, Refused | Reported) or row.alias:
+            continue
+        there, inner = f"{googles}.{row.target(name)}".strip("."), table_at(table, row.target(name))
+        if row.to != "":
+            yield here, there
+        if _has_fields(row, inner):
+            inner = inner[0] if isinstance(inner, list) else inner
+            yield from paths(row.within(inner), inner, here, there)

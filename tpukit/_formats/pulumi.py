@@ -1,0 +1,125 @@
+"""Pulumi YAML programs. Each resource is recast as a document, on its own lines."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterator
+
+from tpukit._formats.documents import PREFIX, Document
+from tpukit._formats.format import DESCRIPTION, RESOURCE_ID
+from tpukit._formats.mapping import SAME, Reported, Row, same
+from tpukit._formats.reader import Node
+from tpukit._formats.tpus import NODE_ROWS, TpuNodeFormat
+from tpukit._model import rules
+
+NODE = "google-native:tpu/v1:Node"
+DEPENDS_ON = "config.kubernetes.io/depends-on"
+
+_KEPT = ("retainOnDelete", "protect")
+_OPTIONS = (*_KEPT, "dependsOn", "deleteBeforeReplace", "version")
+_PROVIDER_SETTINGS = {"project": "google-native:project", "location": "google-native:zone"}
+_VARIABLE = re.compile(r"\$\$|\$\{([\w:-]+)\}")
+_DEEPEST_VARIABLE = 8
+_LONGEST_VALUE = 4096
+
+
+class PulumiNodeFormat(TpuNodeFormat):
+    kind = NODE
+    body = "properties"
+    rows = {  # noqa: RUF012
+        **{name: NODE_ROWS[name] for name in ("acceleratorType", "tensorflowVersion")},
+        **{name: NODE_ROWS[name] for name in ("cidrBlock", "network", "useServiceNetworking")},
+        "nodeId": RESOURCE_ID,
+        "project": Row(check=rules.project),
+        "location": NODE_ROWS["zone"],
+        "description": Row(check=DESCRIPTION.check),
+        "labels": SAME,
+        "schedulingConfig": Row(rows=same("preemptible reserved")),
+        "health": Row(codec=Reported()),
+    }
+    renames = {  # noqa: RUF012
+        **{
+            key: path.replace("spec.", "properties.") for key, path in TpuNodeFormat.renames.items()
+        },
+        "labels": "properties.labels",
+    }
+
+
+def is_program(root: Node) -> bool:
+    return bool(root.get("resources")) and not root.get("kind")
+
+
+def resources(program: Document) -> Iterator[Document]:
+    variables, listed = _Variables(program.root), program.root.get("resources")
+    for key, (node, path) in (program.entries(listed, "resources") if listed else {}).items():
+        kind = node.get("type")
+        if kind is None:
+            program.error(node, f"{path}.type", "This required field is missing. Add it.")
+            continue
+        name = _hyphenated(node.text("name") or key)
+        root = {"kind": kind, "metadata": Node({"name": Node(name, node.line)}, node.line)}
+        if kind.value == NODE:
+            program.entries(node, path, ("type", "name", "properties", "options"))
+            root["properties"] = variables.filled(node.get("properties") or Node({}, node.line))
+            annotations = Node(_annotations(program, node, path), node.line)
+            root["metadata"] = Node(
+                {"name": Node(name, node.line), "annotations": annotations}, node.line
+            )
+        yield Document(Node(root, node.line), program.file, program.library, f"{path}.")
+
+
+def _hyphenated(name: str) -> str:
+    return re.sub(r"(?<=[a-z0-9])(?=[A-Z])|_", "-", name).lower()
+
+
+def _annotations(program: Document, resource: Node, path: str) -> dict[str, Node]:
+    """What its options mean, as Config Connector would say it."""
+    node, annotations = resource.get("options"), {}
+    options = program.entries(node, f"{path}.options", _OPTIONS) if node else {}
+    for child, where in (options[name] for name in _KEPT if name in options):
+        if (program.text(child, where) or "").lower() not in ("false", "no", "off"):
+            annotations[f"{PREFIX}deletion-policy"] = Node("abandon", child.line)
+    if "dependsOn" in options:
+        named = [str(item.value).strip("${}") for item, _ in program.items(*options["dependsOn"])]
+        after = ",".join(f"Node/{_hyphenated(name)}" for name in named)
+        annotations[DEPENDS_ON] = Node(after, resource.line)
+    return annotations
+
+
+class _Variables:
+    """Plain variables and configuration defaults. Whatever needs evaluating stays a placeholder."""
+
+    def __init__(self, program: Node) -> None:
+        self._program = program
+        self._known: dict[str, str | None] = {}
+
+    def filled(self, properties: Node) -> Node:
+        filled = self._node(properties)
+        for name, setting in _PROVIDER_SETTINGS.items():
+            if isinstance(filled.value, dict) and (value := self._value(setting, 0)):
+                filled.value.setdefault(name, Node(value, filled.line))
+        return filled
+
+    def _node(self, node: Node) -> Node:
+        if isinstance(node.value, dict):
+            return Node({key: self._node(each) for key, each in node.value.items()}, node.line)
+        return Node(self._text(node.value, 0), node.line) if isinstance(node.value, str) else node
+
+    def _text(self, text: str, depth: int) -> str:
+        def value(found: re.Match[str]) -> str:
+            return (self._value(found[1], depth) or found[0]) if found[1] else "$"
+
+        return _VARIABLE.sub(value, text) if len(text) <= _LONGEST_VALUE else text
+
+    def _value(self, name: str, depth: int) -> str | None:
+        if name not in self._known and depth < _DEEPEST_VARIABLE:
+            self._known[name] = None  # So that one that refers to itself stays unfilled.
+            homes = (
+                (section, name, *within)
+                for section in ("variables", "config", "configuration")
+                for within in ((), ("value",), ("default",))
+            )
+            given = next(filter(None, (self._program.text(*keys) for keys in homes)), "")
+            text = self._text(given, depth + 1)
+            self._known[name] = text if len(text) <= _LONGEST_VALUE else None
+        return self._known.get(name)

@@ -1,0 +1,83 @@
+"""ComputeReservation."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from tpukit._formats import references as refs
+from tpukit._formats.documents import Document
+from tpukit._formats.format import COMMON, DESCRIPTION, PASSING, RESOURCE_ID, ZONE, Format
+from tpukit._formats.mapping import REQUIRED, SAME, Json, Reported, Row
+from tpukit._model.compute_tables import RESERVATION
+from tpukit._model.fields import Fields, Table
+from tpukit._model.instance import plain_machine_type
+from tpukit._model.reservation import ReservationDescription
+from tpukit.errors import ManifestError
+
+_TABLE: Table = {
+    **COMMON,
+    **PASSING,
+    **RESERVATION,
+    "shareSettings": {**RESERVATION["shareSettings"], "projectMap": [{"key": str, "id": str}]},
+}
+_PROPERTIES = {
+    "machineType": Row(check=plain_machine_type, required=True),
+    "minCpuPlatform": SAME,
+    "guestAccelerators": Row(rows={"acceleratorType": REQUIRED, "acceleratorCount": REQUIRED}),
+    "localSsds": Row(also={"diskSizeGb": REQUIRED}),
+}
+_SHARED = {
+    "keyRef": refs.PROJECT.row("key", required=True),
+    "value": Row(to="", rows={"projectIDRef": refs.PROJECT.row("id")}),
+}
+_ROWS = {
+    "resourceID": RESOURCE_ID,
+    "zone": ZONE,
+    "description": DESCRIPTION,
+    "specificReservation": Row(
+        rows={
+            "count": REQUIRED,
+            "inUseCount": Row(codec=Reported()),
+            "instanceProperties": Row(rows=_PROPERTIES, required=True),
+        },
+        required=True,
+    ),
+    "specificReservationRequired": SAME,
+    "shareSettings": Row(also={"projectMap": Row(rows=_SHARED)}),
+}
+
+
+class ReservationFormat(Format):
+    kind = "ComputeReservation"
+    api_version = "compute.cnrm.cloud.google.com/v1beta1"
+    rows = _ROWS
+    table = _TABLE
+    state = RESERVATION
+    has_labels = False
+
+    def to_state(self, json: Json, document: Document) -> None:
+        sharing = json.get("shareSettings", {})
+        if listed := sharing.pop("projectMap", None):
+            shared = {each["key"]: {"projectId": each.get("id", each["key"])} for each in listed}
+            sharing["projectMap"] = shared
+
+    def from_state(self, json: Json, description: ReservationDescription) -> None:
+        sharing = json.get("shareSettings", {})
+        if shared := sharing.pop("projectMap", None):
+            listed = [{"key": key, "id": each.get("projectId")} for key, each in shared.items()]
+            sharing["projectMap"] = listed
+
+    def build(self, state: Json, common: dict[str, Any]) -> ReservationDescription:
+        return ReservationDescription(**common, fields=Fields(state))
+
+    def flatten(self, description: ReservationDescription) -> Json:
+        if description.booked:
+            raise tpu_capacity()
+        return description.fields.json()
+
+
+def tpu_capacity() -> ManifestError:
+    return ManifestError(
+        "A ComputeReservation counts VMs. It has no aggregateReservation and no time window, so "
+        "it cannot express reserved TPU chips."
+    )

@@ -1,0 +1,128 @@
+"""Descriptions as Config Connector YAML."""
+
+from __future__ import annotations
+
+import json
+import re
+from collections.abc import Iterator
+from typing import Any
+
+import yaml
+
+from tpukit._formats import metadata, reader, residue
+from tpukit._formats.documents import Document, Library
+from tpukit._formats.format import Format
+from tpukit._formats.kinds import WRITTEN
+from tpukit._formats.loading import read_state
+from tpukit._formats.mapping import Json, write_object
+from tpukit._formats.problems import Problems
+from tpukit._model.descriptions import Description
+from tpukit._model.fields import SECRET_FIELDS, Fields
+from tpukit._model.software import SshOptions
+from tpukit._model.tpu import TpuDescription
+from tpukit.errors import ManifestError
+
+_HIDDEN = "tpukit-hidden-secret"
+_LOGIN_IN_URL = re.compile(r"(?<=://)[^/@\s]+(?=@)")
+# Kubernetes reads these as booleans and numbers, where PyYAML sees no need for quotes.
+_AMBIGUOUS = re.compile(r"[yYnN]|[-+]?[0-9][0-9a-fA-FoOxX_.+-]*[0-9]")
+
+
+class _Dumper(yaml.SafeDumper):
+    def represent_str(self, data: str) -> yaml.ScalarNode:
+        style = "|" if "\n" in data else "'" if _AMBIGUOUS.fullmatch(data) else None
+        return self.represent_scalar("tag:yaml.org,2002:str", data, style)
+
+    def ignore_aliases(self, data: Any) -> bool:
+        return True
+
+
+_Dumper.add_representer(str, _Dumper.represent_str)
+
+
+def write(description: Description, project: str | None, zone: str | None) -> str:
+    """`zone` is where it would go, for a schema that wants exactly one."""
+    form = WRITTEN[description.family]
+    state = _hidden(form.state_of(description))
+    manifest = _manifest(form, description, state, project, zone)
+    # Reading it back shows exactly what the schema's fields have failed to say.
+    extra, implied = residue.residue(state, _read_back(form, manifest))
+    for name, value in ((residue.EXTRA, extra), (residue.IMPLIED, implied)):
+        if value:
+            manifest["metadata"].setdefault("annotations", {})[name] = json.dumps(value)
+    text = _dump(manifest)
+    remarks = list(_remarks(form, description, extra, has_secret=_HIDDEN in text))
+    return "".join(f"# {each}\n" for each in remarks) + text.replace(_HIDDEN, metadata.SECRET)
+
+
+def _manifest(
+    form: Format, description: Description, state: Json, project: str | None, zone: str | None
+) -> Json:
+    told: Json = Fields(state).json() | {"zone": zone, "project": project}
+    origin = description.origin
+    name = told.pop("name", None) or told.get("namePrefix", "").rstrip("-")
+    form.from_state(told, description)
+    labels, spec = told.pop("labels", None), write_object(_hidden(told), form.rows, form.table)
+    annotations = {
+        metadata.PROJECT_ID: None if "projectRef" in form.rows else project,
+        metadata.DELETION_POLICY: "abandon" if origin.abandon else None,
+        metadata.ALLOW_STOPPING: "true" if origin.allow_stopping else None,
+    }
+    about = {
+        "name": name,
+        "generateName": None if name else description.name_stem,
+        "labels": labels,
+        "annotations": {key: value for key, value in annotations.items() if value},
+    }
+    return {
+        "apiVersion": form.api_version,
+        "kind": form.kind,
+        "metadata": {key: value for key, value in about.items() if value},
+        "spec": spec,
+    }
+
+
+def _read_back(form: Format, manifest: Json) -> Json:
+    problems = Problems()
+    [root] = reader.read(_dump(manifest), "the export", problems)
+    read = read_state(Document(root, "the export", Library(problems, str)), form)
+    problems.raise_any()
+    if read is None:
+        raise ManifestError(f"A {form.kind} cannot express this spec.")
+    return read[0]
+
+
+def _dump(manifest: Json) -> str:
+    return yaml.dump(manifest, Dumper=_Dumper, sort_keys=False, allow_unicode=True, width=2**20)
+
+
+def _hidden(value: Any, path: tuple[str, ...] = ()) -> Any:
+    """A copy without encryption keys, registry headers, and logins in pip's URLs."""
+    if isinstance(value, dict):
+        return {key: _hidden(item, (*path, key)) for key, item in value.items()}
+    if isinstance(value, list):
+        return [_hidden(item, path) for item in value]
+    if path[-1] in SECRET_FIELDS or path[-2:] == ("header", "value"):
+        return _HIDDEN
+    return _LOGIN_IN_URL.sub(_HIDDEN, value) if path == ("pip",) else value
+
+
+def _remarks(
+    form: Format, description: Description, extra: Json, *, has_secret: bool
+) -> Iterator[str]:
+    if extra:
+        named = ", ".join(json.dumps(each)[1:-1] for each in residue.names(extra))
+        yield f"A {form.kind} cannot express: {named}."
+        yield f"Those are in the annotation {residue.EXTRA}, which only tpukit reads."
+    software = description.software
+    lost = {
+        "secrets()": software.secrets,
+        "modules()": software.modules,
+        "ssh()": software.ssh != SshOptions(),
+        "or_else()": isinstance(description, TpuDescription) and description.alternatives,
+    }
+    if verbs := [verb for verb, used in lost.items() if used]:
+        yield f"Left out, to add again after loading: {', '.join(verbs)}."
+    if has_secret:
+        yield "Secrets are left out. Fill in each placeholder before loading this."
+    yield from form.remarks(description)

@@ -1,0 +1,100 @@
+"""How a live resource of any kind differs from its manifest."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from typing import TYPE_CHECKING, Any
+
+from tpukit._kinds import ssh_keys
+from tpukit._model.changes import Change
+from tpukit._model.descriptions import Description
+from tpukit._model.durations import format_duration
+from tpukit._model.fields import Fields, differing
+from tpukit._model.instance import InstanceDescription
+from tpukit._model.instance_fields import boot_disk_of, short
+from tpukit._model.snapshots import DEAD, Snapshot, TpuSnapshot
+from tpukit._model.tpu import TpuDescription
+from tpukit._resources.manifest_readback import boot_disk, machine_settings
+
+if TYPE_CHECKING:
+    from tpukit._resources.handle import Handle
+
+
+def changes_of(handle: Handle, wanted: Description) -> list[Change]:
+    """Only what the manifest states is compared, so nothing that Google fills in is a change."""
+    snapshot = handle._snapshot
+    if snapshot.phase in DEAD:
+        return [Change("state", snapshot.state, "READY", in_place=False)]
+    kind: Any = handle._kind
+    if isinstance(wanted, TpuDescription) and isinstance(snapshot, TpuSnapshot):
+        found = list(_tpu_changes(handle, wanted, snapshot))
+    else:
+        found = kind.changes(wanted, snapshot)
+    if isinstance(wanted, InstanceDescription):
+        found += _boot_disk_changes(handle, wanted, snapshot)
+    if wanted.ttl and not snapshot.ttl:
+        found.append(Change("ttl", "none", format_duration(wanted.ttl), in_place=False))
+    return [change for change in found if change.path not in wanted.origin.unset]
+
+
+def _tpu_changes(handle: Handle, tpu: TpuDescription, snapshot: TpuSnapshot) -> Iterator[Change]:
+    for sentence in handle._kind.differences(tpu, snapshot):
+        field, _, values = sentence.partition(" ")
+        old, _, new = values.removeprefix("is ").partition(", not ")
+        shown = (_Shown(old), _Shown(new)) if new else (None, None)
+        yield Change(field, *shown, in_place=False)
+    settings, block = machine_settings(handle, snapshot), snapshot.cidr_block or ""
+    # A TPU VM can report its subnetwork's whole range in place of the block that it was given.
+    if tpu.network.cidr_block not in (None, block) and block.endswith("/29"):
+        yield Change("cidrBlock", block, tpu.network.cidr_block, in_place=False)
+    scopes = settings.get("serviceAccount", {}).get("scope", [])
+    if not set(tpu.scopes) <= set(scopes):
+        yield Change("serviceAccount.scope", scopes, list(tpu.scopes), in_place=False)
+    if tpu.description and tpu.description != snapshot.description:
+        by_tpu_api = tpu.route == "tpu-api"
+        yield Change("description", snapshot.description, tpu.description, in_place=by_tpu_api)
+    for key, value in tpu.labels:
+        if snapshot.labels.get(key) != value:
+            yield Change(f"labels.{key}", snapshot.labels.get(key), value)
+    for key, value in tpu.metadata:
+        changeable = key not in ("startup-script", ssh_keys.KEY)
+        if changeable and settings.get("metadata", {}).get(key) != value:
+            yield Change(f"metadata.{key}")
+    if not set(tpu.tags) <= set(tags := settings.get("tags", [])):
+        yield Change("tags", tags, sorted({*tags, *tpu.tags}))
+
+
+def _boot_disk_changes(
+    handle: Handle, instance: InstanceDescription, snapshot: Snapshot
+) -> list[Change]:
+    """A VM does not report how its boot disk was made. The disk does."""
+    asked = (boot_disk_of(instance.fields) or Fields()).get("initializeParams", Fields())
+    attached = boot_disk_of(Fields(snapshot.raw)) or Fields()
+    disk = (boot_disk(handle, snapshot) if asked else None) or {}
+    image = asked.get("sourceImage", "")
+    # A family moves on to newer images, all of them in its own project.
+    home, is_family, _ = image.partition("/global/images/family/")
+    reported = {
+        "size": attached.get("diskSizeGb"),
+        "type": short(disk.get("type")),
+        "sourceImageRef": disk.get("sourceImage", "").partition("/global/images/")[0]
+        if is_family
+        else disk.get("sourceImage"),
+    }
+    stated = {
+        "size": asked.get("diskSizeGb"),
+        "type": short(asked.get("diskType")),
+        "sourceImageRef": home if is_family or "family/" not in image else None,
+    }
+    both = {key: value for key, value in stated.items() if value and reported[key]}
+    return [
+        Change(f"bootDisk.initializeParams.{key}", old, new, in_place=False)
+        for key, old, new in differing(both, reported)
+    ]
+
+
+class _Shown(str):
+    """A value that is written out already."""
+
+    def __repr__(self) -> str:
+        return str(self)

@@ -1,0 +1,224 @@
+"""What applying or deleting manifests would do. Planning only reads."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Collection, Sequence
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING
+
+from tpukit._formats.kinds import format_of
+from tpukit._model.changes import Change
+from tpukit._model.snapshots import DEAD, Phase, Snapshot
+from tpukit._render import frames
+from tpukit._render.markup import tag
+from tpukit._resources import families, planning
+from tpukit._resources.fleet import gather
+from tpukit._resources.manifest_changes import changes_of
+from tpukit._resources.manifest_targets import Target
+from tpukit.errors import ConflictError, ManifestError
+
+if TYPE_CHECKING:
+    import pandas as pd
+
+    from tpukit._resources.handle import Handle
+    from tpukit._resources.session import Session
+
+_SIGNS = {
+    "create": "+",
+    "acquire": "<",
+    "update": "~",
+    "replace": "-/+",
+    "unchanged": "=",
+    "refused": "!",
+    "delete": "-",
+    "abandon": "=",
+    "absent": "=",
+}
+_IDLE = ("unchanged", "abandon", "absent")
+_COLUMNS = dict.fromkeys(("action", "kind", "name", "project", "zone"), frames.TEXT) | {
+    "changes": "object",
+    "notes": "object",
+}
+
+Others = Callable[["Session", str], Sequence[Snapshot]]
+
+
+@dataclass(frozen=True)
+class Step:
+    """What is to happen to one resource.
+
+    Attributes:
+        action: "create", "acquire", "update", "replace", "unchanged" or "refused". For a delete,
+            "delete", "abandon", "absent" or "refused".
+        changes: A line for each field that differs, by its path in the manifest.
+        notes: What was translated, and why it is refused if it is.
+    """
+
+    action: str
+    kind: str
+    name: str
+    project: str
+    zone: str
+    changes: tuple[str, ...]
+    notes: tuple[str, ...]
+    _target: Target = field(repr=False, compare=False)
+    _handle: Handle | None = field(repr=False, compare=False)
+
+    def __str__(self) -> str:
+        title = f"{_SIGNS[self.action]} {self.action} {self.kind} {self.name}"
+        details = [*self.changes, *(f"# {note}" for note in self.notes)]
+        return "\n    ".join([f"{title} ({self.project}, {self.zone})", *details])
+
+
+class Plan(tuple[Step, ...]):
+    """The steps in their order. It prints as a diff.
+
+    Attributes:
+        notices: A line for each document that was skipped.
+    """
+
+    notices: Sequence[str] = ()
+
+    @property
+    def empty(self) -> bool:
+        """Whether there is nothing to do."""
+        return all(step.action in _IDLE for step in self)
+
+    def to_frame(self) -> pd.DataFrame:
+        return frames.frame(map(vars, self), _COLUMNS)
+
+    def __repr__(self) -> str:
+        actions = [step.action for step in self]
+        counts = ", ".join(f"{actions.count(each)} {each}" for each in _SIGNS if each in actions)
+        lines = [*map(str, self), *(f"# {notice}" for notice in self.notices)]
+        return "\n".join([*lines, f"Plan: {counts or 'nothing'}."])
+
+    def _repr_html_(self) -> str:
+        return str(tag("pre", repr(self)))
+
+    def _require_allowed(self) -> None:
+        if refused := [str(step) for step in self if step.action == "refused"]:
+            raise ConflictError("\n".join(["Nothing was changed, because of:", *refused]))
+
+
+def plan_apply(targets: Sequence[Target], replace: bool | str | Collection[str]) -> Plan:
+    named = _names(replace, targets)
+
+    @functools.cache
+    def unclaimed(session: Session, family: str) -> Sequence[Snapshot]:
+        """The caller's own, but for those that a manifest stands for."""
+        backend = session._backend
+        listed, _ = gather(backend.context.poller.survey(families.family(family).kinds))
+        peers = [each for each in targets if each.session.project == session.project]
+        claimed = {(ref.zone, ref.name) for each in peers for ref in map(each.ref, each.places)}
+        return [each for each in listed if backend.owns(each) and each.ref[1:] not in claimed]
+
+    return Plan(_apply_step(each, each.name in named, unclaimed) for each in targets)
+
+
+def plan_delete(targets: Sequence[Target], force: bool) -> Plan:
+    steps = []
+    for target in reversed(targets):
+        snapshot = target.find()
+        handle = target.handle_on(snapshot) if snapshot else None
+        if handle is None or target.description.origin.abandon:
+            steps.append(_step("abandon" if handle else "absent", target, handle))
+        else:
+            obstacles = _obstacles(handle, force)
+            steps.append(_step("refused" if obstacles else "delete", target, handle, (), obstacles))
+    return Plan(steps)
+
+
+def _names(replace: bool | str | Collection[str], targets: Sequence[Target]) -> set[str]:
+    known = {target.name for target in targets}
+    if isinstance(replace, bool):
+        return known if replace else set()
+    names = {replace} if isinstance(replace, str) else set(replace)
+    if unknown := sorted(map(repr, names - known)):
+        raise ManifestError(
+            f"replace names {', '.join(unknown)}, which no manifest here describes."
+        )
+    return names
+
+
+def _apply_step(target: Target, may_replace: bool, unclaimed: Others) -> Step:
+    session, wanted = target.session, target.description
+    backend, notes = session._backend, list(wanted.origin.notes)
+    snapshot, moved = target.find(), list[Change]()
+    if snapshot is None:
+        name = target.ref("").name
+        snapshot = next((s for s in unclaimed(session, wanted.family) if s.ref.name == name), None)
+        if snapshot and not wanted.nested:  # A namesake in another cluster is another pool.
+            moved = [Change("zone", snapshot.ref.zone, target.places[0], in_place=False)]
+        else:
+            snapshot = None
+    if snapshot is None or (_is_spent(target, snapshot) and not moved):
+        zones = planning.choose(session, wanted, ask_google=True)[0][1]
+        notes += [f"Your {snapshot.state} one is cleared away first."] if snapshot else []
+        return _step("create", target, None, (), notes, zones[0])
+    handle = target.handle_on(snapshot)
+    changes = moved + changes_of(handle, wanted)
+    if all(change.in_place for change in changes):
+        stops = snapshot.phase is not Phase.STOPPED and any(each.needs_stop for each in changes)
+        to_stop = getattr(wanted, "fields", {}).get("status") == "TERMINATED"
+        if stops and not (wanted.origin.allow_stopping or to_stop):
+            why = "It must stop for this. Allow that with the allow-stopping-for-update annotation."
+            return _step("refused", target, handle, changes, [*notes, why])
+        notes += ["It is stopped for this."] if stops else []
+        ledger = backend.context.ledger
+        if backend.owns(snapshot) or ledger.find(snapshot.ref, snapshot.uid, snapshot.google_id):
+            return _step("update" if changes else "unchanged", target, handle, changes, notes)
+        notes += [f"It belongs to {handle.owner}."] if handle.owner else []
+        return _step("acquire", target, handle, changes, notes)
+    planning.choose(session, wanted, ask_google=True)  # Before anything is deleted for it.
+    obstacles = _obstacles(handle, force=False)
+    if wanted.origin.abandon:
+        obstacles.append("Its deletion policy is abandon, so it is never deleted to be replaced.")
+    if not may_replace:
+        obstacles.append(
+            f"Replacing it deletes it, with its data. Allow that with replace=[{target.name!r}] "
+            f"(--replace {target.name})."
+        )
+    return _step("refused" if obstacles else "replace", target, handle, changes, notes + obstacles)
+
+
+def _is_spent(target: Target, snapshot: Snapshot) -> bool:
+    """Whether `create` would clear it away by itself."""
+    backend = target.session._backend
+    context = backend.context
+    expired = snapshot.expires is not None and snapshot.expires <= context.clock.now()
+    over = snapshot.phase in DEAD or expired or context.is_leaving(context.row_for(snapshot))
+    return snapshot.phase is Phase.DELETING or (over and backend.owns(snapshot))
+
+
+def _obstacles(handle: Handle, force: bool) -> list[str]:
+    """Why it may not be deleted."""
+    try:
+        handle._backend.require_own(handle._snapshot, force)
+    except ConflictError as error:
+        return [f"{error.message} Only a delete with force removes it."]
+    ask = getattr(handle._kind, "why_undeletable", None)
+    objection = ask and ask(handle._snapshot)
+    return [f"{objection.message} {objection.hint}"] if objection else []
+
+
+def _step(
+    action: str,
+    target: Target,
+    handle: Handle | None,
+    changes: Sequence[Change] = (),
+    notes: Sequence[str] = (),
+    zone: str | None = None,
+) -> Step:
+    form, lines = format_of(target.description), []
+    for change in changes:
+        hidden = change.old is None and change.new is None
+        values = "differs" if hidden else f"{change.old!r} -> {change.new!r}"
+        immutable = "" if change.in_place else " (cannot change in place)"
+        lines.append(f"{form.field_of(change.path)}: {values}{immutable}")
+    zone = zone or (handle.zone if handle else next(iter(target.places), "any zone"))
+    project = target.session.project
+    return Step(
+        action, target.kind, target.name, project, zone, tuple(lines), tuple(notes), target, handle
+    )
