@@ -9,7 +9,7 @@ import pytest
 
 from tests import outside
 from tests.hosts.sshd import Source, Spec, eventually
-from tpukit._hosts import connections, keys
+from tpukit._hosts import connections, keys, loop, scripts
 from tpukit.errors import CloudError, PreemptedError, RemoteError
 
 RELAY = """
@@ -123,6 +123,17 @@ def test_a_connection_that_died_in_sleep_is_replaced(box, server, monkeypatch):
     for session in server.sessions():
         session.send_signal(signal.SIGSTOP)
     assert box.run("echo x >> count; cat count")[0].stdout == "x\n"
+
+
+def test_a_connection_that_is_just_closing_is_not_taken_for_a_refusal(box):
+    box.run("true")
+
+    async def close_and_ask():
+        (link,) = await box._opener.open().machines.links()
+        (await link.connection()).abort()
+        return await scripts.ask(link, "jobs.listing")
+
+    assert loop.block(close_and_ask()) == []
 
 
 def test_it_reconnects_while_the_clouds_api_is_down(box, source, server, monkeypatch):

@@ -162,7 +162,9 @@ class _Run:
 
     async def result(self, command: str) -> RunResult:
         prelude = await self._machines.prelude(self.link)
-        script = f"{prelude}\nexec </dev/null; unset _tpukit; eval -- {shlex.quote(command)}"
+        script = (
+            f"{prelude}\nexec </dev/null; unset _tpukit_a _tpukit_b; eval -- {shlex.quote(command)}"
+        )
         try:
             async with started(self.link, script) as self._process:
                 self._settled.set()

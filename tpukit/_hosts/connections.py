@@ -33,6 +33,7 @@ _KEEPALIVES_MISSED = 4
 _ATTEMPT_SECONDS = 15.0
 _PROXIED_ATTEMPT_SECONDS = 60.0
 _LONGEST_PAUSE = 5.0
+_CLOSING_SECONDS = 0.25
 # AES-GCM runs in hardware; asyncssh's first choice, ChaCha20, costs several calls per packet.
 _CIPHERS = "^aes128-gcm@openssh.com"
 
@@ -154,6 +155,9 @@ class Link:
                 return await channel(connection)
             except NETWORK_ERRORS as error:
                 failure = error
+                # A connection that is going down refuses channels before it counts as closed.
+                with contextlib.suppress(TimeoutError):
+                    await asyncio.wait_for(connection.wait_closed(), _CLOSING_SECONDS)
                 if connection.is_closed():
                     continue
                 if isinstance(error, asyncssh.ChannelOpenError) and error.reason != "open failed":

@@ -5,6 +5,7 @@ from __future__ import annotations
 import asyncio
 import contextlib
 import errno
+import re
 from collections.abc import AsyncIterator, Awaitable, Callable
 from typing import TYPE_CHECKING
 
@@ -17,15 +18,24 @@ if TYPE_CHECKING:
 
 Sink = Callable[[bytes], Awaitable[None]]
 
-# The script arrives on standard input. That keeps secrets off every command line, and makes
-# opening the session safe to repeat, since nothing runs before the script's closing NUL.
-_READ = 'IFS= read -r -d "" _tpukit && eval "$_tpukit"'
-# The login shell is nearly always bash, and starting another would double the cost of a command.
-_LOADER = f"""[ -n "$BASH_VERSION" ] || exec bash --norc -c '{_READ}'; {_READ}"""
 # Whatever a login script prints comes before this.
 _STARTED = b"tpukit-started:"
 _DISK_ERRORS = (errno.ENOSPC, errno.EDQUOT, errno.EIO)
 _STOP_SECONDS = 2.0
+
+
+def _loader(script: bytes) -> str:
+    """A command that reads the script from standard input.
+
+    That keeps secrets off every command line, and makes opening the session safe to repeat, since
+    nothing runs before the script's closing NUL.
+    """
+    # Looking for the NUL costs bash a system call a byte, so plain text is mostly read by count.
+    bulk = len(script) // 64 * 64 if re.fullmatch(rb"[\n -~]*", script) else 0
+    start = f"IFS= read -r -N {bulk} _tpukit_a 2>/dev/null; " if bulk else ""
+    read = start + 'IFS= read -r -d "" _tpukit_b && eval "$_tpukit_a$_tpukit_b"'
+    # The login shell is nearly always bash, and starting another would double a command's cost.
+    return f"""[ -n "$BASH_VERSION" ] || exec bash --norc -c '{read}'; {read}"""
 
 
 class Dropped(Unreachable):
@@ -48,9 +58,8 @@ class Process:
         self._channel.stdin.write(data)
         await self._channel.stdin.drain()
 
-    async def _begin(self, script: str) -> None:
-        announce = f"echo {_STARTED.decode()}$$\n"
-        await self.send((announce + script).encode(errors="surrogateescape") + b"\0")
+    async def _begin(self, script: bytes) -> None:
+        await self.send(script + b"\0")
         try:
             await self.stdout.readuntil(_STARTED)
         except asyncio.IncompleteReadError as error:
@@ -124,12 +133,13 @@ async def started(link: Link, script: str) -> AsyncIterator[Process]:
     Raises:
         Dropped: The connection went, and the cloud does not say that the host is gone.
     """
+    text = b"echo " + _STARTED + b"$$\n" + script.encode(errors="surrogateescape")
     channel: asyncssh.SSHClientProcess[bytes] = await link.open(
-        lambda connection: connection.create_process(_LOADER, encoding=None)
+        lambda connection: connection.create_process(_loader(text), encoding=None)
     )
     try:
         process = Process(link, channel)
-        await process._begin(script)
+        await process._begin(text)
         yield process
     except NETWORK_ERRORS as error:
         # Errors about local files carry their name, and say nothing of the connection.
