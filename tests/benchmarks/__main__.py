@@ -12,7 +12,7 @@ every = sorted(
 if unknown := set(sys.argv[1:]) - set(every):
     sys.exit(f"There is no benchmark {min(unknown)!r}, only: {', '.join(every)}")
 print(
-    f"{platform.system()} {platform.machine()}, {os.cpu_count()} cores, Python {platform.python_version()}"
+    platform.system(), platform.machine(), f"{os.cpu_count()} cores, Python", sys.version.split()[0]
 )
 failed = False
 for name in sys.argv[1:] or every:

@@ -88,7 +88,7 @@ def main():
     rates = {count: watching(count, 120) for count in (1, 100, 1000)}
     for count, rate in rates.items():
         pages = math.ceil(count / PAGE)
-        detail = f"{rate:.0f} a minute for {pages} page(s); a read per TPU would be {rates[1] * count:.0f}."
+        detail = f"{rate:.0f} a minute for {pages} page(s)."
         against(
             f"Reads per page watching {count}, beside watching 1",
             rate / pages / rates[1],

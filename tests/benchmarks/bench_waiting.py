@@ -1,4 +1,4 @@
-"""Twelve creates of 20 to 120 s at once, by tpukit, by Google's client and by gcloud, in real time."""
+"""Twelve creates of 20 to 120 s at once, by tpukit, Google's client and gcloud, in real time."""
 
 import json
 import os
@@ -32,7 +32,7 @@ wait_for = lambda zone: tpukit.tpu("v6e-4").zones(zone).create()
     "client": BARE_CLIENT
     + "shared = client()\nwait_for = lambda z: create(shared, z, 'n').result()\n",
 }
-GCLOUD = "compute tpus tpu-vm create n --accelerator-type=v6e-4 --version=v2-alpha-tpuv6e --project=gcloud"
+GCLOUD = "compute tpus tpu-vm create n --accelerator-type=v6e-4 --version=v2-alpha-tpuv6e"
 
 
 def main():
@@ -45,7 +45,7 @@ def main():
         )
         gclouds = [
             subprocess.Popen(
-                [gcloud, *GCLOUD.split(), f"--zone={zone}"],
+                [gcloud, *GCLOUD.split(), f"--zone={zone}", "--project=gcloud"],
                 env=environment,
                 stderr=subprocess.DEVNULL,
             )
@@ -61,7 +61,7 @@ def main():
             for name, program in PROGRAMS.items()
         }
         knew = {name: json.loads(peer.communicate()[0]) for name, peer in peers.items()}
-        assert not any([each.wait() for each in gclouds])
+        assert {each.wait() for each in gclouds} <= {0}
         calls, ready = cloud.calls, {(n.project, n.zone): n.ready for n in cloud.history()}
     if gclouds:
         # In gcloud's favour: the moment that it is told, not the moment that it says so.

@@ -9,7 +9,8 @@ from google.oauth2.credentials import Credentials
 def client():
     transport = tpu_v2.TpuClient.get_transport_class("rest")
     token = Credentials(os.environ["TPUKIT_TOKEN"])
-    return tpu_v2.TpuClient(transport=transport(host=os.environ["TPUKIT_ENDPOINT"], credentials=token))
+    host = os.environ["TPUKIT_ENDPOINT"]
+    return tpu_v2.TpuClient(transport=transport(host=host, credentials=token))
 
 def create(client, zone, name):
     parent = f"projects/{os.environ['GOOGLE_CLOUD_PROJECT']}/locations/{zone}"

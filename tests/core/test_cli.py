@@ -13,7 +13,7 @@ from typer.testing import CliRunner
 
 import tpukit
 from tests.scenes import A, B, colleague, foreign_node, names, small
-from tpukit._cli import app, demo
+from tpukit._cli import app, demo, launch
 
 TPUKIT = [sys.executable, "-m", "tpukit"]
 
@@ -148,3 +148,47 @@ def test_doctor_exits_with_1_only_when_a_check_fails(sim):
     sim.fail(401, times=None)
     failed = call("doctor")
     assert (failed.exit_code, failed.stdout.split()[:2]) == (1, ["failed", "identity:"])
+
+
+def test_down_fails_when_it_cannot_confirm_the_delete(sim):
+    sim.delay(create=3600)
+    small().name("n").queued().create(wait=False)
+    with pytest.raises(tpukit.TeardownError, match="PROVISIONING"):
+        call("down", "n")
+
+
+@pytest.mark.parametrize(
+    ("platform", "text", "installs"),
+    [("tpu", "import numpy as np, jax", True), ("cpu", "import jax", False), ("tpu", "1", False)],
+)
+def test_run_installs_jax_for_chips_that_lack_it(
+    cloud, tmp_path, monkeypatch, platform, text, installs
+):
+    (tmp_path / "model.py").write_text(text)
+    (tmp_path / "train.py").write_text("print('trained')")
+    plain = launch._spec
+    offline = {"JAX_PLATFORMS": platform, "PIP_NO_INDEX": "1"}
+    monkeypatch.setattr(launch, "_spec", lambda *words: plain(*words).env(**offline))
+    words = ["run", "v6e-4", str(tmp_path / "train.py"), "--upload", str(tmp_path / "model.py")]
+    result = CliRunner().invoke(app, words)
+    assert ("libtpu" in str(result.exception), "trained" in result.output) == (
+        installs,
+        not installs,
+    )
+
+
+def test_every_documented_command_exists():
+    for name in (
+        "demo",
+        "run",
+        "up",
+        "ls",
+        "ssh",
+        "down",
+        "reap",
+        "doctor",
+        "plan",
+        "apply",
+        "emulator",
+    ):
+        assert call(name, "--help").exit_code == 0

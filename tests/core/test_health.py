@@ -1,3 +1,4 @@
+import sys
 import threading
 import time
 
@@ -68,6 +69,7 @@ def test_history_lists_each_change_once(sim):
 def test_callbacks_fire_once_without_being_asked_and_a_failing_one_stops_nothing(sim, caplog):
     tpu, seen = small().spot().create(), []
     tpu.on("symptom", lambda event: 1 / 0)
+    tpu.on("symptom", sys.exit)
     for kind in ("symptom", "preempted"):
         tpu.on(kind, seen.append)
     sim.symptom(tpu.name, "LOW_MEMORY")
@@ -130,3 +132,13 @@ def test_an_outage_does_not_end_a_wait(sim):
 def test_an_unknown_event_is_refused(sim):
     with pytest.raises(tpukit.InvalidSpecError, match="preempted"):
         small().create().on("preemption", print)
+
+
+def test_a_stockout_after_an_unwaited_create_shows_in_the_condition(sim):
+    sim.delay(create=30)
+    sim.stockout()
+    tpu = small().create(wait=False)
+    sim.clock.advance(60)
+    assert "no capacity" in tpu.refresh().conditions[0].message
+    with pytest.raises(tpukit.CapacityError):
+        tpu.wait()

@@ -164,3 +164,36 @@ def test_one_spec_serves_many_blocks_at_once(cloud):
         used = [name for pair in pool.map(use, range(4)) for name in pair]
     assert len(set(used)) == 8
     assert cloud.nodes() == []
+
+
+def test_editing_a_cells_zones_does_not_make_a_second_tpu(sim):
+    small(B).name("once").create()
+    with pytest.raises(ConflictError, match="its zone"):
+        small(A).name("once").create()
+    (sim.folder / "tpukit" / "ledger.sqlite3").unlink()
+    assert tpukit.tpu("v6e-4").name("once").create().zone == B
+    assert len(creates(sim)) == 1
+
+
+@pytest.mark.parametrize("delay", [0, 20])
+def test_a_lost_reply_does_not_fail_a_stop_or_a_start(sim, delay):
+    tpu = small().create()
+    sim.delay(update=delay)
+    sim.lose_reply(path=":stop")
+    sim.lose_reply(path=":start")
+    assert (tpu.stop().state, tpu.start().state) == ("STOPPED", "READY")
+
+
+def test_a_wait_ends_on_a_failed_repair_and_deletes_nothing(sim):
+    tpu = small().name("n").create()
+    sim.set_state("n", "UNKNOWN")
+    for wait in (tpu.wait, small().name("n").create):
+        with pytest.raises(ConflictError, match="repair failed"):
+            wait()
+    assert names(sim.nodes()) == ["n"]
+
+
+def test_a_missing_wheel_is_found_before_anything_is_created(sim, tmp_path):
+    with pytest.raises(tpukit.InvalidSpecError, match="does not exist"):
+        small().pip(tmp_path / "missing.whl").create()
+    assert sim.calls == []

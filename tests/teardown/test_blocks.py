@@ -188,3 +188,8 @@ def test_keep_on_error_keeps_nothing_without_an_error(sim, ending):
     block.__enter__()
     block.__exit__(ending, ending and ending(), None)
     assert sim.nodes() == []
+
+
+def test_a_ready_tpu_that_google_will_not_delete_is_a_failure(sim):
+    with pytest.raises(TeardownError, match="in use"), small():
+        sim.fail(409, "in use", method="DELETE", times=None)

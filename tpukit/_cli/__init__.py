@@ -7,7 +7,7 @@ import warnings
 
 import typer
 
-from tpukit._cli import demo, inventory, launch, serve
+from tpukit._cli import demo, inventory, launch, manifests, serve, ssh
 from tpukit._render.progress import say
 from tpukit.errors import TpukitError, TpukitWarning
 
@@ -22,9 +22,12 @@ for _command in (
     launch.run,
     launch.up,
     inventory.ls,
+    ssh.ssh,
     inventory.down,
     inventory.reap,
     inventory.doctor,
+    manifests.plan,
+    manifests.apply,
     serve.emulator,
 ):
     app.command()(_command)

@@ -5,10 +5,12 @@ from __future__ import annotations
 import json
 from collections.abc import Sequence
 from datetime import datetime, timedelta
+from pathlib import Path
 from typing import Annotated, Any
 
 import typer
 
+from tpukit._cli import manifests
 from tpukit._cli.options import Kind, Project, session_for
 from tpukit._model.cost import dollars
 from tpukit._model.durations import format_duration
@@ -48,16 +50,26 @@ def ls(
 
 
 def down(
-    names: Annotated[list[str], typer.Argument(metavar="NAME...")],
+    names: Annotated[list[str] | None, typer.Argument(metavar="NAME...")] = None,
+    files: Annotated[
+        list[Path] | None,
+        typer.Option("--filename", "-f", help="Delete what a manifest describes."),
+    ] = None,
+    yes: Annotated[bool, typer.Option("--yes", "-y", help="With -f, do not ask first.")] = False,
     zone: Annotated[str | None, typer.Option(help="Needed where a name is in several.")] = None,
     force: Annotated[bool, typer.Option("--force", help="Even if another person owns it.")] = False,
     kind: Kind = "tpu",
     project: Project = None,
 ) -> None:
-    """Delete by name, and confirm that it is gone."""
+    """Delete by name or by manifest, and confirm that it is gone."""
     from tpukit._resources.attaching import delete_named
 
-    delete_named(session_for(project), names, zone, kind, force=force)
+    if files and not (names or zone):
+        manifests.down_files(files, project, yes, force)
+    elif names and not files:
+        delete_named(session_for(project), names, zone, kind, force=force)
+    else:
+        raise typer.BadParameter("Give either names or -f FILE.")
 
 
 def reap(
@@ -78,10 +90,10 @@ def reap(
         for s in [each.snapshot]
     ]
     _table(("name", "kind", "zone", "state", "reason"), rows)
-    if yes:
-        fleet.remove(session, found)
-    else:
+    if not yes:
         say("Nothing was deleted. To delete these, run the command again with --yes.")
+    elif not fleet.remove(session, found):
+        raise typer.Exit(1)
 
 
 def doctor(project: Project = None) -> None:

@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 import contextlib
+import itertools
 import os
 import re
 import shlex
+from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
@@ -26,14 +28,15 @@ Spot = Annotated[bool, typer.Option("--spot", help="Cheaper capacity that can be
 Queued = Annotated[bool, typer.Option("--queued", help="Wait in line, in all zones at once.")]
 Ttl = Annotated[str | None, typer.Option(help="Delete it this long after it is ready, as in 8h.")]
 Pip = Annotated[list[str] | None, typer.Option(help="A package for the hosts; repeatable.")]
+Runtime = Annotated[str | None, typer.Option(help="In place of the generation's default.")]
 Timeout = Annotated[str | None, typer.Option(help="How long to wait for it, as in 2h.")]
 
-_IMPORTS_JAX = re.compile(rb"^\s*(import|from)\s+(\w+\s*,\s*)*(jax|flax|optax)\b", re.MULTILINE)
-# TPU images come without JAX.
-_JAX_IF_MISSING = (
-    "python -c 'import importlib.util as u; raise SystemExit(not u.find_spec(\"jax\"))' "
-    "|| python -m pip install --quiet 'jax[tpu]'"
-)
+_JAX_USERS = r"\b(jax|flax|optax|equinox|haiku|chex|orbax)\b"
+# TPU images come without JAX, and a JAX without libtpu would quietly train on their CPUs.
+_JAX_FOR_THE_CHIPS = """\
+wanted=libtpu; [ "$JAX_PLATFORMS" = cpu ] && wanted=jax
+python -c "import importlib.util as u; exit(not u.find_spec('$wanted'))" ||
+python -m pip install --quiet 'jax[tpu]'"""
 
 
 def run(
@@ -46,6 +49,7 @@ def run(
     ttl: Ttl = None,
     name: Name = None,
     pip: Pip = None,
+    runtime: Runtime = None,
     upload: Annotated[
         list[Path] | None,
         typer.Option(exists=True, help="A file or folder to copy too; repeatable."),
@@ -75,12 +79,16 @@ def run(
 
     with tpukit.emulator.Emulator() if emulator else contextlib.nullcontext():
         session = session_for(project)
-        spec = _spec(session, type, name, zones, spot, queued, ttl, pip)
+        spec = _spec(session, type, name, zones, spot, queued, ttl, pip, runtime)
         spec = spec.secrets(**{variable: _from_shell(variable) for variable in secret or ()})
-        if _IMPORTS_JAX.search(script.read_bytes()):
-            spec = spec.setup(_JAX_IF_MISSING)
+        if _uses_jax(script, upload or (), pip or ()):
+            spec = spec.setup(_JAX_FOR_THE_CHIPS)
         try:
-            session.supervise(spec, job, max_preemptions=None if recover else 0, timeout=timeout)
+            if recover:
+                session.supervise(spec, job, timeout=timeout)
+            else:
+                with spec._create_scoped(timeout) as tpu:
+                    job(tpu)
         except _ScriptFailed as failure:
             error = failure.error
             say(f"{script.name} exited with code {error.exit_code} on worker {error.worker}.")
@@ -97,12 +105,13 @@ def up(
     queued: Queued = False,
     ttl: Ttl = None,
     pip: Pip = None,
+    runtime: Runtime = None,
     timeout: Timeout = None,
     wait: Annotated[bool, typer.Option(help="Wait until it is ready.")] = True,
     project: Project = None,
 ) -> None:
     """Create a TPU, or attach to yours of that name, and print its name. It stays."""
-    spec = _spec(session_for(project), type, name, zones, spot, queued, ttl, pip)
+    spec = _spec(session_for(project), type, name, zones, spot, queued, ttl, pip, runtime)
     tpu = spec.create(wait=wait, timeout=timeout)
     ending = f"at {tpu.expires_at:%Y-%m-%d %H:%M} UTC, or by" if tpu.expires_at else "by"
     say(f"It is {tpu.state}, and is deleted {ending}: tpukit down {tpu.name}")
@@ -126,6 +135,7 @@ def _spec(
     queued: bool,
     ttl: str | None,
     pip: list[str] | None,
+    runtime: str | None,
 ) -> TpuSpec:
     spec = session.tpu(type)
     spec = spec if name is None else spec.name(name)
@@ -133,7 +143,15 @@ def _spec(
     spec = spec.spot() if spot else spec
     spec = spec.queued() if queued else spec
     spec = spec if ttl is None else spec.ttl(ttl)
+    spec = spec if runtime is None else spec.runtime(runtime)
     return spec.pip(*pip) if pip else spec
+
+
+def _uses_jax(script: Path, uploads: Sequence[Path], requirements: Sequence[str]) -> bool:
+    sources = (f for path in uploads for f in (path, *path.rglob("*.py")) if f.suffix == ".py")
+    texts = (file.read_bytes() for file in itertools.chain([script], sources) if file.is_file())
+    importing = re.compile(rf"^\s*(import|from)\s.*{_JAX_USERS}".encode(), re.MULTILINE)
+    return bool(re.search(_JAX_USERS, " ".join(requirements))) or any(map(importing.search, texts))
 
 
 def _from_shell(variable: str) -> str:

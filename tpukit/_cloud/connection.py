@@ -4,10 +4,11 @@ from __future__ import annotations
 
 import getpass
 import os
+import socket
 import threading
 import weakref
 from collections.abc import Callable, Iterator, Mapping
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any, TypeVar
 from urllib.parse import urlsplit
 
@@ -93,7 +94,11 @@ class Connection:
         if account := auth.account_in(self.credentials):
             return account
         if not self.credentials.valid:
-            self.call("oauth2", "log in", lambda: self.credentials.refresh(Request()))
+            self.call(
+                "oauth2",
+                "log in",
+                lambda: self.credentials.refresh(partial(Request(), timeout=CALL_SECONDS)),
+            )
         if account := auth.account_in(self.credentials):
             return account
         try:
@@ -103,7 +108,10 @@ class Connection:
             if isinstance(error, CloudError | AuthenticationError):
                 raise
             about = {}
-        return about.get("email") or getpass.getuser()
+        # A bare user name such as root would make strangers each other's owners.
+        return (
+            about.get("email") or about.get("sub") or f"{getpass.getuser()}@{socket.gethostname()}"
+        )
 
     @property
     def known_account(self) -> str | None:

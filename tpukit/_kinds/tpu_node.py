@@ -11,6 +11,9 @@ from tpukit._kinds.tpu_bodies import node_body
 from tpukit._kinds.tpu_snapshots import node_snapshot
 from tpukit._model.orders import Order
 from tpukit._model.snapshots import Listing, Ref, Snapshot
+from tpukit.errors import ConflictError
+
+_SWITCHES = {"stop": ("STOPPING", "STOPPED"), "start": ("STARTING", "READY")}
 
 
 class NodeKind(TpuApiKind):
@@ -39,7 +42,15 @@ class NodeKind(TpuApiKind):
 
     def switch(self, snapshot: Snapshot, verb: str) -> None:
         ref = snapshot.ref
-        self.finish(self.api.switch_node(verb, ref.zone, ref.name), f"{verb} {ref}")
+        moving, arrived = _SWITCHES[verb]
+        try:
+            self.finish(self.api.switch_node(verb, ref.zone, ref.name), f"{verb} {ref}")
+        except ConflictError:
+            # The repeat of a call whose reply was lost is refused, since the first took effect.
+            while (now := self.observe(ref)) and now.state == moving:
+                self._clock.sleep(1)
+            if not now or now.state != arrived:
+                raise
 
     def node_json(self, snapshot: Snapshot) -> Sequence[Json]:
         return [dict(snapshot.raw)] if snapshot.raw else []

@@ -9,12 +9,12 @@ from tpukit._catalog.accelerators import of_size
 from tpukit._catalog.generations import chips_in, generations
 from tpukit._cloud.connection import Json
 from tpukit._kinds import startup
-from tpukit._model import labels
+from tpukit._model import advice, labels
 from tpukit._model.durations import parse_moment
 from tpukit._model.hosts import Host
 from tpukit._model.snapshots import Maintenance, Phase, Ref, Symptom, TpuSnapshot
 from tpukit._model.tpu import FLEX_START, ON_DEMAND, PREEMPTIBLE, RESERVED, SPOT
-from tpukit.errors import TpukitError
+from tpukit.errors import ConflictError, TpukitError
 
 _NODE_PHASES = {
     "CREATING": Phase.PROVISIONING,
@@ -32,6 +32,8 @@ _REQUEST_PHASES = {
     "SUSPENDED": Phase.ENDED,
     "DELETING": Phase.DELETING,
 }
+# No wait mends these, though the node is not known to be finished with either.
+_STUCK = ("UNKNOWN", "HIDDEN")
 _WORST_FIRST = (
     Phase.LOST,
     Phase.DELETING,
@@ -59,6 +61,9 @@ def node_snapshot(node: Json) -> TpuSnapshot:
         described,
         phase=phase,
         google_id=google_id,
+        error=ConflictError(f"{ref} is {state}.", hint=advice.for_status(state))
+        if state in _STUCK
+        else None,
         nodes=(ref.name,),
         create_time=created,
         granted_time=created,
@@ -142,7 +147,7 @@ def request_snapshot(
         tier=tier,
         slices=len(names),
         create_time=parse_moment(request.get("createTime")),
-        error=error,
+        error=error or next((node.error for node in nodes if node.error), None),
         part_of=None,
         raw={**request, "nodes": [node.raw for node in nodes]},
     )

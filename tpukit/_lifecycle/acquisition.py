@@ -10,7 +10,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from tpukit import errors
-from tpukit._lifecycle.attempt import Attempt
+from tpukit._lifecycle.attempt import Attempt, is_stalled
 from tpukit._lifecycle.context import Context, Report
 from tpukit._lifecycle.expiry import start_ttl
 from tpukit._lifecycle.ledger import Mode, Row
@@ -255,7 +255,7 @@ class Acquisition:
 
     def _fail(self, attempt: Attempt, error: TpukitError, *, refused: bool = False) -> None:
         order, ref = attempt.order, attempt.row.ref
-        if attempt.snapshot.phase is Phase.STOPPED:
+        if is_stalled(attempt.snapshot):
             raise error
         self._live.remove(attempt)
         if refused and not attempt.row.doubt_until:

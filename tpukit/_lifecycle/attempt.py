@@ -100,10 +100,10 @@ class Attempt:
         self.snapshot, now = answer, self._context.clock.now()
         if answer.google_id != self.row.google_id:
             self.amend(google_id=answer.google_id)
-        if answer.phase in DEAD or answer.phase is Phase.STOPPED:
+        if answer.phase in DEAD or is_stalled(answer):
             raise ending(answer)
         overdue = now - self._checked >= _OPERATION_CHECK_SECONDS
-        if answer.phase is Phase.PROVISIONING and self.row.operation and overdue:
+        if answer.phase in (Phase.PROVISIONING, Phase.BUSY) and self.row.operation and overdue:
             self._checked = now
             if error := self._kind.outcome(answer.ref, self.row.operation, "create").error:
                 raise error
@@ -118,6 +118,13 @@ class Attempt:
         waited = self._context.clock.now() - self._checked
         if self.row.google_id or waited >= (_APPEARING_SECONDS if outcome.done else DOUBT_SECONDS):
             raise NotFoundError(f"{ref} was deleted before it was ready.", hint="Create it again.")
+
+
+def is_stalled(snapshot: Snapshot) -> bool:
+    """Whether it exists and may be wanted, but will not become ready by itself."""
+    return snapshot.phase is Phase.STOPPED or (
+        snapshot.phase is Phase.BUSY and bool(snapshot.error)
+    )
 
 
 def ending(snapshot: Snapshot) -> TpukitError:

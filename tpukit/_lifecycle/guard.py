@@ -142,7 +142,7 @@ class DetachedGuard:
         return owner == str(Process.current()) and not Process.parse(process).has_ended()
 
     def _launch(self, cloud: bytes, race: Race | None) -> None:
-        """Once this returns, the guard is out of reach of this process's death, if not yet awake."""
+        """Once this returns, the guard outlives this process, though it may not be awake yet."""
         home, self._token = self._context.ledger.path.parent, uuid.uuid4().hex
         duty = Duty(self._token, Process.current(), home, race and _bare(race), cloud)
         search_path = os.pathsep.join(os.path.abspath(folder) for folder in sys.path)

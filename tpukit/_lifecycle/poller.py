@@ -113,15 +113,15 @@ class Poller:
 
     def last_word(self, snapshot: Snapshot) -> Snapshot | TpukitError:
         """What became of a resource that no longer exists. A preempted VM leaves nothing behind."""
+        kind, last = self._kinds(snapshot.ref.kind), gone(snapshot)
         try:
-            preempted = self._kinds(snapshot.ref.kind).was_preempted(snapshot)
+            if kind.was_preempted(snapshot):
+                return replace(last, state="PREEMPTED", phase=Phase.LOST)
+            if snapshot.phase is Phase.PROVISIONING:  # Nor does a create that fails late.
+                return replace(last, error=kind.outcome(snapshot.ref, None, "create").error)
         except TpukitError as error:
-            return error if isinstance(error, CloudError) else gone(snapshot)
-        return (
-            replace(gone(snapshot), state="PREEMPTED", phase=Phase.LOST)
-            if preempted
-            else gone(snapshot)
-        )
+            return error if isinstance(error, CloudError) else last
+        return last
 
     def follow(self, follower: Follower) -> None:
         with self._lock:

@@ -17,6 +17,7 @@ class Removal:
 
     Attributes:
         seen: It has been seen to exist.
+        in_transition: It is between states, where a refusal is to be expected.
         gone: It does not exist now.
         finished: Nor can it still appear, so its row is closed.
         obstacle: What has stood in the way since `blocked_at`, and may pass.
@@ -30,6 +31,7 @@ class Removal:
         self._next = 0.0
         self.row = row
         self.state = "DELETING"
+        self.in_transition = False
         self.gone = False
         self.finished = False
         self.obstacle: TpukitError | None = None
@@ -58,6 +60,7 @@ class Removal:
             snapshot = self._look(fresh=True)
         if snapshot and snapshot.phase is not Phase.DELETING:
             self.state = snapshot.state
+            self.in_transition = snapshot.phase not in (Phase.READY, Phase.STOPPED)
             if objection := self._kind.why_undeletable(snapshot):
                 self._context.note(self.row, mode=Mode.KEPT)
                 self.finished = True

@@ -86,14 +86,15 @@ def _step(context: Context, removal: Removal, started: float, notices: list[str]
                 + (f"Run `tpukit reap` in ten minutes: {weakness}" if weakness else _WATCHING)
             )
         return True
-    if isinstance(obstacle, ConflictError):
+    if isinstance(obstacle, ConflictError) and removal.in_transition:
         if now - removal.blocked_at < _REFUSAL_SECONDS:
             return False
         if hand_over(context, [row]):
             raise obstacle
         notices.append(
             f"Google refuses to delete {row.ref} while it is {removal.state}. tpukit's guard "
-            "keeps trying in the background, and needs this machine to stay on."
+            "keeps trying in the background, and needs this machine to stay on. To make sure, "
+            f"run this later: {finishing_command(context, row)}"
         )
         return True
     if obstacle and now - removal.blocked_at >= _OUTAGE_SECONDS:

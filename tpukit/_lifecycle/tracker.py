@@ -105,5 +105,5 @@ class Tracker:
                 if wanted in (None, event.type):
                     try:
                         callback(event)
-                    except Exception:
+                    except (Exception, SystemExit):
                         _log.exception("A %r callback of %s failed", event.type, event.name)

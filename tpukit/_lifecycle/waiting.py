@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 
 from tpukit._lifecycle.acquisition import Acquisition
-from tpukit._lifecycle.attempt import ending
+from tpukit._lifecycle.attempt import ending, is_stalled
 from tpukit._lifecycle.context import Context, Report
 from tpukit._lifecycle.expiry import start_ttl
 from tpukit._lifecycle.poller import FAST, SLOW
@@ -60,7 +60,7 @@ def _is_ready(context: Context, tracker: Tracker, interval: float, report: Repor
         raise answer
     snapshot = tracker.snapshot
     report(Progress(ref, snapshot.state))
-    if snapshot.phase in (*DEAD, Phase.STOPPED, Phase.DELETING, Phase.GONE):
+    if snapshot.phase in (*DEAD, Phase.DELETING, Phase.GONE) or is_stalled(snapshot):
         raise ending(snapshot)
     if snapshot.phase is Phase.READY:
         start_ttl(context, tracker)

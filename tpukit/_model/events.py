@@ -60,7 +60,9 @@ def changes(old: Snapshot | None, new: Snapshot, time: datetime) -> Iterator[Eve
 
     was = old or Snapshot(ref=new.ref, state="", phase=Phase.WAITING)
     if new.state != was.state:
-        yield event("state", was.state or None, new.state, advice.for_status(new.state))
+        yield event(
+            "state", was.state or None, new.state, str(new.error or advice.for_status(new.state))
+        )
     if new.health != was.health and new.health is not None:
         yield event("health", was.health, new.health, advice.for_status(new.state, new.health))
     for symptom in new.symptoms:

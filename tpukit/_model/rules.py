@@ -37,9 +37,11 @@ def _matching(pattern: re.Pattern[str], value: object, what: str, rule: str) -> 
 
 
 def text(value: object, what: str) -> str:
-    if isinstance(value, str):
-        return value
-    raise InvalidSpecError(f"{what} must be text, not {type(value).__name__}.")
+    if not isinstance(value, str):
+        raise InvalidSpecError(f"{what} must be text, not {type(value).__name__}.")
+    if re.search("[\ud800-\udfff]", value):
+        raise InvalidSpecError(f"{what} holds bytes that are not valid text.")
+    return value
 
 
 def flag(value: object, what: str) -> bool:

@@ -6,18 +6,20 @@ from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
 from tpukit._lifecycle.acquisition import Acquisition
+from tpukit._lifecycle.teardown import tear_down
 from tpukit._lifecycle.tracker import Tracker
 from tpukit._model import labels, rules
 from tpukit._model.snapshots import DEAD, Phase, Ref, Snapshot, TpuSnapshot
 from tpukit._resources import families
 from tpukit._resources.backend import Backend
-from tpukit._resources.fleet import gather, remove
+from tpukit._resources.fleet import gather
 from tpukit.errors import (
     ApiDisabledError,
     CloudError,
     ConflictError,
     NotFoundError,
     PermissionDeniedError,
+    TeardownError,
 )
 
 if TYPE_CHECKING:
@@ -61,7 +63,10 @@ def delete_named(
             if objection := backend.context.kinds(snapshot.ref.kind).why_undeletable(snapshot):
                 raise objection
             rows.append(backend.context.row_for(snapshot))
-    remove(session, rows)
+    with session._progress() as report:
+        notices = tear_down(backend.context, rows, report)
+    if notices:  # A script that calls this must not go on as if they were gone.
+        raise TeardownError(" ".join(notices))
 
 
 def handle_on(session: Session, snapshot: Snapshot) -> Handle:

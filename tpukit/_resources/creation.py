@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import contextlib
 import math
+import os
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import TYPE_CHECKING
@@ -17,11 +19,13 @@ from tpukit._model.descriptions import Description
 from tpukit._model.notices import warn
 from tpukit._model.orders import Order, Waves
 from tpukit._model.snapshots import DEAD, Phase, Snapshot
+from tpukit._model.software import Software
 from tpukit._render.progress import say
 from tpukit._resources import attaching, families, planning
 from tpukit._resources.backend import Backend
+from tpukit._resources.fleet import gather
 from tpukit._resources.handle import Handle
-from tpukit.errors import CloudError, ConflictError, ZoneUnavailableError
+from tpukit.errors import CloudError, ConflictError, InvalidSpecError, ZoneUnavailableError
 
 if TYPE_CHECKING:
     from tpukit._resources.session import Session
@@ -38,13 +42,19 @@ def create(
 ) -> Handle:
     """`scoped` ties it to this process. `expires` is a deadline that has already been set."""
     choices = planning.choose(session, description, ask_google=True)
+    for choice, _ in choices:
+        _require_local_files(choice.software)
     backend = session._backend
     context = backend.context
+    if not scoped and (zone := _zone_of_own_namesake(backend, description, choices)):
+        choices = planning.choose(session, replace(description, zones=(zone,)), ask_google=True)
     _warn_of_risks(backend, choices, scoped)
     marks = {labels.OWNER: backend.owner_label}
     marks |= {labels.PROCESS: str(Process.current())} if scoped else {}
     marks |= {labels.EXPIRES: str(math.ceil(expires))} if expires else {}
-    waves = planning.plan(session, choices, marks, timeout and context.clock.now() + timeout)
+    waves = planning.plan(
+        session, choices, marks, context.clock.now() + timeout if timeout else None
+    )
     found = _claim_name(session, waves, scoped) if description.name else []
     if found and (race := found[0][1].labels.get(labels.RACE)):
         waves, found = _in_race(waves, found, {labels.RACE: race})
@@ -60,6 +70,48 @@ def create(
     if found:
         handle._reconcile()
     return handle
+
+
+def _require_local_files(software: Software) -> None:
+    """Found missing only on the hosts' set-up, one would cost the TPU and its wait in the queue."""
+    wheels = [word for word in software.pip if word.endswith(".whl") and os.path.isabs(word)]
+    for path in (*wheels, *software.modules):
+        if not os.path.exists(path):
+            raise InvalidSpecError(f"{path} does not exist, so the hosts cannot be given it.")
+
+
+def _zone_of_own_namesake(
+    backend: Backend, description: Description, choices: planning.Choices
+) -> str | None:
+    """Where the caller has one of that name, if outside the spec's zones and the spec names none.
+
+    Editing a cell's zones must not quietly make a second one. A manifest means each zone apart.
+    """
+    name, context = description.name, backend.context
+    if not name or description.nested or description.origin.place:
+        return None
+    kinds = families.family(description.family).kinds
+    planned = {zone for _, zones in choices for zone in zones}
+    known = {row.zone for row in context.ledger.rows() if row.name == name and row.kind in kinds}
+    if not description.zones:
+        with contextlib.suppress(CloudError):
+            known |= {
+                s.ref.zone for s in gather(context.poller.survey(kinds))[0] if s.ref.name == name
+            }
+    for zone in sorted(known - planned):
+        with contextlib.suppress(ZoneUnavailableError):
+            found = attaching.look(backend, kinds, zone, name)
+            if not found or not backend.owns(found) or found.phase in (*DEAD, Phase.DELETING):
+                continue
+            if context.is_leaving(row := context.row_for(found)):
+                continue
+            if description.zones:
+                raise ConflictError(
+                    f"{found.ref} exists, and differs in what cannot change: its zone.",
+                    hint=f"Use another name, or remove it first: {finishing_command(context, row)}",
+                )
+            return zone
+    return None
 
 
 def _warn_of_risks(backend: Backend, choices: planning.Choices, scoped: bool) -> None:

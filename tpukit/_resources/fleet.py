@@ -9,7 +9,6 @@ from typing import TYPE_CHECKING, Any
 
 from tpukit._lifecycle import reaping
 from tpukit._lifecycle.expiry import needs_start, start_ttl
-from tpukit._lifecycle.ledger import Row
 from tpukit._lifecycle.poller import Survey
 from tpukit._lifecycle.reaping import Leftover
 from tpukit._lifecycle.teardown import tear_down
@@ -122,12 +121,14 @@ def leftovers(session: Session) -> list[Leftover]:
     return reaping.find_leftovers(context, snapshots, backend.owner_label)
 
 
-def remove(session: Session, found: Sequence[Leftover | Row]) -> None:
-    rows = [each if isinstance(each, Row) else each.row for each in found]
+def remove(session: Session, found: Sequence[Leftover]) -> bool:
+    """Delete them. Returns whether all are confirmed to be gone."""
+    rows = [each.row for each in found]
     with session._progress() as report:
         notices = tear_down(session._backend.context, rows, report)
     for notice in notices:
         warn(notice)
+    return not notices
 
 
 def reap_frame(session: Session, dry_run: bool) -> pd.DataFrame:

@@ -116,11 +116,9 @@ class Spec(SpecDisplay, Generic[D, H]):
         return spec_manifest(self)
 
     def __enter__(self) -> H:
-        from tpukit._resources.creation import create
-
-        handle = create(self._session, self._description, scoped=True)
+        handle = self._create_scoped()
         _blocks.append((self, threading.get_ident(), handle))
-        return cast(H, handle)
+        return handle
 
     def __exit__(
         self,
@@ -138,6 +136,13 @@ class Spec(SpecDisplay, Generic[D, H]):
         from tpukit._resources import defaults
 
         return self._bound or defaults.current()
+
+    def _create_scoped(self, timeout: Duration | None = None) -> H:
+        """It belongs to this process from the start. The caller must enter the handle."""
+        from tpukit._resources.creation import create
+
+        seconds = parse_timeout(timeout)
+        return cast(H, create(self._session, self._description, scoped=True, timeout=seconds))
 
     def _with(self, **changes: Any) -> Self:
         return type(self)(replace(self._description, **changes), self._bound)

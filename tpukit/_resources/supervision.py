@@ -19,6 +19,7 @@ from tpukit._resources.host_source import loss_in
 from tpukit._resources.tpu_handle import Tpu
 from tpukit._resources.tpu_spec import TpuSpec
 from tpukit.errors import (
+    CapacityError,
     CloudError,
     InvalidSpecError,
     PreemptedError,
@@ -33,6 +34,7 @@ T = TypeVar("T")
 
 _MOST = 1_000_000
 _CONFIRMATION_SECONDS = 30
+_RETRY_SECONDS = 60
 _KILLED = (137, 143, 255)
 
 
@@ -68,31 +70,40 @@ class Supervisor:
             raise InvalidSpecError(f"supervise() takes a function, not {type(job).__name__}.")
         while True:
             try:
-                tpu = self._acquire()
-                with tpu:
+                with self._acquire() as tpu:
                     return self._work(tpu, job)
             except _Replace as lost:
                 say(f"{lost} Getting another.")
 
     def _acquire(self) -> Tpu:
-        description, timeout = self._description, self._timeout
+        give_up = self._clock.now() + (math.inf if self._timeout is None else self._timeout)
+        while True:
+            try:
+                return self._create(give_up)
+            except PreemptedError as error:  # during its set-up
+                self._count_preemption(error)
+            except CapacityError:
+                # Preemptions come when stock is short, so a replacement has to be waited for.
+                if not self._calls or self._clock.now() + _RETRY_SECONDS >= give_up:
+                    raise
+                self._clock.sleep(_RETRY_SECONDS)
+
+    def _create(self, give_up: float) -> Tpu:
+        description, now = self._description, self._clock.now()
         if self._expires is not None:
-            left = self._expires - self._clock.now()
-            if left <= 0:
+            if self._expires <= now:
                 raise WaitTimeoutError(
                     "The ttl ran out before the job was complete.",
                     hint="It covers all attempts together: allow a longer one.",
                 )
-            description = _with_ttl(description, left)
-            timeout = min(left, timeout or left)
-        try:
-            tpu = create(
-                self._session, description, scoped=True, timeout=timeout, expires=self._expires
-            )
-        except PreemptedError as error:  # during its set-up
-            self._count_preemption(error)
-            raise _Replace(error.message) from error
+            description = _with_ttl(description, self._expires - now)
+            give_up = min(give_up, self._expires)
+        timeout = None if give_up == math.inf else max(give_up - now, 0)
+        tpu = create(
+            self._session, description, scoped=True, timeout=timeout, expires=self._expires
+        )
         assert isinstance(tpu, Tpu)
+        tpu._opener.rejoins = True
         return tpu
 
     def _work(self, tpu: Tpu, job: Callable[[Tpu], T]) -> T:
@@ -137,7 +148,7 @@ class Supervisor:
         self._failures_left -= 1
         say(f"The job failed with {type(error).__name__}, and runs again.")
         # Whatever is left of this call must end first, or two writers would share a checkpoint.
-        _end_work(tpu)
+        tpu._end_work()
 
     def _confirmed(self, tpu: Tpu, error: Exception) -> Snapshot:
         """What Google says of it, however long an outage lasts."""
@@ -174,10 +185,6 @@ def _host_fell(error: BaseException | None) -> bool:
     if isinstance(error, RemoteError):
         return error.exit_code is None or error.exit_code in _KILLED
     return error is not None and _host_fell(error.__cause__)
-
-
-def _end_work(tpu: Tpu) -> None:
-    pass
 
 
 class _Replace(Exception):
