@@ -31,6 +31,8 @@ OPERATIONS = "operations"
 MACHINE_TYPES = "machineTypes"
 
 _SCOPES = {TEMPLATES: "global", POLICIES: "region"}
+_NAME_FIELDS = {"setDeletionProtection": "resource"}
+_NAME = re.compile(r"[a-z]([-a-z0-9]{0,61}[a-z0-9])?")
 _PAGE_SIZE = 500
 _OPERATION_SECONDS = 20 * 60
 
@@ -71,7 +73,8 @@ class ComputeApi:
             return None
 
     def get(self, collection: str, zone: str, name: str) -> Json | None:
-        return self.read(self.path(collection, zone, name))
+        # The TPU API allows names that Compute Engine would refuse, or read as an id.
+        return self.read(self.path(collection, zone, name)) if _NAME.fullmatch(name) else None
 
     def list(
         self, collection: str, zone: str | None, **matching: str
@@ -143,7 +146,8 @@ class ComputeApi:
         if any(secrets_in(body)):
             path = f"/compute/v1/{self.path(collection, zone, name, verb)}"
             return self._post(path, action, query, body, None)
-        send = self._sender(collection, zone, verb, body, {**query, _singular(collection): name})
+        query[_NAME_FIELDS.get(verb, _singular(collection))] = name
+        send = self._sender(collection, zone, verb, body, query)
         return _operation(self.connection.call("compute", action, send, retry=verb != "delete"))
 
     def delete(self, collection: str, zone: str, name: str) -> str:

@@ -142,7 +142,7 @@ def refusal(
 ) -> TpukitError:
     """The error for a reply's ``error`` object, or for a failed operation's if `http` is None."""
     code = (
-        status.get("status")
+        (http != 412 and status.get("status"))  # That is a stale fingerprint, whatever its name.
         or _STATUS_NAMES.get(http or 0)
         or _CODE_NAMES.get(status.get("code", 0))
     )

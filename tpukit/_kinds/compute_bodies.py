@@ -28,7 +28,6 @@ SLICE = "tpukit-slice"
 ZONE = "tpukit-zone"
 QUEUED = "tpukit-queued"
 
-_DEFAULT_IMAGE = "projects/debian-cloud/global/images/family/debian-12"
 _LONGEST_BASE_NAME = 58
 _FLEX_START_WAIT = (90, 7200)
 # Where a bare name is looked for, by the field that holds it.
@@ -53,14 +52,7 @@ _USERS_MAPS = frozenset({"labels", "resourceManagerTags"})
 def instance_call(api: ComputeApi, order: Order) -> Insert:
     instance = order.description
     assert isinstance(instance, InstanceDescription)
-    fields = instance.fields.merged({"status": None})
-    boot = write.boot_disk_of(fields) or Fields()
-    if boot or not instance.has_source:
-        origins = {"source", "sourceImage", "sourceSnapshot"}
-        if not origins & {*boot, *boot.get("initializeParams", ())}:
-            fields = write.with_boot_disk(fields, sourceImage=_DEFAULT_IMAGE)
-    if "networkInterfaces" not in fields and not instance.has_source:
-        fields = write.with_network(fields, None, None, external_ips=True)
+    fields = instance.completed.merged({"status": None})
     if "guestAccelerators" in fields or instance.tier not in ("on-demand", "reserved"):
         # These cannot migrate, which is Google's default.
         fields = Fields({"scheduling": {"onHostMaintenance": "TERMINATE"}}).merged(fields)

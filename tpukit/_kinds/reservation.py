@@ -136,6 +136,14 @@ class BookingKind(ReservationKind):
     def calls(self, order: Order) -> Sequence[Insert]:
         return [booking_call(order)]
 
+    def observe(self, ref: Ref) -> Snapshot | None:
+        booking = super().observe(ref)
+        if not isinstance(booking, ReservationSnapshot) or booking.phase is not Phase.READY:
+            return booking
+        # Its use shows only on the reservation that Google made of it.
+        made = booking.part_of and self.api.get(RESERVATIONS, ref.zone, booking.part_of.name)
+        return replace(booking, in_use=super().snapshot_of(made).in_use) if made else booking
+
     def submit(self, order: Order, on_doubt: Callable[[], None]) -> str:
         raise booking_only()
 

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
+from dataclasses import replace
 
 from tpukit._catalog.generations import generations
 from tpukit._cloud.connection import Json
@@ -35,66 +36,38 @@ _BOOKED_PHASES = {
 
 
 def reservation_snapshot(reservation: Json) -> ReservationSnapshot:
-    state = str(reservation.get("status", "UNKNOWN"))
-    specific, chips = (reservation.get(f"{k}Reservation", {}) for k in ("specific", "aggregate"))
-    text, marks = unmarked(reservation.get("description"))
-    created = parse_moment(reservation.get("creationTimestamp"))
-    end, ttl = parse_moment(reservation.get("deleteAtTime")), labels.seconds(marks, labels.TTL)
+    specific = reservation.get("specificReservation", {})
+    held = _held("reservation", reservation, specific, reservation.get("status"), _PHASES)
+    end, marks = parse_moment(reservation.get("deleteAtTime")), dict(held.labels)
+    # The description cannot be rewritten, so the deadline is derived.
     if end:
         marks[labels.EXPIRES] = str(math.ceil(end.timestamp()))
-    elif created and ttl:
-        marks[labels.EXPIRES] = str(math.ceil(created.timestamp() + ttl))
+    elif held.create_time and held.ttl:
+        marks[labels.EXPIRES] = str(math.ceil(held.create_time.timestamp() + held.ttl))
     commitments = [reservation.get("commitment"), *reservation.get("linkedCommitments", ())]
-    return ReservationSnapshot(
-        ref=Ref("reservation", short(reservation["zone"]), reservation["name"]),
-        state=state,
-        phase=_PHASES.get(state, Phase.BUSY),
-        google_id=str(reservation.get("id", "")),
-        type=_generation(chips) or short(specific.get("instanceProperties", {}).get("machineType")),
-        tier="reserved",
+    return replace(
+        held,
         labels=marks,
-        description=text,
-        create_time=created,
         health=reservation.get("resourceStatus", {}).get("healthInfo", {}).get("healthStatus"),
         enforcer="google" if end or "deleteAfterDuration" in reservation else None,
-        count=_chips(chips.get("reservedResources", ())) or int(specific.get("count", 0)),
-        in_use=_chips(chips.get("inUseResources", ())) or int(specific.get("inUseCount", 0)),
-        unit="chips" if chips else "VMs",
-        specific_only=reservation.get("specificReservationRequired", False),
         commitment=next(filter(None, commitments), None),
-        start_time=created,
+        start_time=held.create_time,
         end_time=end,
-        raw=reservation,
     )
 
 
 def booking_snapshot(booking: Json) -> ReservationSnapshot:
-    state = str(booking.get("status", {}).get("procurementStatus", "UNKNOWN"))
-    specific, chips = (
-        booking.get("specificSkuProperties", {}),
-        booking.get("aggregateReservation", {}),
+    state = booking.get("status", {}).get("procurementStatus")
+    held = _held(
+        "booking", booking, booking.get("specificSkuProperties", {}), state, _BOOKED_PHASES
     )
-    text, marks = unmarked(booking.get("description"))
-    zone, window = short(booking["zone"]), booking.get("timeWindow", {})
-    delivered = booking.get("reservationName")
-    return ReservationSnapshot(
-        ref=Ref("booking", zone, booking["name"]),
-        state=state,
-        phase=_BOOKED_PHASES.get(state, Phase.WAITING),
-        google_id=str(booking.get("id", "")),
-        type=_generation(chips) or short(specific.get("instanceProperties", {}).get("machineType")),
-        tier="reserved",
-        labels=marks,
-        description=text,
-        create_time=parse_moment(booking.get("creationTimestamp")),
+    delivered, window = booking.get("reservationName"), booking.get("timeWindow", {})
+    return replace(
+        held,
         enforcer="google" if booking.get("autoDeleteAutoCreatedReservations") else None,
-        part_of=Ref("reservation", zone, delivered) if delivered else None,
-        count=_chips(chips.get("reservedResources", ())) or int(specific.get("totalCount", 0)),
-        unit="chips" if chips else "VMs",
-        specific_only=booking.get("specificReservationRequired", False),
+        part_of=Ref("reservation", held.ref.zone, delivered) if delivered else None,
         start_time=parse_moment(window.get("startTime")),
         end_time=parse_moment(window.get("endTime")),
-        raw=booking,
     )
 
 
@@ -118,6 +91,30 @@ def tpu_api_snapshot(reservation: Json) -> ReservationSnapshot:
         start_time=parse_moment(interval.get("startTime")),
         end_time=parse_moment(interval.get("endTime")),
         raw=reservation,
+    )
+
+
+def _held(
+    kind: str, json: Json, vms: Json, state: str | None, phases: Mapping[str, Phase]
+) -> ReservationSnapshot:
+    """What a reservation and a booking say alike. `vms` is empty where it holds chips."""
+    chips, (text, marks) = json.get("aggregateReservation", {}), unmarked(json.get("description"))
+    count = vms.get("count") or vms.get("totalCount", 0)
+    return ReservationSnapshot(
+        ref=Ref(kind, short(json["zone"]), json["name"]),
+        state=state or "UNKNOWN",
+        phase=phases.get(str(state), Phase.WAITING if kind == "booking" else Phase.BUSY),
+        google_id=str(json.get("id", "")),
+        type=_generation(chips) or short(vms.get("instanceProperties", {}).get("machineType")),
+        tier="reserved",
+        labels=marks,
+        description=text,
+        create_time=parse_moment(json.get("creationTimestamp")),
+        count=_chips(chips.get("reservedResources", ())) or int(count),
+        in_use=_chips(chips.get("inUseResources", ())) or int(vms.get("inUseCount", 0)),
+        unit="chips" if chips else "VMs",
+        specific_only=json.get("specificReservationRequired", False),
+        raw=json,
     )
 
 

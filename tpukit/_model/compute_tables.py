@@ -11,6 +11,10 @@ _ACCELERATORS = [{"acceleratorType": str, "acceleratorCount": int}]
 _KEY = dict.fromkeys(
     ("kmsKeyName", "kmsKeyServiceAccount", "rawKey", "rsaEncryptedKey", "sha256"), str
 )
+_GUEST_FEATURES = one_of(
+    "GVNIC IDPF MULTI_IP_SUBNET SECURE_BOOT SEV_CAPABLE SEV_LIVE_MIGRATABLE SEV_LIVE_MIGRATABLE_V2 "
+    "SEV_SNP_CAPABLE TDX_CAPABLE UEFI_COMPATIBLE VIRTIO_SCSI_MULTIQUEUE WINDOWS"
+)
 _DISK = {
     "autoDelete": bool,
     "boot": bool,
@@ -18,7 +22,7 @@ _DISK = {
     "diskEncryptionKey": _KEY,
     "diskSizeGb": INT64,
     "forceAttach": bool,
-    "guestOsFeatures": [{"type": str}],
+    "guestOsFeatures": [{"type": _GUEST_FEATURES}],
     "initializeParams": {
         "architecture": one_of("ARM64 X86_64"),
         "description": str,

@@ -16,11 +16,14 @@ from tpukit._model.instance_fields import (
     metadata_of,
     short,
     tier_of,
+    with_boot_disk,
+    with_network,
 )
 from tpukit._model.reserved import Reserved
 from tpukit.errors import InvalidSpecError
 
 TPU_MACHINE_TYPES = r"(ct[0-9]|tpu)[a-z0-9]*-[a-z]+-[0-9]+t.*"
+_DEFAULT_IMAGE = "projects/debian-cloud/global/images/family/debian-12"
 _MACHINE_TYPE = r"[a-z][a-z0-9]*(-[a-z0-9]+)+"
 
 
@@ -81,6 +84,18 @@ class InstanceDescription(Description):
     def has_source(self) -> bool:
         """Whether a template or a machine image supplies what the spec leaves out."""
         return "sourceInstanceTemplate" in self.fields or "sourceMachineImage" in self.fields
+
+    @property
+    def completed(self) -> Fields:
+        """`fields`, with the default image and network where nothing else supplies them."""
+        fields, boot = self.fields, boot_disk_of(self.fields) or Fields()
+        origins = {"source", "sourceImage", "sourceSnapshot"}
+        has_origin = origins & {*boot, *boot.get("initializeParams", ())}
+        if not has_origin and (boot or not self.has_source):
+            fields = with_boot_disk(fields, sourceImage=_DEFAULT_IMAGE)
+        if "networkInterfaces" not in fields and not self.has_source:
+            fields = with_network(fields, None, None, external_ips=True)
+        return fields
 
     @property
     def why_no_deadline(self) -> str | None:

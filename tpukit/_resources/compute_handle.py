@@ -10,7 +10,7 @@ from tpukit._kinds.compute_kind import ComputeKind
 from tpukit._model.fields import masked
 from tpukit._model.snapshots import Phase
 from tpukit._resources.handle import Handle
-from tpukit.errors import CloudError
+from tpukit.errors import TpukitError
 
 
 class DescribedHandle(Handle):
@@ -39,8 +39,8 @@ class ComputeHandle(DescribedHandle):
         kind = self._kind
         assert isinstance(kind, ComputeKind)
         # Asked first, or the guard would inherit a delete that must not happen.
-        with contextlib.suppress(CloudError):
-            self.refresh()
+        with contextlib.suppress(TpukitError):
+            self._context.poller.refresh(self._snapshot.ref)
         if self._snapshot.phase is not Phase.GONE and (why := kind.why_undeletable(self._snapshot)):
             raise why
         super().delete(force)

@@ -222,11 +222,24 @@ class Session:
             twin._reset()
         return twin
 
+    def _in(self, project: str | None) -> Session:
+        """This session, or one like it on the project that a manifest names."""
+        if project is None or project == self._target.project:
+            return self
+        with self._lock:
+            if project not in self._siblings:
+                self._siblings[project] = self._with({"project": project})
+            self._siblings[project]._settings = self._settings
+            return self._siblings[project]
+
     def _reset(self) -> None:
         self._lock = threading.RLock()
         self._connected = None
         self._wired = None
+        self._siblings: dict[str, Session] = {}
 
     def _close(self) -> None:
         if self._wired:
             self._wired.close()
+        for sibling in self._siblings.values():
+            sibling._close()
