@@ -214,3 +214,10 @@ def test_files_outlast_a_stop_and_commands_run_again_after_a_start(cloud):
         with pytest.raises(ConflictError, match="TERMINATED"):
             instance.stop().run("true")
         assert instance.start().run("cat file", stream=False)[0].stdout == "kept\n"
+
+
+def test_a_spot_vm_that_google_deletes_counts_as_preempted_and_one_that_we_delete_does_not(sim):
+    taken, deleted = (vm().spot().ttl("1h").create() for _ in range(2))
+    sim.preempt(taken.name)
+    sim.session().attach(deleted.name, kind="instance").delete()
+    assert (taken.refresh().state, deleted.refresh().state) == ("PREEMPTED", "DELETED")

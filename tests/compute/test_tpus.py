@@ -221,3 +221,12 @@ def test_work_on_the_tpu_api_never_imports_compute_v1(cloud):
     """
     environment = {**os.environ, **cloud.environment()}
     subprocess.run([sys.executable, "-c", textwrap.dedent(program)], env=environment, check=True)
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_under_random_faults_each_block_makes_one_slice_and_leaves_no_part(sim, seed):
+    sim.chaos(seed, errors=0.1, rate_limits=0.05, lost_replies=0.1)
+    for count in (1, 2, 3):
+        with four_hosts().spot().ttl("1h").name("n") as tpu:
+            assert (tpu.state, len(sim.history())) == ("READY", count)
+        assert sim.resources() == []
