@@ -9,7 +9,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from tpukit._hosts import commands, jobs, loop, probes, ray, transfers
+from tpukit._hosts import commands, detached, jobs, loop, probes, ray, transfers
 from tpukit._hosts.environments import Environments, names_program
 from tpukit._hosts.jobs import Record
 from tpukit._hosts.machines import Machines
@@ -62,6 +62,20 @@ class Access:
             return await commands.run(machines, links, text, shown, check=check, timeout=timeout)
 
         return machines.block(work)
+
+    def end_work(self) -> None:
+        """End the detached commands and the interpreters that the handle left on its hosts."""
+        trail = self.machines.pool.trail
+
+        async def work(console: Console) -> None:
+            links = {link.worker: link for link in await self.machines.links()}
+            await loop.together(detached.discard(links[w], each) for w, each in set(trail.runs))
+
+        if trail.runs:
+            self.machines.block(work)
+        if trail.interpreters:
+            self.calls.restart(sorted(trail.interpreters))
+            trail.interpreters.clear()
 
     def upload(self, workers: Workers, local: object, remote: object) -> Transfer:
         source = _local_path(local)

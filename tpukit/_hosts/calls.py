@@ -52,6 +52,7 @@ class Calls:
             links = await machines.program_links(workers)
             await self._environments.prepare(links, console, python=True)
             engines = self._of(links)
+            machines.pool.trail.interpreters.update(link.worker for link in links)
             async with contextlib.AsyncExitStack() as held:
                 # Two calls that reached hosts in different orders would deadlock in a collective.
                 for engine in engines:

@@ -14,6 +14,7 @@ from pathlib import Path
 from tpukit._hosts import loop, probes
 from tpukit._hosts.capture import Capture
 from tpukit._hosts.connections import Link
+from tpukit._hosts.detached import Detached
 from tpukit._hosts.machines import Machines
 from tpukit._hosts.processes import Dropped, Process, Sink, started
 from tpukit._model.results import PerHost, RunResult, worker_ranges
@@ -102,6 +103,7 @@ async def run(
         ) from None
     finally:
         await loop.cancel(tasks)
+        await loop.together(each.detached.release() for each in runs if each.detached)
     if failed:
         culprits = [each for each in results if each.exit_code and each.worker not in stopped]
         problem = await failure(machines, f"`{shown(command)}`", culprits[0], results)
@@ -149,6 +151,7 @@ class _Run:
         }
         self._process: Process | None = None
         self._settled = asyncio.Event()
+        self.detached = Detached(link, self._settled.set) if link.pool.trail.rejoins else None
 
     def _sink(self, stream: str) -> Sink:
         async def sink(data: bytes) -> None:
@@ -160,26 +163,36 @@ class _Run:
 
         return sink
 
-    async def result(self, command: str) -> RunResult:
+    def _note(self, text: str) -> None:
+        if self._console:
+            self._console.note(text)
+
+    async def _finish(self, command: str) -> int:
         prelude = await self._machines.prelude(self.link)
+        sinks = {stream: self._sink(stream) for stream in self._captures}
+        if self.detached:
+            return await self.detached.finish(prelude, command, sinks, self._note)
         script = (
             f"{prelude}\nexec </dev/null; unset _tpukit_a _tpukit_b; eval -- {shlex.quote(command)}"
         )
+        async with started(self.link, script) as self._process:
+            self._settled.set()
+            return await self._process.finish(**sinks)
+
+    async def result(self, command: str) -> RunResult:
         try:
-            async with started(self.link, script) as self._process:
-                self._settled.set()
-                code = await self._process.finish(self._sink("stdout"), self._sink("stderr"))
+            code = await self._finish(command)
         finally:
             self._settled.set()
             stdout, stderr = (capture.close() for capture in self._captures.values())
         logs = tuple(capture.log for capture in self._captures.values() if capture.log)
-        if logs and self._console:
-            self._console.note(f"The whole output of worker {self.link.worker} is in {logs[0]}")
+        if logs:
+            self._note(f"The whole output of worker {self.link.worker} is in {logs[0]}")
         return RunResult(self.link.worker, code, stdout, stderr, logs, self._machines.mask)
 
     async def stop(self) -> None:
         # A script that is on its way has no process id yet.
         with contextlib.suppress(TimeoutError):
             await asyncio.wait_for(self._settled.wait(), 5.0)
-        if self._process:
-            await self._process.stop()
+        if process := self.detached or self._process:
+            await process.stop()

@@ -12,6 +12,7 @@ from typing import Generic, TypeVar
 
 from tpukit._hosts import keys
 from tpukit._hosts.routes import Route, with_environment
+from tpukit._hosts.trail import Trail
 from tpukit._model.hosts import Host, HostSource, Login
 from tpukit._model.software import SshOptions
 from tpukit.errors import RemoteError, TpukitError
@@ -34,6 +35,7 @@ _ATTEMPT_SECONDS = 15.0
 _PROXIED_ATTEMPT_SECONDS = 60.0
 _LONGEST_PAUSE = 5.0
 _CLOSING_SECONDS = 0.25
+_ASLEEP_SECONDS = 5.0
 # AES-GCM runs in hardware; asyncssh's first choice, ChaCha20, costs several calls per packet.
 _CIPHERS = "^aes128-gcm@openssh.com"
 
@@ -59,7 +61,10 @@ class _SharedCall(Generic[T]):
 class Pool:
     """The links to all of a resource's hosts."""
 
-    def __init__(self, source: HostSource, name: str, home: Path, options: SshOptions) -> None:
+    def __init__(
+        self, source: HostSource, name: str, home: Path, options: SshOptions, trail: Trail
+    ) -> None:
+        self.trail = trail
         self.name = name
         self.home = home
         self.options = with_environment(options)
@@ -175,7 +180,7 @@ class Link:
     async def _connect(self) -> asyncssh.SSHClientConnection:
         started, pause = time.monotonic(), 0.25
         while True:
-            tried = time.monotonic()
+            tried, wall = time.monotonic(), time.time()
             try:
                 return await self._shared_attempt()
             except asyncssh.HostKeyNotVerifiable as error:
@@ -185,11 +190,17 @@ class Link:
                 if self.route.trusted_keys() == known:
                     raise self._changed_key() from error
             except NETWORK_ERRORS as error:
-                if time.monotonic() - started >= self.pool.options.timeout:
+                trail, refused = self.pool.trail, isinstance(error, asyncssh.PermissionDenied)
+                if trail.rejoins and trail.reached and not refused:
+                    started = time.monotonic()
+                elif time.monotonic() - started >= self.pool.options.timeout:
                     await self.pool.raise_if_lost()
                     raise self._unreachable(error) from error
                 await asyncio.sleep(pause)
                 pause = min(pause * 2, _LONGEST_PAUSE)
+                # A closed laptop wakes briefly with no network, which says nothing of the host.
+                if time.time() - wall > time.monotonic() - tried + _ASLEEP_SECONDS:
+                    started = time.monotonic()
 
     async def _shared_attempt(self) -> asyncssh.SSHClientConnection:
         if self._connecting is None or self._connecting.done():
@@ -229,6 +240,7 @@ class Link:
             connection.abort()
             await self.pool.raise_if_lost()
         self._connections.append(connection)
+        self.pool.trail.reached = True
         if seen := connection.get_server_host_key():
             route.pin(trusted or (" ".join(seen.export_public_key().decode().split()[:2]),))
         return connection

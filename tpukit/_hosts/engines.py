@@ -101,7 +101,7 @@ class Engine:
             finally:
                 channel.on_output = None
             await asyncio.sleep(0.05 * quick_breaks)
-            state = await scripts.ask(self.link, "engines.find")
+            state = await self._find()
             if state.get("ident") != self._ident:
                 await self.link.pool.raise_if_lost()
                 self._ident = None
@@ -110,6 +110,16 @@ class Engine:
             channel = await self._connect(state)
             console.note(f"Reconnected to {self.link}; output in between is only in its log.")
         raise self._no_tunnel()
+
+    async def _find(self) -> dict[str, Any]:
+        while True:
+            try:
+                return dict(await scripts.ask(self.link, "engines.find"))
+            except RemoteError as error:
+                if not (self.link.pool.trail.rejoins and scripts.was_cut_off(error)):
+                    raise
+            await self.link.pool.raise_if_lost()
+            await asyncio.sleep(1.0)
 
     async def interrupt(self) -> None:
         await scripts.ask(self.link, "engines.interrupt")

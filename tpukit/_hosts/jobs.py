@@ -12,7 +12,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from tpukit._hosts import commands, loop, scripts
-from tpukit._hosts.connections import Link, Unreachable
+from tpukit._hosts.connections import Link
 from tpukit._hosts.machines import Machines
 from tpukit._model.results import PerHost, RunResult, html_table, worker_ranges
 from tpukit._render.output import Console
@@ -67,7 +67,8 @@ async def submit(
 
     async def start(link: Link) -> None:
         prelude = await machines.prelude(link)
-        if not await scripts.ask(link, "jobs.start", prelude, job=record, command=command):
+        job = {"job": record, "command": command, "secrets": machines.mask.lines}
+        if not await scripts.ask(link, "jobs.start", prelude, machines.mask, **job):
             raise taken
 
     try:
@@ -233,8 +234,7 @@ class Job:
                 )
             except RemoteError as error:
                 await link.pool.raise_if_lost()
-                # A watcher killed by a signal is a host going down, and may be coming back.
-                if not isinstance(error, Unreachable) and (error.exit_code or 0) < 128:
+                if not scripts.was_cut_off(error):
                     raise
                 if not warned:
                     console.note(f"{error.message} Still waiting for job {self.name!r}.")

@@ -10,6 +10,7 @@ from typing import Any, TypeVar
 
 from tpukit._hosts import frameworks, loop
 from tpukit._hosts.connections import Link, Pool
+from tpukit._hosts.trail import Trail
 from tpukit._model.hosts import HostSource
 from tpukit._model.masking import Mask
 from tpukit._model.software import Software
@@ -35,12 +36,13 @@ class Machines:
         home: Path,
         software: Software,
         platform: frameworks.Platform,
+        trail: Trail,
     ) -> None:
         self.name = name
         self.home = home
         self.software = software
         self.platform = platform
-        self.pool = Pool(source, name, home, software.ssh)
+        self.pool = Pool(source, name, home, software.ssh, trail)
         self.mask = Mask(value for _, value in software.secrets)
         self.closers: set[Callable[[], None]] = set()
         self.pid = os.getpid()

@@ -11,7 +11,7 @@ from collections.abc import AsyncIterator, Awaitable, Callable
 from importlib import resources
 from typing import Any, TypeVar
 
-from tpukit._hosts.connections import Link
+from tpukit._hosts.connections import Link, Unreachable
 from tpukit._hosts.processes import Dropped, Process, started
 from tpukit.errors import RemoteError
 
@@ -59,12 +59,18 @@ async def answer(process: Process, mask: Callable[[str], str] = str) -> Any:
         del errors[:-_KEPT_ERROR_BYTES]
 
     if code := await process.finish(keep_output, keep_errors):
-        raise RemoteError(
-            f"On {process.link}: {mask(errors.decode(errors='replace')).strip()}",
-            worker=process.link.worker,
-            exit_code=code,
-        )
+        raise failure(process.link, mask(errors.decode(errors="replace")), code)
     return json.loads(output)
+
+
+def failure(link: Link, said: str, code: int) -> RemoteError:
+    """The error for a function that did not return."""
+    return RemoteError(f"On {link}: {said.strip()}", worker=link.worker, exit_code=code)
+
+
+def was_cut_off(error: RemoteError) -> bool:
+    """Whether the network failed, or a signal came: a host going down may be coming back."""
+    return isinstance(error, Unreachable) or (error.exit_code or 0) >= 128
 
 
 async def ask(

@@ -9,6 +9,7 @@ import threading
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any, ParamSpec
 
+from tpukit._hosts.trail import Trail
 from tpukit.errors import InvalidSpecError
 
 if TYPE_CHECKING:
@@ -42,11 +43,21 @@ class _Opener:
         self.source = source
         self.name = name
         self.submitted: list[Job] = []
+        self.trail = Trail()
         self._home = home
         self._software = software
         self._platform = platform
         self._lock = threading.Lock()
         self._access: Access | None = None
+
+    @property
+    def rejoins(self) -> bool:
+        """Whether commands and calls outlast any outage that the cloud does not call a loss."""
+        return self.trail.rejoins
+
+    @rejoins.setter
+    def rejoins(self, value: bool) -> None:
+        self.trail.rejoins = value
 
     def _own(self) -> Access | None:
         if self._access and self._access.machines.pid != os.getpid():
@@ -66,7 +77,7 @@ class _Opener:
         with self._lock:
             platform = Platform(*self._platform)
             self._access = self._access or Access(
-                Machines(self.source, self.name, self._home, self._software, platform)
+                Machines(self.source, self.name, self._home, self._software, platform, self.trail)
             )
             return self._access
 
@@ -214,6 +225,15 @@ class HostMethods(_HostWork):
         """Wait for the jobs that this handle submitted."""
         for job in list(self._opener.submitted):
             job._settle()
+
+    def _end_work(self) -> None:
+        """End the jobs, commands and interpreters of this handle, and forget its jobs."""
+        opener = self._opener
+        for job in list(opener.submitted):
+            job.cancel()
+            opener.submitted.remove(job)
+        if opener.trail.runs or opener.trail.interpreters:
+            opener.open().end_work()
 
     def _close_hosts(self) -> None:
         """Let go of the hosts, which open again on the next use."""

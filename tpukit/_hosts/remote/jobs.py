@@ -1,4 +1,4 @@
-"""Jobs that belong to the host, and not to the connection that started them."""
+"""Jobs and commands that belong to the host, and not to the connection that started them."""
 
 from __future__ import annotations
 
@@ -7,15 +7,24 @@ import contextlib
 import fcntl
 import json
 import os
+import select
+import shutil
 import signal
 import subprocess
+import sys
+import tempfile
 import time
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 _FOLDER = Path.home() / ".tpukit" / "jobs"
 _STOP_SECONDS = 5.0
+_INTERRUPT_SECONDS = 2.0
+_LINGER_SECONDS = 1.0
 _MOST_AT_ONCE = 1 << 19
+# The text comes on standard input, since a command line is short and everyone can read it.
+_LOADER = 'IFS= read -r -d "" _tpukit_a; exec </dev/null; eval -- "unset _tpukit_a; $_tpukit_a"'
 
 
 def listing() -> list[dict[str, Any]]:
@@ -25,48 +34,145 @@ def listing() -> list[dict[str, Any]]:
     ]
 
 
-def start(job: dict[str, Any], command: str) -> bool:
+def start(job: dict[str, Any], command: str, secrets: list[str]) -> bool:
     """Start it unless it has started before. False if another job of its name is running."""
-    _FOLDER.mkdir(mode=0o700, parents=True, exist_ok=True)
     folder = _FOLDER / job["id"]
-    with open(_FOLDER / "lock", "w") as lock:
-        fcntl.flock(lock, fcntl.LOCK_EX)
-        if (folder / "job.json").exists():
+    with _exclusive():
+        if folder.exists():
             return True
         if any(each["name"] == job["name"] and each["state"] == "running" for each in listing()):
             return False
-        folder.mkdir(exist_ok=True)
-        (folder / "log").touch()
-        with open(folder / "alive", "w") as alive:
-            # The job inherits this lock, so it counts as running even if its keeper is killed.
-            fcntl.flock(alive, fcntl.LOCK_EX)
-            _write(folder / "job.json", json.dumps(job))
-            if os.fork() == 0:
-                try:
-                    lock.close()
-                    _keep(folder, command, alive.fileno())
-                finally:
-                    os._exit(0)
-    while not (folder / "pid").exists() and _state(folder)["state"] == "running":
-        time.sleep(0.005)
+        _launch(folder, command, ["log"], secrets, job)
     return True
 
 
-def _keep(folder: Path, command: str, alive: int) -> None:
+def follow(id: str, command: str | None, offsets: dict[str, int]) -> dict[str, Any]:
+    """Start a command that is no job, unless it has started, and print its output until it ends.
+
+    Args:
+        offsets: How much the client already has of ``stdout`` and ``stderr``.
+    """
+    folder = _FOLDER / id
+    with _exclusive():
+        if command is not None and not folder.exists():
+            _launch(folder, command, ["stdout", "stderr"], [], None)
+    print("{}", flush=True)
+    while True:
+        state, before = _state(folder), dict(offsets)
+        for stream, offset in before.items():
+            with contextlib.suppress(FileNotFoundError), open(folder / stream, "rb") as file:
+                file.seek(offset)
+                data = file.read(_MOST_AT_ONCE)
+                if data:
+                    offsets[stream] += len(data)
+                    news = {"stream": stream, "data": base64.b64encode(data).decode()}
+                    print(json.dumps(news), flush=True)
+        if offsets == before:
+            if state["state"] != "running":
+                return state
+            # The client sends nothing more, so this is the end of its connection.
+            if select.select([0], [], [], 0.05)[0]:
+                sys.exit(128 + signal.SIGHUP)
+
+
+@contextlib.contextmanager
+def _exclusive() -> Iterator[None]:
+    _FOLDER.mkdir(mode=0o700, parents=True, exist_ok=True)
+    with open(_FOLDER / "lock", "w") as lock:
+        # Unlike flock's, this lock does not pass to a forked child.
+        fcntl.lockf(lock, fcntl.LOCK_EX)
+        yield
+
+
+def _launch(
+    folder: Path, command: str, logs: list[str], secrets: list[str], job: dict[str, Any] | None
+) -> None:
+    folder.mkdir()
+    files = [_Log(folder / name, secrets) for name in logs]
+    with open(folder / "alive", "w") as alive:
+        # The job inherits this lock, so it counts as running even if its keeper is killed.
+        fcntl.flock(alive, fcntl.LOCK_EX)
+        if job:
+            _write(folder / "job.json", json.dumps(job))
+        if os.fork() == 0:
+            try:
+                _keep(folder, command, alive.fileno(), files)
+            finally:
+                os._exit(0)
+    while not (folder / "pid").exists() and _is_held(folder):
+        time.sleep(0.005)
+
+
+class _Log:
+    """A file that secrets stay out of, even one that comes in pieces."""
+
+    def __init__(self, path: Path, secrets: list[str]) -> None:
+        self.file = os.open(path, os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o600)
+        self._secrets = [os.fsencode(each) for each in secrets]
+        self._held = b""
+
+    def add(self, data: bytes) -> None:
+        """Take more output, or with none, write what was held back."""
+        text = self._held + data
+        for secret in self._secrets:
+            text = text.replace(secret, b"***")
+        starts = (each[:size] for each in self._secrets for size in range(1, len(each)))
+        self._held = max(filter(text.endswith, starts), key=len, default=b"") if data else b""
+        # A full disk must not end the job.
+        with contextlib.suppress(OSError):
+            os.write(self.file, text[: len(text) - len(self._held)])
+
+
+def _keep(folder: Path, command: str, alive: int, logs: list[_Log]) -> None:
     os.setsid()
-    log = os.open(folder / "log", os.O_WRONLY | os.O_APPEND)
-    for source, target in ((os.open(os.devnull, os.O_RDONLY), 0), (log, 1), (log, 2)):
+    for source, target in ((os.open(os.devnull, os.O_RDWR), 0), (0, 1), (0, 2)):
         os.dup2(source, target)
-    words = ["bash", "--norc", "-c", "--", command]
-    process = subprocess.Popen(words, pass_fds=[alive], start_new_session=True)
+    # Pipes and not the files, which `echo > /dev/stderr` would empty.
+    readers, writers = zip(*(os.pipe() for _ in logs))  # noqa: B905
+    with tempfile.TemporaryFile(dir=folder) as text:
+        text.write(os.fsencode(command))
+        text.seek(0)
+        process = subprocess.Popen(
+            ["bash", "--norc", "-c", _LOADER],
+            stdin=text,
+            stdout=writers[0],
+            stderr=writers[-1],
+            pass_fds=[alive],
+            start_new_session=True,
+        )
+    for writer in writers:
+        os.close(writer)
     _write(folder / "pid", str(process.pid))
+    pipes = dict(zip(readers, logs))  # noqa: B905
+    while pipes and process.poll() is None:
+        _relay(pipes)
     code = process.wait()
+    # A child left in the background holds the pipes open for as long as it lives.
+    deadline = time.monotonic() + _LINGER_SECONDS
+    while pipes and time.monotonic() < deadline:
+        _relay(pipes)
+    _relay(pipes)
     _write(folder / "exit", str(code if code >= 0 else 128 - code))
+    os.close(alive)
+    while pipes:
+        _relay(pipes)
+
+
+def _relay(pipes: dict[int, _Log]) -> None:
+    for pipe in select.select(list(pipes), [], [], 0.25 if pipes else 0)[0]:
+        data = os.read(pipe, _MOST_AT_ONCE)
+        pipes[pipe].add(data)
+        if not data:
+            del pipes[pipe]
 
 
 def _write(path: Path, text: str) -> None:
-    path.with_suffix(".new").write_text(text)
-    os.replace(path.with_suffix(".new"), path)
+    with open(path.with_suffix(".new"), "w") as file:
+        file.write(text)
+        file.flush()
+        # A host that loses power would otherwise come back with the file empty.
+        os.fsync(file.fileno())
+    os.replace(file.name, path)
 
 
 def _is_held(folder: Path) -> bool:
@@ -119,15 +225,29 @@ def watch(id: str, offset: int | None, seconds: float, most: int = _MOST_AT_ONCE
 
 
 def cancel(id: str) -> None:
-    folder = _FOLDER / id
-    if _state(folder)["state"] != "running":
-        return
-    (folder / "cancelled").touch()
-    group = int((folder / "pid").read_text())
+    _end(_FOLDER / id, signal.SIGTERM, _STOP_SECONDS)
+
+
+def interrupt(id: str) -> None:
+    _end(_FOLDER / id, signal.SIGINT, _INTERRUPT_SECONDS)
+
+
+def discard(id: str) -> None:
+    interrupt(id)
+    shutil.rmtree(_FOLDER / id, ignore_errors=True)
+
+
+def _end(folder: Path, gently: int, seconds: float) -> None:
+    with _exclusive():
+        if _state(folder)["state"] != "running":
+            return
+        group = int((folder / "pid").read_text())
+    with contextlib.suppress(OSError):
+        (folder / "cancelled").touch()
     # JAX swallows SIGTERM, and a job's children may outlast the job.
-    for number in (signal.SIGTERM, signal.SIGKILL):
+    for number, patience in ((gently, seconds), (signal.SIGKILL, _STOP_SECONDS)):
         with contextlib.suppress(ProcessLookupError, PermissionError):
             os.killpg(group, number)
-        deadline = time.monotonic() + _STOP_SECONDS
+        deadline = time.monotonic() + patience
         while _is_held(folder) and time.monotonic() < deadline:
             time.sleep(0.02)
