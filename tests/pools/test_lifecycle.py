@@ -207,3 +207,13 @@ def test_fields_that_exclude_each_other_are_refused_before_they_are_sent(gke):
     with pytest.raises(tpukit.InvalidSpecError, match="bootDiskProfile"):
         ZONAL.fields(config={"linuxNodeConfig": {"swapConfig": swap}}).create()
     assert not sent(gke)
+
+
+def test_a_resize_that_fails_leaves_the_pool_in_place(gke):
+    spec = ZONAL.name("working")
+    pool = spec.create()
+    gke.stockout()
+    with pytest.raises(tpukit.CapacityError):
+        pool.resize(5)
+    assert tpukit.reap(dry_run=False).empty
+    assert spec.create().labels == pool.labels

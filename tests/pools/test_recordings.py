@@ -62,3 +62,12 @@ def test_the_client_reads_the_real_replies_of_a_pools_whole_life(replay, monkeyp
     assert pool.update(config={"taints": taints}).fields["config"]["taints"] == taints
     pool.delete()
     assert pool.state == "DELETED"
+
+
+def test_a_pool_in_error_long_after_its_creation_is_not_taken_for_dead(replay):  # noqa: F811
+    recorded = Recorded("nodepool-basic.log")
+    ailing = recorded.pools[0].reply | {"status": "ERROR", "statusMessage": "GCE_STOCKOUT"}
+    listing = {"clusters": [recorded.cluster | {"nodePools": [ailing]}], "operations": []}
+    replay.answer = lambda method, path, query: ailing if "/nodePools/" in path else listing
+    pool = tpukit.Session("p", "token", replay.url).attach(ailing["name"], kind="node_pool")
+    assert (pool.wait().state, pool.conditions[0].status) == ("ERROR", "False")

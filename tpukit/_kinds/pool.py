@@ -275,7 +275,9 @@ class PoolKind(Kind):
         name, error = pool.get("placementPolicy", {}).get("policyName"), None
         has_tpus = tpu_machine(pool.get("config", {}).get("machineType"))
         if pool.get("status") == "ERROR":
-            error = self.api.failure({"message": complaint(pool)}, f"create {ref}")
+            create = self.api.last_create(ref)
+            said = self.api.failure({"message": complaint(pool)}, f"create {ref}")
+            error = create.error if create.done else said
         return pool_snapshot(
             ref, pool, self._policy(ref, name) if name and has_tpus else None, error
         )

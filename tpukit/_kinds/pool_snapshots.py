@@ -18,7 +18,8 @@ _PHASES = {
     "RUNNING": Phase.READY,
     "RUNNING_WITH_ERROR": Phase.READY,
     "STOPPING": Phase.DELETING,
-    "ERROR": Phase.FAILED,
+    # After a failed resize or upgrade it may still run pods, so nothing may clear it away as dead.
+    "ERROR": Phase.READY,
 }
 
 
@@ -33,6 +34,7 @@ def complaint(pool: Json) -> str:
 def pool_snapshot(
     ref: Ref, pool: Json, policy: Json | None = None, error: TpukitError | None = None
 ) -> PoolSnapshot:
+    """`error` is why its create failed, if it did."""
     fields, state = Fields(pool), str(pool.get("status", "STATUS_UNSPECIFIED"))
     marks, machine_type = (
         dict(fields.at("config.resourceLabels", {})),
@@ -46,13 +48,13 @@ def pool_snapshot(
     return PoolSnapshot(
         ref=ref,
         state=state,
-        phase=_PHASES.get(state, Phase.BUSY),
+        phase=Phase.FAILED if error else _PHASES.get(state, Phase.BUSY),
         # Google gives a pool no id, so two that tpukit did not create look alike by name.
         google_id=marks.get(labels.ID) or pool.get("selfLink", ""),
         type=machine.accelerator(topology).name if machine and known else machine_type or "",
         tier=min(tiers_in(fields), default=ON_DEMAND),
         labels=marks,
-        health="DEGRADED" if state == "RUNNING_WITH_ERROR" else None,
+        health="DEGRADED" if state.endswith("ERROR") else None,
         health_description=complaint(pool),
         error=error,
         topology=topology,
