@@ -3,6 +3,7 @@
 import re
 
 import pytest
+import requests
 import yaml
 
 import tpukit
@@ -95,8 +96,6 @@ def cloud_for():
 
 
 def add_template(cloud, name):
-    import requests
-
     image = {"sourceImage": "projects/debian-cloud/global/images/family/debian-12"}
     properties = {
         "machineType": "n1-standard-1",
@@ -137,7 +136,7 @@ def test_a_manifest_is_applied_planned_again_exported_and_deleted(cloud_for, nam
     secrets = re.findall(r'"(Bearer \w+|[\w+/]{43}=)"', text) or [""]
     for spec, result in zip(manifests.load(text), results, strict=True):
         handle = result.handle
-        session = cloud.session()._with({"project": handle.project})
+        session = cloud.session(handle.project)
         stranger = session.attach(handle.name, handle.zone, handle._kind.family)
         exports = [each.to_manifest() for each in (spec, handle, stranger)]
         for export in exports:
@@ -170,15 +169,9 @@ def test_a_file_of_other_kinds_plans_nothing_and_says_so(sim, name):
     assert len(plan.notices) == filled(name).count("\nkind: ")
 
 
-@pytest.mark.parametrize(
-    "name", [n for n in FILES if "${uniqueId}" in (FOLDER / f"{n}.yaml").read_text()][::7]
-)
-def test_a_manifest_with_its_placeholders_unfilled_is_refused(sim, name):
-    if name in OTHER_KINDS_ONLY:
-        assert manifests.load(FOLDER / f"{name}.yaml") == []
-        return
-    with pytest.raises(tpukit.ManifestError, match=r"\.yaml:\d+: metadata.name: The placeholder"):
-        manifests.load(FOLDER / f"{name}.yaml")
+def test_a_terraform_expression_that_was_never_expanded_is_refused():
+    with pytest.raises(tpukit.ManifestError, match=r"spec.tensorflowVersion: The placeholder"):
+        manifests.load(FOLDER / "tpunode")
 
 
 @pytest.mark.parametrize(("first", "second"), [pair for pair in PAIRS if pair[0] in FILES])

@@ -205,7 +205,7 @@ class InstanceFormat(Format):
             json["guestAccelerators"] = used
 
     def from_state(self, json: Json, description: InstanceDescription) -> None:
-        json.update(with_defaults(description).json())
+        json.update(description.completed.json())
         for disk in json.pop("disks", ()):
             if disk.get("boot"):
                 json["bootDisk"] = {"autoDelete": False, **disk}
@@ -274,20 +274,3 @@ def _complete_interface(interface: Json, zone: str, document: Document) -> None:
             access.update(fixed | access)
             if "publicPtrDomainName" in access:
                 access["setPublicPtr"] = True
-
-
-def with_defaults(description: InstanceDescription) -> Fields:
-    """The schema has no default boot disk or network, so an export spells out tpukit's."""
-    fields = description.fields
-    if description.has_source:
-        return fields
-    boot = instance_fields.boot_disk_of(fields) or Fields()
-    if "source" not in boot and not {"sourceImage", "sourceSnapshot"} & {
-        *boot.get("initializeParams", ())
-    }:
-        fields = instance_fields.with_boot_disk(
-            fields, sourceImage=_image("debian-cloud/debian-12")
-        )
-    if "networkInterfaces" not in fields:
-        fields = instance_fields.with_network(fields, None, None, external_ips=True)
-    return fields

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import unicodedata
 from collections.abc import Callable, Iterable, Iterator
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import NamedTuple
 
 from tpukit._formats import metadata, pulumi, reader, residue
@@ -11,7 +12,7 @@ from tpukit._formats.documents import Document, Library
 from tpukit._formats.format import COMMON, Format
 from tpukit._formats.kinds import FORMATS
 from tpukit._formats.mapping import Json, Row, read_value
-from tpukit._formats.problems import Problems, closest
+from tpukit._formats.problems import Place, Problems, closest
 from tpukit._formats.reader import Node
 from tpukit._model import rules
 from tpukit._model.descriptions import Description
@@ -29,24 +30,19 @@ class Source(NamedTuple):
     lenient: bool = False
 
 
-@dataclass(frozen=True)
-class Loaded:
-    """`project` is None where the session decides."""
-
-    description: Description
-    project: str | None
-
-
-def load(sources: Iterable[Source], project: Callable[[], str]) -> tuple[list[Loaded], list[str]]:
+def load(
+    sources: Iterable[Source], project: Callable[[], str]
+) -> tuple[list[Description], list[str]]:
     """What they describe, and a notice for each document that is skipped."""
     problems = Problems()
     library = Library(problems, project)
-    documents = [
-        document
-        for source in sources
-        for root in reader.read(source.content, source.name, problems)
-        for document in _documents(Document(root, source.name, library), source.lenient)
-    ]
+    documents: list[Document] = []
+    for source in sources:
+        roots = reader.read(source.content, source.name, problems)
+        if not roots:
+            problems.notice(Place(source.name, 0), "Skipped: it is empty.")
+        for root in roots:
+            documents += _documents(Document(root, source.name, library), source.lenient)
     for document in documents:
         library.add(document)
     loaded = [_load(each, form) for each in documents if (form := _format(each))]
@@ -56,11 +52,9 @@ def load(sources: Iterable[Source], project: Callable[[], str]) -> tuple[list[Lo
 
 def _documents(document: Document, lenient: bool) -> Iterator[Document]:
     root = document.root
-    listed = root.get("items") if document.kind.endswith("List") else root
-    if listed is None or isinstance(listed.value, list) or listed is not root:
-        for item, path in (
-            document.items(listed, "" if listed is root else "items") if listed else ()
-        ):
+    listed = root if isinstance(root.value, list) else root.get("items")
+    if listed and (listed is root or document.kind):
+        for item, path in document.items(listed, "" if listed is root else "items"):
             inner = Document(item, document.file, document.library, f"{document.prefix}{path}.")
             yield from _documents(inner, lenient)
     elif document.kind:
@@ -79,7 +73,7 @@ def _format(document: Document) -> Format | None:
     kind = document.kind
     if form := FORMATS.get(kind):
         return form
-    close = closest(kind, FORMATS, _NEARLY)
+    close = closest(unicodedata.normalize("NFKC", kind), FORMATS, _NEARLY)
     if close and ":" not in kind and not (kind.startswith(close) and kind[len(close)].isupper()):
         document.error_at("kind", f"There is no kind {kind!r}. Did you mean {close!r}?")
     else:
@@ -88,7 +82,7 @@ def _format(document: Document) -> Format | None:
     return None
 
 
-def _load(document: Document, form: Format) -> Loaded | None:
+def _load(document: Document, form: Format) -> Description | None:
     origin = metadata.read_origin(document)
     extra, implied = (metadata.read_json(document, n) for n in (residue.EXTRA, residue.IMPLIED))
     read = read_state(document, form)
@@ -108,8 +102,8 @@ def _load(document: Document, form: Format) -> Loaded | None:
     )
     if description is None:
         return None
-    origin = replace(origin, unset=unset, notes=tuple(document.notes))
-    return Loaded(replace(description, origin=origin), project)
+    origin = replace(origin, project=project, unset=unset, notes=tuple(document.notes))
+    return replace(description, origin=origin)
 
 
 def read_state(document: Document, form: Format) -> tuple[Json, str | None, tuple[str, ...]] | None:

@@ -176,7 +176,9 @@ class PoolFormat(Format):
 
     def remarks(self, description: PoolDescription) -> list[str]:
         policy = "tpukit creates this slice's workload policy. Config Connector needs it named."
-        return [policy] if description.has_own_policy else []
+        guess = "The spec does not say where its cluster is, so location is a guess."
+        applying = {policy: description.has_own_policy, guess: not description.location}
+        return [remark for remark, applies in applying.items() if applies]
 
     def build(self, state: Json, common: dict[str, Any]) -> PoolDescription:
         if prefix := state.get("namePrefix"):

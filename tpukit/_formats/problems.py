@@ -26,14 +26,20 @@ class Place(NamedTuple):
 
 
 class Problems:
-    """Errors, which stop a load, and notices, which do not."""
+    """Errors, which stop a load, and notices, which do not.
+
+    Attributes:
+        guessed: Lines that were mended in order to read on. More errors there may be the guess's.
+    """
 
     def __init__(self) -> None:
         self.errors: list[tuple[Place, str]] = []
         self.notices: list[str] = []
+        self.guessed: set[tuple[str, int]] = set()
 
     def error(self, place: Place, message: str) -> None:
-        self.errors.append((place, message))
+        if place[:2] not in self.guessed:
+            self.errors.append((place, message))
 
     def misspelt(self, place: Place, message: str, word: str, known: Iterable[str]) -> None:
         if len(self.errors) < _MOST_SHOWN:

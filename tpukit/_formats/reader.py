@@ -28,6 +28,13 @@ _PLAIN_TAGS = frozenset(
     {None, "!"}
     | {f"tag:yaml.org,2002:{t}" for t in ("str", "int", "float", "bool", "null", "map", "seq")}
 )
+_STRAY_TAB = re.compile(r"\t\s*(#|$)")
+_ADVICE = {
+    "```": "Remove the Markdown fence.",
+    "\xa0": "Replace the no-break space, here or on the line above, with a plain one.",
+    r"\$\{|\{\{": "Fill in the placeholder.",
+    "": "Check indentation and quotes.",
+}
 _SURROGATE_PAIR = re.compile(r"(?<!\\)\\ud[89ab][0-9a-f]{2}\\ud[c-f][0-9a-f]{2}", re.IGNORECASE)
 
 
@@ -83,7 +90,8 @@ def _encoded(content: bytes | str) -> bytes:
 
 class _Parser:
     def __init__(self, lines: list[str], file: str, problems: Problems) -> None:
-        self._lines = lines
+        # A tab before nothing, or before a comment, indents nothing.
+        self._lines = [each.lstrip() if _STRAY_TAB.match(each) else each for each in lines]
         self._file = file
         self._problems = problems
         self._offset = 0
@@ -102,9 +110,12 @@ class _Parser:
             except yaml.YAMLError as error:
                 if not self._recover(error):
                     break
+        else:
+            self._problems.error(Place(self._file, self._begun + 1), "Reading stopped here.")
         for line, path in self._tabs.items():
             message = "YAML cannot be indented with a tab. Use spaces."
             self._problems.error(Place(self._file, line, path), message)
+            self._problems.guessed.add((self._file, line))
 
     def _stream(self) -> Iterator[Node]:
         self._begun, self._path = self._offset, []
@@ -113,7 +124,8 @@ class _Parser:
             if isinstance(event, yaml.DocumentStartEvent):
                 self._begun, self._anchors = self._line(event) - 1, {}
                 root, _ = self._node(next(self._events))
-                next(self._events)
+                end: Any = next(self._events)
+                self._begun = self._offset + end.end_mark.line
                 if root.value is not None:
                     yield root
 
@@ -125,6 +137,8 @@ class _Parser:
             self._error(line, "It holds a control character. Save it as UTF-8 text.")
             return False
         index = min(self._offset + error.problem_mark.line, len(self._lines) - 1)
+        if "nesting depth" in (error.problem or ""):  # The parser looks ahead, and has a limit too.
+            self._check_depth(DEEPEST + 1, index + 1)
         if re.match(r" *\t", self._lines[index]):
             if self._lines[index].strip()[:1] not in ("", "#"):
                 self._tabs[index + 1] = self._where()
@@ -133,7 +147,9 @@ class _Parser:
             return True
         # The parser's own text would quote the line, which may hold a key.
         said = " ".join(filter(None, (error.problem, error.context)))
-        self._error(index + 1, f"This is not YAML or JSON: {said}. Check indentation and quotes.")
+        near = "\n".join(self._lines[max(index - 1, 0) : index + 1])
+        advice = next(words for sign, words in _ADVICE.items() if re.search(sign, near))
+        self._error(index + 1, f"This is not YAML or JSON: {said}. {advice}")
         later = range(max(index, self._begun + 1), len(self._lines))
         self._offset = next((n for n in later if re.match(r"---(\s|$)", self._lines[n])), 0)
         return self._offset > 0
@@ -143,10 +159,11 @@ class _Parser:
         text = self._lines[index].lstrip()
         above = next((each for each in reversed(self._lines[:index]) if each.strip()), "")
         below = next((each for each in self._lines[index + 1 :] if each.strip()), "")
-        depth = len(above) - len(above.lstrip(" -"))
+        depth, next_depth = (len(each) - len(each.lstrip(" -")) for each in (above, below))
         if above.rstrip().endswith(":"):
-            next_depth = len(below) - len(below.lstrip(" "))
             depth = next_depth if next_depth > depth and not text.endswith(":") else depth + 2
+        else:
+            depth = min(depth, len(self._lines[index].expandtabs(2)) - len(text.expandtabs(2)))
         return " " * depth + text
 
     def _node(self, event: Any) -> tuple[Node, int]:

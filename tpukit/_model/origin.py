@@ -12,6 +12,7 @@ class Origin:
     Attributes:
         place: Its file and line.
         name: Its ``metadata.name``, which need not be the resource's name.
+        project: The one that it names, which goes before the session's.
         abandon: Deleting the manifest leaves the resource.
         allow_stopping: An update may stop the machine.
         after: The kind and name of each document that it depends on.
@@ -22,6 +23,7 @@ class Origin:
     place: str = ""
     kind: str = ""
     name: str = ""
+    project: str | None = None
     generation: int = 1
     abandon: bool = False
     allow_stopping: bool = False

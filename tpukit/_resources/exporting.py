@@ -22,7 +22,7 @@ def spec_manifest(spec: Spec[Any, Any]) -> str:
     description: Description = spec._description
     description.validate()
     # Only a TPU's schema demands a project. The others leave it to whoever applies them.
-    named = spec._bound or description.family == "tpu"
+    named = spec._bound or description.origin.project or description.family == "tpu"
     project = getattr(description, "cluster_project", None) or (
         spec._session.project if named else None
     )

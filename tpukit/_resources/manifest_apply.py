@@ -8,12 +8,14 @@ from datetime import datetime, timedelta
 from typing import TYPE_CHECKING, Any
 
 from tpukit._lifecycle.ledger import Mode
+from tpukit._lifecycle.poller import SLOW
 from tpukit._model.durations import format_duration, moment
 from tpukit._model.events import Condition
 from tpukit._model.snapshots import Phase
 from tpukit._render import frames
 from tpukit._render.markup import tag
 from tpukit._resources.exporting import ready_condition
+from tpukit._resources.manifest_changes import dropped_labels
 from tpukit._resources.manifest_plan import Plan, Step
 from tpukit.errors import ConflictError
 
@@ -22,6 +24,7 @@ if TYPE_CHECKING:
 
     from tpukit._resources.handle import Handle
 
+_PATIENCE_SECONDS = 3600
 _COLUMNS = {
     **dict.fromkeys(("Name", "Kind", "Action"), frames.TEXT),
     "Age": frames.DURATION,
@@ -111,7 +114,9 @@ def delete(plan: Plan, force: bool) -> None:
 
 def _bring_about(step: Step, timeout: float | None) -> Handle:
     handle, wanted = step._handle, step._target.description
-    if handle is None or step.action == "replace":
+    if handle is None or step.action in ("create", "replace"):
+        if handle:
+            _wait_out(handle, timeout)
         created: Handle = step._target.spec.create(timeout=timeout)
         return created
     # Time may have passed, and a change must not reach a namesake.
@@ -124,10 +129,20 @@ def _bring_about(step: Step, timeout: float | None) -> Handle:
         # A colleague's `with` block or deadline is not for this machine's guard to act on.
         context.ledger.put(replace(row, mode=Mode.KEPT, race=None, expires=None))
     if step.changes:
-        handle._kind.reconcile(wanted, handle._snapshot)
+        if dropped := dropped_labels(handle, wanted):
+            handle._kind.relabel(handle._snapshot, dict.fromkeys(dropped))
+        handle._kind.reconcile(wanted, handle._existing())
     if handle.refresh()._snapshot.phase is not Phase.STOPPED:
         _settle(handle, timeout)
     return handle
+
+
+def _wait_out(leaving: Handle, timeout: float | None) -> None:
+    """Google deletes nothing in mid-creation, so what an interrupt withdrew can hold its name."""
+    clock = leaving._context.clock
+    until = clock.now() + (_PATIENCE_SECONDS if timeout is None else timeout)
+    while leaving.refresh()._snapshot.phase is Phase.PROVISIONING and clock.now() < until:
+        clock.sleep(SLOW)
 
 
 def _settle(handle: Handle, timeout: float | None) -> None:

@@ -2,9 +2,12 @@
 
 from __future__ import annotations
 
+import contextlib
+import re
 from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any
 
+from tpukit._cloud.compute import ComputeApi, relative
 from tpukit._kinds import ssh_keys
 from tpukit._model.changes import Change
 from tpukit._model.descriptions import Description
@@ -14,7 +17,8 @@ from tpukit._model.instance import InstanceDescription
 from tpukit._model.instance_fields import boot_disk_of, short
 from tpukit._model.snapshots import DEAD, Snapshot, TpuSnapshot
 from tpukit._model.tpu import TpuDescription
-from tpukit._resources.manifest_readback import boot_disk, machine_settings
+from tpukit._resources.manifest_readback import boot_disk, machine_settings, users_labels
+from tpukit.errors import PermissionDeniedError
 
 if TYPE_CHECKING:
     from tpukit._resources.handle import Handle
@@ -32,17 +36,40 @@ def changes_of(handle: Handle, wanted: Description) -> list[Change]:
         found = kind.changes(wanted, snapshot)
     if isinstance(wanted, InstanceDescription):
         found += _boot_disk_changes(handle, wanted, snapshot)
+    found += [
+        Change(f"labels.{key}", value) for key, value in dropped_labels(handle, wanted).items()
+    ]
     if wanted.ttl and not snapshot.ttl:
         found.append(Change("ttl", "none", format_duration(wanted.ttl), in_place=False))
     return [change for change in found if change.path not in wanted.origin.unset]
+
+
+def dropped_labels(handle: Handle, wanted: Description) -> dict[str, str]:
+    """Only on what the caller created are all the labels known to be the manifest's to remove."""
+    snapshot = handle._snapshot
+    if not handle._backend.owns(snapshot) or getattr(wanted, "has_source", False):
+        return {}
+    return {k: v for k, v in users_labels(snapshot).items() if k not in dict(wanted.labels)}
+
+
+def staying(handle: Handle, wanted: Description) -> Iterator[str]:
+    """Tags open firewalls, so one that a manifest no longer has should not stay unnoticed."""
+    snapshot, extra = handle._snapshot, set[str]()
+    if isinstance(wanted, TpuDescription) and isinstance(snapshot, TpuSnapshot):
+        extra = set(machine_settings(handle, snapshot).get("tags", ())) - set(wanted.tags)
+    elif isinstance(wanted, InstanceDescription):
+        has = Fields(snapshot.raw).at("tags.items", ())
+        extra = set(has) - set(wanted.fields.at("tags.items", ()))
+    if extra:
+        yield f"It keeps tags that the manifest does not have: {', '.join(sorted(extra))}."
 
 
 def _tpu_changes(handle: Handle, tpu: TpuDescription, snapshot: TpuSnapshot) -> Iterator[Change]:
     for sentence in handle._kind.differences(tpu, snapshot):
         field, _, values = sentence.partition(" ")
         old, _, new = values.removeprefix("is ").partition(", not ")
-        shown = (_Shown(old), _Shown(new)) if new else (None, None)
-        yield Change(field, *shown, in_place=False)
+        before, after = (_Shown(old), _Shown(new)) if new else (None, None)
+        yield Change(field, before, after, in_place=False)
     settings, block = machine_settings(handle, snapshot), snapshot.cidr_block or ""
     # A TPU VM can report its subnetwork's whole range in place of the block that it was given.
     if tpu.network.cidr_block not in (None, block) and block.endswith("/29"):
@@ -72,25 +99,39 @@ def _boot_disk_changes(
     attached = boot_disk_of(Fields(snapshot.raw)) or Fields()
     disk = (boot_disk(handle, snapshot) if asked else None) or {}
     image = asked.get("sourceImage", "")
-    # A family moves on to newer images, all of them in its own project.
-    home, is_family, _ = image.partition("/global/images/family/")
     reported = {
         "size": attached.get("diskSizeGb"),
         "type": short(disk.get("type")),
-        "sourceImageRef": disk.get("sourceImage", "").partition("/global/images/")[0]
-        if is_family
-        else disk.get("sourceImage"),
+        "sourceImageRef": disk.get("sourceImage"),
     }
+    same_family = "family/" in image and not _left_family(handle, image, disk.get("sourceImage"))
     stated = {
         "size": asked.get("diskSizeGb"),
         "type": short(asked.get("diskType")),
-        "sourceImageRef": home if is_family or "family/" not in image else None,
+        "sourceImageRef": None if same_family else image,
     }
     both = {key: value for key, value in stated.items() if value and reported[key]}
     return [
         Change(f"bootDisk.initializeParams.{key}", old, new, in_place=False)
         for key, old, new in differing(both, reported)
     ]
+
+
+def _left_family(handle: Handle, family: str, image: str | None) -> bool:
+    """Whether that image is known not to be of that family, which moves on to newer ones."""
+    if not image or "projects/" not in family:
+        return False
+    if relative(family).split("/")[1] != relative(image).split("/")[1]:
+        return True
+    api = ComputeApi(handle._backend.connection)
+    with contextlib.suppress(PermissionDeniedError):
+        if own := (api.read(image) or {}).get("family"):
+            return bool(own != short(family))
+        # Google removes old images. Its own are named as their successors, but for the date.
+        names = (short(image), (api.read(family) or {}).get("name", ""))
+        old, new = (re.fullmatch(r"(.+)-v[0-9]{8}", name) for name in names)
+        return bool(old and new and old[1] != new[1])
+    return False
 
 
 class _Shown(str):

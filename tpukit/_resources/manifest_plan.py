@@ -14,7 +14,7 @@ from tpukit._render import frames
 from tpukit._render.markup import tag
 from tpukit._resources import families, planning
 from tpukit._resources.fleet import gather
-from tpukit._resources.manifest_changes import changes_of
+from tpukit._resources.manifest_changes import changes_of, staying
 from tpukit._resources.manifest_targets import Target
 from tpukit.errors import ConflictError, ManifestError
 
@@ -120,13 +120,15 @@ def plan_apply(targets: Sequence[Target], replace: bool | str | Collection[str])
 def plan_delete(targets: Sequence[Target], force: bool) -> Plan:
     steps = []
     for target in reversed(targets):
-        snapshot = target.find()
-        handle = target.handle_on(snapshot) if snapshot else None
-        if handle is None or target.description.origin.abandon:
-            steps.append(_step("abandon" if handle else "absent", target, handle))
-        else:
-            obstacles = _obstacles(handle, force)
-            steps.append(_step("refused" if obstacles else "delete", target, handle, (), obstacles))
+        handles, abandon = (
+            list(map(target.handle_on, target.find())),
+            target.description.origin.abandon,
+        )
+        steps += [] if handles else [_step("absent", target, None)]
+        for handle in handles:
+            obstacles = [] if abandon else _obstacles(handle, force)
+            action = "abandon" if abandon else "refused" if obstacles else "delete"
+            steps.append(_step(action, target, handle, (), obstacles))
     return Plan(steps)
 
 
@@ -143,44 +145,49 @@ def _names(replace: bool | str | Collection[str], targets: Sequence[Target]) -> 
 
 
 def _apply_step(target: Target, may_replace: bool, unclaimed: Others) -> Step:
-    session, wanted = target.session, target.description
-    backend, notes = session._backend, list(wanted.origin.notes)
-    snapshot, moved = target.find(), list[Change]()
-    if snapshot is None:
-        name = target.ref("").name
-        snapshot = next((s for s in unclaimed(session, wanted.family) if s.ref.name == name), None)
-        if snapshot and not wanted.nested:  # A namesake in another cluster is another pool.
-            moved = [Change("zone", snapshot.ref.zone, target.places[0], in_place=False)]
-        else:
-            snapshot = None
-    if snapshot is None or (_is_spent(target, snapshot) and not moved):
+    session, wanted, found = target.session, target.description, target.find()
+    notes, moved = list(wanted.origin.notes), list[Change]()
+    # A namesake in another cluster is another pool, but one in another zone has been moved.
+    if not (found or wanted.nested):
+        others = unclaimed(session, wanted.family)
+        found = [s for s in others if s.ref.name == target.name and not _is_spent(target, s)][:1]
+        moved = [Change("zone", s.ref.zone, ", ".join(wanted.zones), in_place=False) for s in found]
+    if len(found) != 1 or _is_spent(target, found[0]):
         zones = planning.choose(session, wanted, ask_google=True)[0][1]
-        notes += [f"Your {snapshot.state} one is cleared away first."] if snapshot else []
-        return _step("create", target, None, (), notes, zones[0])
-    handle = target.handle_on(snapshot)
+        notes += [f"It takes over from {each.ref}, which is {each.state}." for each in found]
+        spent = target.handle_on(found[0]) if len(found) == 1 else None
+        return _step("create", target, spent, (), notes, zones[0])
+    handle = target.handle_on(found[0])
     changes = moved + changes_of(handle, wanted)
     if all(change.in_place for change in changes):
-        stops = snapshot.phase is not Phase.STOPPED and any(each.needs_stop for each in changes)
-        to_stop = getattr(wanted, "fields", {}).get("status") == "TERMINATED"
-        if stops and not (wanted.origin.allow_stopping or to_stop):
-            why = "It must stop for this. Allow that with the allow-stopping-for-update annotation."
-            return _step("refused", target, handle, changes, [*notes, why])
-        notes += ["It is stopped for this."] if stops else []
-        ledger = backend.context.ledger
-        if backend.owns(snapshot) or ledger.find(snapshot.ref, snapshot.uid, snapshot.google_id):
-            return _step("update" if changes else "unchanged", target, handle, changes, notes)
-        notes += [f"It belongs to {handle.owner}."] if handle.owner else []
-        return _step("acquire", target, handle, changes, notes)
+        return _in_place_step(target, handle, changes, notes + list(staying(handle, wanted)))
     planning.choose(session, wanted, ask_google=True)  # Before anything is deleted for it.
     obstacles = _obstacles(handle, force=False)
     if wanted.origin.abandon:
         obstacles.append("Its deletion policy is abandon, so it is never deleted to be replaced.")
-    if not may_replace:
+    if not (may_replace or obstacles):
         obstacles.append(
             f"Replacing it deletes it, with its data. Allow that with replace=[{target.name!r}] "
             f"(--replace {target.name})."
         )
     return _step("refused" if obstacles else "replace", target, handle, changes, notes + obstacles)
+
+
+def _in_place_step(target: Target, handle: Handle, changes: list[Change], notes: list[str]) -> Step:
+    wanted, snapshot, backend = target.description, handle._snapshot, handle._backend
+    if snapshot.phase is not Phase.STOPPED and any(each.needs_stop for each in changes):
+        to_stop = getattr(wanted, "fields", {}).get("status") == "TERMINATED"
+        if not (wanted.origin.allow_stopping or to_stop):
+            why = "It must stop for this. Allow that with the allow-stopping-for-update annotation."
+            return _step("refused", target, handle, changes, [*notes, why])
+        notes.append("It is stopped for this.")
+    ledger = backend.context.ledger
+    notes += (
+        [f"It belongs to {handle.owner}."] if handle.owner and not backend.owns(snapshot) else []
+    )
+    if backend.owns(snapshot) or ledger.find(snapshot.ref, snapshot.uid, snapshot.google_id):
+        return _step("update" if changes else "unchanged", target, handle, changes, notes)
+    return _step("acquire", target, handle, changes, notes)
 
 
 def _is_spent(target: Target, snapshot: Snapshot) -> bool:

@@ -29,6 +29,7 @@ if TYPE_CHECKING:
     from tpukit._resources.handle import Handle
 
 _SCRIPT = "startup-script"
+_GROUPS_METADATA = ("created-by", "instance-template")
 _TIER_FLAGS = {"flex-start": "flexStart"}
 # Google never reports these as they were given, and they cannot have changed since.
 _AS_ASKED = (
@@ -50,6 +51,8 @@ def described(handle: Handle, snapshot: Snapshot) -> Description:
     state = Fields(reported | _own_state(handle, snapshot)).json()
     if type(asked) is Description:
         return form.described(state)
+    for key in _AS_ASKED if handle._created else ():
+        state.pop(key, None)
     for key, value in form.state_of(asked).items():
         defaulted = key not in state and key in snapshot.raw
         if key in _AS_ASKED or (defaulted and not differing(value, snapshot.raw[key])):
@@ -168,7 +171,7 @@ def _users_scopes(scopes: list[str]) -> list[str]:
 
 def _users_metadata(handle: Handle, metadata: Mapping[str, str]) -> dict[str, str]:
     """Without the key, the setting and the watchdog that tpukit adds."""
-    own = dict(metadata)
+    own = {key: value for key, value in metadata.items() if key not in _GROUPS_METADATA}
     keys = own.pop(ssh_keys.KEY, "").splitlines()
     if others := [line for line in keys if not line.startswith(f"{ssh_keys.USER}:")]:
         own[ssh_keys.KEY] = "\n".join(others)

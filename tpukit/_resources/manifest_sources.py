@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 import os
 from collections.abc import Iterable, Iterator
 from pathlib import Path
@@ -39,18 +38,9 @@ def specs_in(sources: Sources, session: Session | None) -> tuple[list[AnySpec], 
     single = isinstance(sources, str | bytes) or not isinstance(sources, Iterable)
     given: list[Any] = [sources] if single else list(sources)  # type: ignore[arg-type]
 
-    @functools.cache
-    def session_of(project: str) -> Session:
-        return (session or defaults.current())._with({"project": project})
-
     files = [file for each in given if not isinstance(each, Spec) for file in _files(each)]
     loaded, notices = loading.load(files, lambda: (session or defaults.current()).project)
-    specs = [
-        _SPECS[each.description.family](
-            each.description, session_of(each.project) if each.project else session
-        )
-        for each in loaded
-    ]
+    specs = [_SPECS[each.family](each, session) for each in loaded]
     for spec in (each for each in given if isinstance(each, Spec)):
         specs.append(type(spec)(spec._description, spec._bound or session))
     return specs, notices

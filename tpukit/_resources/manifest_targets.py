@@ -13,6 +13,7 @@ from typing import TYPE_CHECKING
 from tpukit._formats.kinds import format_of
 from tpukit._lifecycle.tracker import Tracker
 from tpukit._model.descriptions import Description
+from tpukit._model.pool import PoolDescription
 from tpukit._model.snapshots import Ref, Snapshot
 from tpukit._resources import attaching, families
 from tpukit._resources.fleet import surveyed
@@ -59,7 +60,8 @@ class Target:
     def __str__(self) -> str:
         return f"{self.kind} {self.name}"
 
-    def find(self) -> Snapshot | None:
+    def find(self) -> list[Snapshot]:
+        """One at most, unless it is still racing in several zones."""
         backend, family = self.session._backend, self.description.family
         kinds = families.family(family).kinds
         if self.places:
@@ -69,7 +71,7 @@ class Target:
             found = [each for each in surveyed(backend, kinds) if self.may_be(each)]
         present = [each for each in found if each]
         attaching.require_one_race(backend, present)
-        return next(iter(present), None)
+        return present
 
     def may_be(self, snapshot: Snapshot) -> bool:
         zones = self.places or self.description.zones or ("*",)
@@ -85,7 +87,7 @@ class Target:
 
 def in_order(specs: Sequence[AnySpec]) -> list[Target]:
     """Each after what it consumes or depends on, and otherwise as given."""
-    targets = [Target(_named(spec), spec._session) for spec in specs]
+    targets = [Target(_located(_named(spec)), spec._session) for spec in specs]
     _require_distinct(targets)
     index: defaultdict[tuple[str, str], list[Target]] = defaultdict(list)
     for target in targets:
@@ -120,6 +122,15 @@ def _named(spec: AnySpec) -> AnySpec:
         )
     name = prefix + hashlib.sha256(document.encode()).hexdigest()[:10]
     return type(spec)(replace(description, name=name, name_prefix=None), spec._bound)
+
+
+def _located(spec: AnySpec) -> AnySpec:
+    """A pool that was built by hand need not say where its cluster is, or may name a project."""
+    pool = spec._description
+    if not isinstance(pool, PoolDescription) or (pool.location and not pool.cluster_project):
+        return spec
+    place = spec._session._backend.context.kinds(pool.kind).locate(pool).place
+    return spec._with(location=place)
 
 
 def _require_distinct(targets: Sequence[Target]) -> None:
