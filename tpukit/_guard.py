@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import logging
+import math
 import os
 import pickle
 import signal
@@ -19,10 +20,11 @@ from tpukit._lifecycle.sweeper import Sweeper, log
 from tpukit._lifecycle.teardown import hand_over
 from tpukit._model.events import Progress
 from tpukit._resources.backend import Backend
-from tpukit.errors import AuthenticationError, CloudError, LedgerError, TpukitError
+from tpukit.errors import LedgerError, NotFoundError, TpukitError
 
 _PULSE_SECONDS = 0.2
 _LEDGER_SECONDS = 2.0
+_LAST_SECONDS = 25
 
 
 class Guard:
@@ -30,8 +32,9 @@ class Guard:
         self._duty = duty
         self._context = context
         self._owner = str(duty.owner)
-        self._owners_sweeper = Sweeper(context, self._owner)
+        self._owners_sweeper = Sweeper(context, self._owner, self._enlist_if_forgotten)
         self._own_sweeper = Sweeper(context, str(Process.current()))
+        self._leave_at = math.inf
         self._race: Acquisition | None = None
         self._last_progress: dict[object, Progress] = {}
 
@@ -40,9 +43,20 @@ class Guard:
         self._owners_sweeper.read()
         log.info("On duty for process %d in %s.", self._duty.owner.pid, self._context.project)
 
+    def _enlist_if_forgotten(self) -> bool:
+        if self._duty.token in self._context.ledger.guards():
+            return False
+        self._context.ledger.enlist(self._duty.token, self._owner, str(Process.current()))
+        log.info("The ledger was replaced, so its rows are written again.")
+        return True
+
+    def wind_up(self, *_: object) -> None:
+        """A shutdown or a cancelled Slurm job ends the owner too, and allows a little time."""
+        self._leave_at = min(self._leave_at, time.monotonic() + _LAST_SECONDS)
+
     def serve(self) -> None:
         dead = False
-        while True:
+        while time.monotonic() < self._leave_at:
             if not dead and (dead := self._duty.owner.has_ended()):
                 log.info("Process %d has ended.", self._duty.owner.pid)
             sweepers = [s for s in (self._owners_sweeper, self._own_sweeper) if s.read()]
@@ -89,15 +103,23 @@ class Guard:
                 if not (self._duty.race and (rows := self._racing_rows())):
                     return False
                 self._race = Acquisition.resumed(self._context, self._duty.race.waves, rows)
+            if self._has_new_driver():
+                self._race.cancel()
             return not (self._race.finished or self._race.step(self._log_progress))
-        except (AuthenticationError, CloudError) as error:
-            if self._race is None or not self._race.failed:
-                log.info("%s", error)
-                time.sleep(_LEDGER_SECONDS)
-                return True
-            return self._give_up(error)
         except TpukitError as error:
-            return self._give_up(error)
+            if self._race.failed if self._race else isinstance(error, NotFoundError):
+                return self._give_up(error)
+            log.info("%s", error)
+            time.sleep(_LEDGER_SECONDS)
+            return True
+
+    def _has_new_driver(self) -> bool:
+        """Whether a new kernel has attached to the race, and so taken it over."""
+        race, ours = self._duty.race, (self._owner, str(Process.current()))
+        return any(
+            race and row.race == race.id and row.mode is Mode.RACING and row.process not in ours
+            for row in self._context.ledger.rows()
+        )
 
     def _give_up(self, error: TpukitError) -> bool:
         log.info("The race is lost: %s", error)
@@ -117,6 +139,9 @@ class _OnDuty:
     def arm(self, race: object = None) -> None:
         pass
 
+    def covers(self, process: str) -> bool:
+        return True
+
     def weakness(self) -> None:
         pass
 
@@ -132,6 +157,7 @@ def main() -> None:
     context.guard = _OnDuty()
     os.chdir(duty.home)  # so that it keeps no user's folder busy
     guard = Guard(duty, context)
+    signal.signal(signal.SIGTERM, guard.wind_up)
     guard.enlist()
     with contextlib.suppress(OSError):  # The owner may have died already.
         os.write(1, READY)

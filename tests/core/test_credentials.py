@@ -138,3 +138,14 @@ def test_a_call_that_is_never_answered_ends(server, monkeypatch):
 def test_the_tests_themselves_cannot_leave_loopback():
     with pytest.raises(ConnectionRefusedError, match="loopback"):
         sys.audit("socket.getaddrinfo", "beyond.invalid", 443, 0, 0, 0)
+
+
+def test_a_new_login_takes_effect_without_a_restart(cloud, server, monkeypatch):
+    logins = [Credentials(cloud.token, account="a@example.org"), user_login(server)]
+    server.answer = (400, {"error": "invalid_grant"})
+    monkeypatch.setattr("google.auth.default", lambda **_: (logins.pop(), cloud.project))
+    monkeypatch.setattr("tpukit._cloud.target.Target.base", lambda self, service: cloud.endpoint)
+    session = tpukit.Session()
+    with pytest.raises(tpukit.AuthenticationError):
+        session.tpu("v6e-4").create()
+    assert session.tpu("v6e-4").create().owner == "a@example.org"

@@ -197,3 +197,10 @@ def test_a_missing_wheel_is_found_before_anything_is_created(sim, tmp_path):
     with pytest.raises(tpukit.InvalidSpecError, match="does not exist"):
         small().pip(tmp_path / "missing.whl").create()
     assert sim.calls == []
+
+
+def test_an_outage_of_compute_engine_does_not_hide_the_tpu_apis_tpus(sim):
+    small().name("n").create()
+    sim.fail(503, path="/compute/", times=None)
+    with pytest.warns(TpukitWarning, match="Compute Engine or GKE did not answer"):
+        assert list(tpukit.fleet().name) == ["n"]

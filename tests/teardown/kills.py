@@ -5,8 +5,10 @@ Run many rounds with ``python -m tests.teardown.kills ROUNDS [FIRST_SEED]``.
 
 import collections
 import contextlib
+import os
 import random
 import signal
+import sqlite3
 import sys
 import tempfile
 import time
@@ -15,7 +17,7 @@ from pathlib import Path
 
 import tpukit
 from tests import conftest  # noqa: F401  (its switches keep a run outside pytest on loopback)
-from tests.scenes import A, B, C, eventually, everything, foreign_node
+from tests.scenes import A, B, C, api, eventually, everything, foreign_node
 from tests.teardown.owners import Owners, kill_group
 
 SPECS = {
@@ -41,18 +43,23 @@ DEATHS = (*SIGNALS, "group SIGKILL", "group SIGKILL", "kernel restart")
 NAME = "victim"
 
 
-def play(seed, kind=None, death=None):
-    """One round. Raises on a leak, a duplicate or a harmed bystander."""
+def play(seed, kind=None, death=None, keep=None):
+    """One round. Raises on a leak, a duplicate or a harmed bystander.
+
+    With `keep`, the owner calls create(), and the same cell is run again after its death.
+    """
     chance = random.Random(seed)
     kind, death = kind or chance.choice(list(SPECS)), death or chance.choice(DEATHS)
+    keep = chance.random() < 0.25 if keep is None else keep
+    spec = f"{SPECS[kind]}.name({NAME!r})"
     with (
         tempfile.TemporaryDirectory() as folder,
         tpukit.emulator.Emulator(startup_scripts=False) as cloud,
         Owners(cloud, Path(folder)) as owners,
     ):
         bystanders = _set_the_scene(cloud, chance, kind)
-        program = f"with {SPECS[kind]}.name({NAME!r}): time.sleep({chance.uniform(0, 1.5)})"
-        before = len(cloud.calls)
+        block = f"with {spec}: time.sleep({chance.uniform(0, 1.5)})"
+        program, before = f"{spec}.create()" if keep else block, len(cloud.calls)
         owner = owners.kernel(program) if death == "kernel restart" else owners.script(program)
         eventually(lambda: len(cloud.calls) > before)
         time.sleep(chance.uniform(0, 2.5))
@@ -61,8 +68,11 @@ def play(seed, kind=None, death=None):
                 cloud.preempt(NAME, zone=A)
         time.sleep(chance.uniform(0, 2))
         exposed = _identities(cloud) != bystanders
-        _end(owner, death)
         try:
+            with _namesake_taking_over(cloud, owners, bystanders, kind == "node" and not keep):
+                _end(owner, death)
+            if keep:
+                _run_the_cell_again(cloud, owners, spec)
             eventually(lambda: _is_settled(owners) and _identities(cloud) <= bystanders)
             assert _identities(cloud) == bystanders, "a bystander was deleted"
             _assert_no_duplicates(cloud)
@@ -70,7 +80,40 @@ def play(seed, kind=None, death=None):
             error.add_note(f"seed {seed}, {kind}, {death}: {_identities(cloud) ^ bystanders}")
             error.add_note(owners.read("stderr.log") + owners.read("guard.log"))
             raise
-    return kind, death, exposed
+    return kind, death, "create()" if keep else "with", exposed
+
+
+def _run_the_cell_again(cloud, owners, spec):
+    """It must give one resource, however far the first run got, so that one delete leaves none."""
+    cloud.heal()
+    again = owners.script(f"held = {spec}.create()\nassert held.state != 'DELETED'\nheld.delete()")
+    assert again.wait() == 0, "running the cell again failed"
+
+
+@contextlib.contextmanager
+def _namesake_taking_over(cloud, owners, bystanders, wanted):
+    """After the death, a stranger's node is in the victim's place before the guard first looks."""
+    held = [guard.pid for guard in owners.guards() if wanted]
+    if not owners.query("SELECT 1 FROM resources WHERE mode = 'scoped' AND google_id != ''"):
+        held = []
+    with contextlib.closing(sqlite3.connect(owners.home / "ledger.sqlite3", timeout=60)) as db:
+        db.execute("BEGIN EXCLUSIVE")  # so that no guard is stopped while it holds a lock
+        for pid in held:
+            os.kill(pid, signal.SIGSTOP)
+    yield
+    if held:
+        cloud.heal()
+        with contextlib.suppress(OSError):
+            api(cloud, "DELETE", f"nodes/{NAME}")
+        eventually(lambda: not _in_the_victims_place(cloud))
+        foreign_node(cloud, NAME, A)
+        bystanders |= _in_the_victims_place(cloud)
+    for pid in held:
+        os.kill(pid, signal.SIGCONT)
+
+
+def _in_the_victims_place(cloud):
+    return {each for each in _identities(cloud) if each[0].endswith(f"{A}/nodes/{NAME}")}
 
 
 def _set_the_scene(cloud, chance, kind):
@@ -123,8 +166,8 @@ def main(rounds, first_seed=0):
                 failures += 1
                 print(repr(error), *getattr(error, "__notes__", ()), sep="\n", flush=True)
             else:
-                kind, death, exposed = game.result()
-                tally.update([kind, death, *["something existed at the death"] * exposed])
+                *labels, exposed = game.result()
+                tally.update([*labels, *["something existed at the death"] * exposed])
     print(*(f"{count:5} {what}" for what, count in sorted(tally.items())), sep="\n")
     print(f"{rounds - failures} passed, {failures} failed")
     return failures

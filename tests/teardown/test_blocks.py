@@ -193,3 +193,31 @@ def test_keep_on_error_keeps_nothing_without_an_error(sim, ending):
 def test_a_ready_tpu_that_google_will_not_delete_is_a_failure(sim):
     with pytest.raises(TeardownError, match="in use"), small():
         sim.fail(409, "in use", method="DELETE", times=None)
+
+
+def test_create_does_not_attach_to_a_post_mortem(sim, capsys):
+    with pytest.raises(ZeroDivisionError), small().name("n").keep_on_error("30m"):
+        raise ZeroDivisionError
+    with pytest.raises(ConflictError, match="post-mortem"):
+        small().name("n").create()
+    tpukit.attach("n")
+    assert "see extend()" in capsys.readouterr().err
+
+
+def test_a_post_mortem_can_be_extended_from_another_machine(sim):
+    with pytest.raises(ZeroDivisionError), small().name("n").keep_on_error("1m") as tpu:
+        raise ZeroDivisionError
+    later = int(sim.clock.now()) + 600
+    labels = {**tpu.labels, "tpukit-expires": str(later)}
+    api(sim, "PATCH", "nodes/n?updateMask=labels", {"labels": labels})
+    eventually(lambda: not sim.nodes(), sim)
+    assert sim.history()[0].deleted >= later
+
+
+def test_a_post_mortem_ends_on_time_even_if_its_label_cannot_be_written(sim):
+    with pytest.raises(ZeroDivisionError), small().ttl("8h").keep_on_error("1m").create():  # noqa: PT012
+        sim.fail(403, method="PATCH", times=None)
+        raise ZeroDivisionError
+    eventually(lambda: not sim.nodes(), sim)
+    (node,) = sim.history()
+    assert node.deleted - node.ready < 4 * 3600

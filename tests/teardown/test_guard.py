@@ -187,3 +187,54 @@ with small: pass
     assert owners.script(program, SLURM_JOB_ID="1").wait() == 0
     with_ttl, _, without = owners.read("stderr.log").partition("\nthen\n")
     assert ("In a Slurm job" in with_ttl, "In a Slurm job" in without) == (False, True)
+
+
+def test_down_in_mid_race_is_not_undone_by_the_guard_that_runs_the_race(cloud, owners):
+    cloud.stockout()
+    cloud.delay(create=8)
+    assert owners.script(f"{RACE}.create(wait=False)").wait() == 0
+    cloud.restock(A)
+    eventually(lambda: zones(cloud.queued_resources()) == [A])
+    down = owners.script(
+        "import tpukit._lifecycle.teardown as t; t._REFUSAL_SECONDS = 0\ntpukit.attach('r').delete()"
+    )
+    assert down.wait() == 0
+    eventually(lambda: not everything(cloud) and not owners.guards())
+    assert len(creates(cloud)) == 2
+
+
+def test_a_guard_outlives_its_ledger_being_moved_aside(cloud, owners):
+    owner = ready(owners.script(HOLD))
+    (owners.home / "ledger.sqlite3").rename(owners.home / "aside")
+    assert owners.script("small.name('other').create()").wait() == 0
+    eventually(owners.guards)
+    kill_group(owner)
+    eventually(lambda: names(cloud.nodes()) == ["other"])
+
+
+def test_a_sigterm_to_both_owner_and_guard_still_tears_down(cloud, owners):
+    owner = ready(owners.script(HOLD))
+    os.kill(owners.guards()[0].pid, signal.SIGTERM)
+    owner.terminate()
+    eventually(lambda: not cloud.nodes())
+
+
+def test_a_kill_during_a_delete_that_meets_an_obstacle_leaves_it_to_a_guard(cloud, owners):
+    cloud.fail(503, method="DELETE", times=None)
+    owner = owners.script("small.create().delete()")
+    eventually(owners.guards)
+    kill_group(owner)
+    cloud.heal()
+    eventually(lambda: not cloud.nodes())
+
+
+def test_a_handle_does_not_count_on_a_guard_that_was_killed(owners):
+    owner = ready(
+        owners.script(
+            "with small as tpu:\n    print('ready')\n    input()\n    print(tpu.protection)"
+        )
+    )
+    (guard,) = owners.guards()
+    os.kill(guard.pid, signal.SIGKILL)
+    eventually(guard.has_ended)
+    assert owner.communicate("\n")[0] == "None\n"

@@ -6,7 +6,18 @@ import sys
 import pytest
 
 import tpukit
-from tests.scenes import A, colleague, creates, eventually, everything, foreign_node, names, small
+from tests.scenes import (
+    A,
+    B,
+    api,
+    colleague,
+    creates,
+    eventually,
+    everything,
+    foreign_node,
+    names,
+    small,
+)
 from tpukit import LedgerError
 from tpukit._lifecycle import process
 from tpukit._lifecycle.process import Process
@@ -170,3 +181,66 @@ def test_a_zombie_is_dead_and_a_live_process_is_not(monkeypatch, tmp_path, with_
         assert not identity.is_dead()
         child.kill()
         assert eventually(identity.is_dead)
+
+
+def test_a_row_is_acted_on_only_at_its_own_endpoint(sim, monkeypatch):
+    with as_process(monkeypatch, dead_process()):
+        small().name("n").__enter__()
+    sql(sim, "UPDATE resources SET endpoint = 'https://elsewhere'")
+    api(sim, "DELETE", "nodes/n")
+    assert tpukit.reap(dry_run=False).empty
+    assert sql(sim, "SELECT name FROM resources") == [("n",)]
+
+
+def test_reap_closes_the_rows_of_what_is_gone(sim):
+    small().name("n").create()
+    api(sim, "DELETE", "nodes/n")
+    assert tpukit.reap().empty
+    assert sql(sim, "SELECT name FROM resources") == []
+
+
+def test_reap_finds_by_ledger_what_has_lost_its_labels(sim):
+    tpu = small().name("n").ttl("1m").create()
+    api(sim, "PATCH", "nodes/n?updateMask=labels", {"labels": {}})
+    assert tpu.refresh().protection is None
+    sim.clock.advance(100)
+    assert list(tpukit.reap(dry_run=False).name) == ["n"]
+    assert sim.nodes() == []
+
+
+def test_reap_finds_a_ttl_that_nobody_started_and_a_dry_run_only_reads(sim):
+    sim.delay(create=60)
+    small().name("n").ttl("1h").create(wait=False)
+    sim.clock.advance(3700)
+    assert tpukit.reap().empty
+    sim.clock.advance(86400)
+    assert list(tpukit.reap().reason) == ["its ttl has run out"]
+    assert [call.method for call in sim.calls if call.method != "GET"] == ["POST"]
+
+
+def test_reap_finds_by_label_a_created_handle_whose_block_died(sim, monkeypatch):
+    with as_process(monkeypatch, dead_process()):
+        small().name("n").create().__enter__()
+    ledger_of(sim).unlink()
+    assert list(tpukit.reap().name) == ["n"]
+
+
+def test_reap_settles_a_double_grant_that_nobody_is_left_to(sim, monkeypatch):
+    sim.stockout(duration=100)
+    with as_process(monkeypatch, dead_process()):
+        small().zones(A, B).queued().ttl("9h").create(wait=False)._acquisition.cancel()
+    sim.clock.advance(200)
+    assert list(tpukit.reap(dry_run=False).reason) == ["another zone won its race"]
+    assert len(sim.nodes()) == 1
+
+
+def test_of_two_drivers_of_a_race_only_one_chooses_and_a_guard_stays_for_a_new_row(sim):
+    sim.stockout()
+    small().zones(A, B).queued().ttl("9h").create(wait=False)._acquisition.cancel()
+    ledger = sim.session()._backend.context.ledger
+    first, second = ledger.rows()
+    assert (ledger.crown(first, [second]), ledger.crown(second, [first])) == (True, False)
+    assert (ledger.retire("token", second.process), ledger.retire("token", "other")) == (
+        False,
+        True,
+    )

@@ -136,3 +136,18 @@ def test_one_slice_of_several_is_not_mistaken_for_the_whole(sim):
     tpukit.tpu("v6e-4").zones(A).name("multi").slices(2).create()
     with pytest.raises(ConflictError, match="part of multi"):
         tpukit.attach("multi-1", A)
+
+
+def test_a_refused_read_costs_neither_the_tpu_nor_its_place(sim):
+    sim.stockout(duration=100)
+    spec = small().name("n").queued()
+    tpu = spec.create(wait=False)
+    after(sim, 2, lambda: sim.fail(403, method="GET", path="/v2/"))
+    with pytest.raises(tpukit.PermissionDeniedError) as caught:
+        spec.create()
+    assert "Still in place" in caught.value.__notes__[0]
+    sim.clock.advance(100)
+    sim.fail(403, method="GET")
+    with pytest.raises(tpukit.PermissionDeniedError):
+        tpu.wait()
+    assert (tpu.wait().state, len(creates(sim))) == ("READY", 1)

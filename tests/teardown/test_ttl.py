@@ -1,5 +1,6 @@
 """The hosts of the emulator run the very script that a TPU would."""
 
+import os
 import time
 
 import pytest
@@ -68,3 +69,42 @@ def test_a_stopped_tpu_warns_that_nothing_enforces_its_ttl(sim):
     with pytest.raises(ConflictError, match="extend"):
         tpu.start()
     assert tpu.extend("1h").start().protection == "worker-0"
+
+
+def watchdog_log(cloud, name):
+    log = cloud.host_folder(name) / "tpukit-ttl.log"
+    return log.read_text() if log.exists() else ""
+
+
+def test_the_watchdog_leaves_alone_a_tpu_that_carries_another_id(cloud):
+    tpu = small().ttl("1h").create()
+    labels = {"tpukit-id": "other", "tpukit-expires": "1"}
+    api(cloud, "PATCH", f"nodes/{tpu.name}?updateMask=labels", {"labels": labels})
+    cloud.reboot(tpu.name)
+    eventually(lambda: "left alone" in watchdog_log(cloud, tpu.name))
+    assert cloud.nodes()
+
+
+def test_the_watchdog_tries_again_after_a_fault(cloud):
+    cloud.fail(503, method="DELETE")
+    small().ttl("1s").create()
+    assert deleted_at(cloud)
+    assert [call.status for call in cloud.calls if call.method == "DELETE"] == [503, 200]
+
+
+def test_with_no_client_the_host_counts_from_its_first_boot_and_publishes_the_deadline(cloud):
+    cloud.delay(create=1)
+    name = small().ttl("1h").create(wait=False).name
+    eventually(lambda: cloud.history()[0].ready)
+    (mark,) = eventually(lambda: list(cloud.host_folder(name).glob(".tpukit-ready-*")))
+    first_boot = int(time.time()) - 600
+    os.utime(mark, (first_boot, first_boot))
+    cloud.reboot(name)
+    expires = eventually(lambda: cloud.nodes()[0]["labels"].get("tpukit-expires"))
+    assert int(expires) == first_boot + 3600
+
+
+def test_scopes_that_forbid_the_delete_are_warned_of(sim):
+    spec = small().ttl("1h").service_account("a@example.org", ["devstorage.read_only"])
+    with pytest.warns(TpukitWarning, match="cloud-platform"):
+        assert spec.create().protection is None

@@ -109,7 +109,7 @@ _WORDING: dict[type[TpukitError], tuple[str, str]] = {
     errors.InvalidSpecError: ("Google found the request invalid", "Correct it and try again."),
     errors.NotFoundError: ("it was not found", "`tpukit ls` shows what exists."),
     errors.ConflictError: (
-        "it exists already, or its state does not allow that",
+        "its state does not allow that",
         "`tpukit ls` shows its state and owner.",
     ),
     errors.CloudError: ("Google reported a fault", "Try again later, or in another zone."),
@@ -160,6 +160,8 @@ def refusal(
 
     cause, hint = _WORDING[cls]
     hint = next((h for phrase, h in _HINT_BY_PHRASE.items() if phrase in said), hint)
+    if cls is errors.ConflictError and "already exists" in said.lower():
+        cause = "it exists already"
     extra: dict[str, Any] = {}
     if cls is errors.ApiDisabledError:
         named = re.search(r"\b(\w+)\.googleapis\.com", evidence)

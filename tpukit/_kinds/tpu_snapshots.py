@@ -86,6 +86,9 @@ def described_snapshot(ref: Ref, state: str, node: Json) -> TpuSnapshot:
     scheduling = node.get("schedulingConfig", {})
     tier = next((t for t in (SPOT, PREEMPTIBLE, RESERVED) if scheduling.get(t)), ON_DEMAND)
     watched = startup.has_watchdog(node.get("metadata", {}).get("startup-script", ""))
+    scopes = node.get("serviceAccount", {}).get("scope") or ["/cloud-platform"]
+    # The watchdog leaves alone a node that has lost its labels, and needs that scope to delete.
+    watched &= labels.ID in marks and any(scope.endswith("/cloud-platform") for scope in scopes)
     flex = marks.get(labels.TIER) == FLEX_START
     return TpuSnapshot(
         ref=ref,

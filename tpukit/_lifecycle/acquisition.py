@@ -10,10 +10,10 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from tpukit import errors
-from tpukit._lifecycle.attempt import Attempt, is_stalled
+from tpukit._lifecycle.attempt import Attempt, deleted_early, is_stalled, rank
 from tpukit._lifecycle.context import Context, Report
 from tpukit._lifecycle.expiry import start_ttl
-from tpukit._lifecycle.ledger import Mode, Row
+from tpukit._lifecycle.ledger import LEAVING, Mode, Row
 from tpukit._lifecycle.poller import FAST, SLOW, gone
 from tpukit._lifecycle.process import Process
 from tpukit._lifecycle.removal import Removal
@@ -64,7 +64,8 @@ class Acquisition:
         self._leaving: list[Removal] = []
         self._tries: Counter[Ref] = Counter()
         self._failures: dict[str, TpukitError] = {}
-        self._error: BaseException | None = None
+        self._error: TpukitError | None = None
+        self._unread: TpukitError | None = None
         self._armed = self._guard_checked = False
         self._contested = max(sum(map(len, waves)), len(found)) > 1
         self._report: Report = _unheard
@@ -113,16 +114,14 @@ class Acquisition:
             try:
                 while self._advance():
                     pass
-            except errors.AuthenticationError as error:
-                # Nothing can be withdrawn without a login, and with a new one the wait can go on.
-                if self._live and not self._scoped:
+            except TpukitError as error:
+                # What cannot be read is not known to have failed, and the wait can go on later.
+                unread = error is self._unread or isinstance(error, errors.AuthenticationError)
+                if not (unread and self._live):
+                    self._error = error
+                elif not (self._scoped or hasattr(error, "__notes__")):
                     there = ", ".join(str(attempt.row.ref) for attempt in self._live)
                     error.add_note(f"Still in place, and billing once granted: {there}.")
-                elif not self._live:
-                    self._error = error
-                raise
-            except TpukitError as error:
-                self._error = error
                 raise
             return self.finished
 
@@ -159,11 +158,10 @@ class Acquisition:
         while not clock.wait(self._stop, poller.until_tick(self.interval)):
             try:
                 self.step()
-            except errors.AuthenticationError:
-                continue
             except TpukitError as error:
-                hand_over(self._context, self.cancel())
-                self.tracker.show(replace(gone(self.tracker.snapshot), error=error))
+                if self.failed:
+                    hand_over(self._context, self.cancel())
+                    self.tracker.show(replace(gone(self.tracker.snapshot), error=error))
 
     def _tell(self, progress: Progress) -> None:
         self.standings[progress.ref] = progress
@@ -179,7 +177,7 @@ class Acquisition:
                 break
         if len(found) > 1 or self._live[0].row.mode is Mode.RACING:
             # From here on this process runs the race, so its guard must know.
-            for attempt in self._live:
+            for attempt in (each for each in self._live if each.row.mode not in LEAVING):
                 attempt.row = replace(attempt.row, mode=Mode.RACING, process=str(Process.current()))
                 self._context.ledger.put(attempt.row)
             self._arm(self._live[0].row)
@@ -192,28 +190,31 @@ class Acquisition:
         self._mention_weak_guard()
         if not self._live:
             return not self._standby
-        answers = self._context.poller.read([a.row.ref for a in self._live], self.interval)
-        for attempt in list(self._live):
-            try:
-                attempt.judge(answers[attempt.row.ref])
-                self._tell(Progress(attempt.row.ref, attempt.snapshot.state))
-            except TpukitError as error:
-                if error is answers[attempt.row.ref] or getattr(error, "transient", False):
-                    self._unobserved(attempt, error)
-                else:
-                    self._fail(attempt, error)
+        self._judge_all()
         if not self._live:
             return True
         self._choose()
         return False
 
-    def _unobserved(self, attempt: Attempt, error: TpukitError) -> None:
-        if isinstance(error, CloudError):  # An outage says nothing of the resource.
-            self._tell(Progress(attempt.row.ref, attempt.snapshot.state, "no answer from Google"))
-        elif isinstance(error, errors.AuthenticationError):
-            raise error
-        else:
-            self._fail(attempt, error)
+    def _judge_all(self) -> None:
+        answers = self._context.poller.read([a.row.ref for a in self._live], self.interval)
+        refused = []
+        for attempt in list(self._live):
+            ref = attempt.row.ref
+            try:
+                failure = attempt.judge(answers[ref])
+            except TpukitError as error:
+                self._tell(Progress(ref, attempt.snapshot.state, "no answer from Google"))
+                refused += [] if isinstance(error, CloudError) else [error]
+                continue
+            if failure:
+                self._fail(attempt, failure)
+            else:
+                self._tell(Progress(ref, attempt.snapshot.state))
+        # An outage is waited out, and one zone's refusal does not hold up the others.
+        if refused and len(refused) == len(self._live):
+            self._unread = refused[0]
+            raise refused[0]
 
     def _submit_next(self) -> None:
         if not self._standby:
@@ -258,6 +259,8 @@ class Acquisition:
         if is_stalled(attempt.snapshot):
             raise error
         self._live.remove(attempt)
+        if not refused and self._context.row_for(attempt.snapshot).mode is Mode.DOOMED:
+            error = deleted_early(ref)  # Someone has asked for its delete, which is never undone.
         if refused and not attempt.row.doubt_until:
             self._context.forget(attempt.row)
         else:
@@ -282,11 +285,14 @@ class Acquisition:
 
     def _choose(self) -> None:
         # The sort is stable, so the user's order of zones breaks ties.
-        ranked = sorted(self._live, key=lambda attempt: _rank(attempt.snapshot))
+        ranked = sorted(self._live, key=lambda attempt: rank(attempt.snapshot))
         leader, others = ranked[0], ranked[1:]
-        if leader.snapshot.phase in GRANTED and others:
-            if not self._context.ledger.crown(leader.row, [other.row for other in others]):
-                self._live.remove(leader)  # Another process drives this race too, and chose first.
+        if leader.snapshot.phase in GRANTED and (others or leader.snapshot.phase is Phase.READY):
+            if not self._crown(leader, others):
+                # Another process drives this race too and chose first, or is deleting it.
+                self._live.remove(leader)
+                if not self._live:
+                    raise deleted_early(leader.row.ref)
                 return
             self._live = [leader]
             for other in others:
@@ -304,14 +310,24 @@ class Acquisition:
         if leader.snapshot.phase is Phase.READY:
             self._finish(leader)
 
+    def _crown(self, leader: Attempt, others: Sequence[Attempt]) -> bool:
+        try:
+            return self._context.ledger.crown(leader.row, [other.row for other in others])
+        except errors.LedgerError:  # A full disk must not cost a granted TPU.
+            return True
+
     def _remove_leavers(self) -> None:
         for removal in self._leaving:
-            removal.step()
+            try:
+                removal.step()
+            except TpukitError:
+                if not self._live:  # Otherwise the guard takes it over at the end.
+                    raise
         self._leaving = [removal for removal in self._leaving if not removal.finished]
 
     def _finish(self, winner: Attempt) -> None:
-        if winner.row.mode is Mode.RACING:
-            winner.amend(mode=Mode.KEPT)
+        with contextlib.suppress(errors.LedgerError):
+            self._context.ledger.keep(winner.row)
         self.tracker.steered = False
         start_ttl(self._context, self.tracker)
         leftovers, self._leaving = [removal.row for removal in self._leaving], []
@@ -333,10 +349,6 @@ def _unheard(progress: Progress) -> None:
     """With nobody waiting, only what alarms is told."""
     if progress.alarming:
         say(f"{progress.ref}: {progress.state} ({progress.note})")
-
-
-def _rank(snapshot: Snapshot) -> int:
-    return 0 if snapshot.phase is Phase.READY else 1 if snapshot.phase in GRANTED else 2
 
 
 def _overall(failures: dict[str, TpukitError]) -> TpukitError:

@@ -11,7 +11,7 @@ from tpukit._lifecycle.process import Process
 from tpukit._lifecycle.removal import DOUBT_SECONDS
 from tpukit._model import labels
 from tpukit._model.orders import Order
-from tpukit._model.snapshots import DEAD, Phase, Snapshot
+from tpukit._model.snapshots import DEAD, GRANTED, Phase, Ref, Snapshot
 from tpukit.errors import CloudError, ConflictError, NotFoundError, PreemptedError, TpukitError
 
 _OPERATION_CHECK_SECONDS = 60
@@ -90,34 +90,46 @@ class Attempt:
     def _settled(self) -> dict[str, float]:
         return {} if self._doubts else {"doubt_until": 0}
 
-    def judge(self, answer: Answer) -> None:
-        """Take in a reading, and raise if it has failed."""
+    def judge(self, answer: Answer) -> TpukitError | None:
+        """Take in a reading, and return why it has failed, if it has.
+
+        Raises only when Google cannot be read, which says nothing of the resource.
+        """
         if isinstance(answer, TpukitError):
             raise answer
         if answer is None or not answer.is_same(self.row.uid, self.row.google_id):
-            self._judge_absence()
-            return
+            return self._judge_absence()
         self.snapshot, now = answer, self._context.clock.now()
         if answer.google_id != self.row.google_id:
             self.amend(google_id=answer.google_id)
         if answer.phase in DEAD or is_stalled(answer):
-            raise ending(answer)
+            return ending(answer)
         overdue = now - self._checked >= _OPERATION_CHECK_SECONDS
         if answer.phase in (Phase.PROVISIONING, Phase.BUSY) and self.row.operation and overdue:
             self._checked = now
-            if error := self._kind.outcome(answer.ref, self.row.operation, "create").error:
-                raise error
+            return self._kind.outcome(answer.ref, self.row.operation, "create").error
+        return None
 
-    def _judge_absence(self) -> None:
+    def _judge_absence(self) -> TpukitError | None:
         ref = self.row.ref
         outcome = self._kind.outcome(ref, self.row.operation, "create")
         if outcome.error:
-            raise outcome.error
+            return outcome.error
         if self.row.google_id and self._kind.was_preempted(self.snapshot):
-            raise PreemptedError(f"Google took back {ref} as it was starting.", hint="Try again.")
+            return PreemptedError(f"Google took back {ref} as it was starting.", hint="Try again.")
         waited = self._context.clock.now() - self._checked
         if self.row.google_id or waited >= (_APPEARING_SECONDS if outcome.done else DOUBT_SECONDS):
-            raise NotFoundError(f"{ref} was deleted before it was ready.", hint="Create it again.")
+            return deleted_early(ref)
+        return None
+
+
+def deleted_early(ref: Ref) -> NotFoundError:
+    return NotFoundError(f"{ref} was deleted before it was ready.", hint="Create it again.")
+
+
+def rank(snapshot: Snapshot) -> int:
+    """Its standing in a race; the lowest leads."""
+    return 0 if snapshot.phase is Phase.READY else 1 if snapshot.phase in GRANTED else 2
 
 
 def is_stalled(snapshot: Snapshot) -> bool:

@@ -27,6 +27,9 @@ class Guard(Protocol):
     def arm(self, race: Race | None = None) -> None:
         """Put it on duty, after a row is written. With `race`, it also finishes that race."""
 
+    def covers(self, process: str) -> bool:
+        """Whether a guard is on duty for that process."""
+
     def weakness(self) -> str | None:
         """Wait until it has started, and tell why it may not outlast this process."""
 

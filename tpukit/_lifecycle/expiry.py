@@ -6,7 +6,6 @@ import math
 from dataclasses import replace
 
 from tpukit._lifecycle.context import Context
-from tpukit._lifecycle.ledger import Mode
 from tpukit._lifecycle.teardown import hand_over
 from tpukit._lifecycle.tracker import Tracker
 from tpukit._model import labels
@@ -14,15 +13,11 @@ from tpukit._model.snapshots import Phase, Snapshot
 from tpukit.errors import ConflictError, TpukitError
 
 
-def needs_start(snapshot: Snapshot) -> bool:
-    return snapshot.phase is Phase.READY and bool(snapshot.ttl) and snapshot.expires is None
-
-
 def start_ttl(context: Context, tracker: Tracker) -> None:
     """Begin the count, if the resource is ready and nobody has begun it."""
     snapshot = tracker.snapshot
-    if needs_start(snapshot):
-        expires = math.ceil(context.clock.now() + (snapshot.ttl or 0))
+    if snapshot.phase is Phase.READY and snapshot.ttl and snapshot.expires is None:
+        expires = math.ceil(context.clock.now() + snapshot.ttl)
         try:
             expires = math.ceil(context.kinds(snapshot.ref.kind).deadline(snapshot) or expires)
             _relabel(context, snapshot, {labels.EXPIRES: str(expires)})
@@ -68,11 +63,13 @@ def keep_for(context: Context, snapshot: Snapshot, seconds: float) -> tuple[floa
     Returns when, and why the guard may not.
     """
     until = math.ceil(min(context.clock.now() + seconds, snapshot.expires or math.inf))
-    weakness = hand_over(context, [replace(context.row_for(snapshot), mode=Mode.DOOMED)], until)
+    row = replace(context.row_for(snapshot), expires=snapshot.expires)
+    weakness = hand_over(context, [row], until)
     try:
         _relabel(context, snapshot, {labels.EXPIRES: str(until), labels.PROCESS: None})
     except TpukitError:
         return until, weakness
+    context.note(row, expires=until)
     return until, weakness if snapshot.enforcer != "worker-0" else None
 
 

@@ -19,6 +19,7 @@ from tpukit._lifecycle.process import Process
 from tpukit._lifecycle.sweeper import Sweeper
 from tpukit._model.orders import Race
 from tpukit._model.software import Software
+from tpukit.errors import LedgerError
 
 LOG_NAME = "guard.log"
 READY = b"ready\n"
@@ -61,6 +62,12 @@ class Duty:
     cloud: bytes = field(repr=False)
 
 
+def guarded_processes(context: Context) -> set[str]:
+    """Those that have a detached guard on duty."""
+    guards = context.ledger.guards().values()
+    return {owner for owner, guard in guards if not Process.parse(guard).is_dead()}
+
+
 def fragile_place() -> str | None:
     """The name of this environment, if it ends all its processes together."""
     for variable, place in _CAN_DIE_WITH_OWNER.items():
@@ -83,6 +90,9 @@ class ThreadGuard:
             if not (self._thread and self._thread.is_alive()):
                 self._thread = threading.Thread(target=self._run, name="tpukit-guard", daemon=True)
                 self._thread.start()
+
+    def covers(self, process: str) -> bool:
+        return True
 
     def weakness(self) -> str | None:
         return None
@@ -128,6 +138,13 @@ class DetachedGuard:
             except OSError as error:
                 self._failure = f"its guard did not start ({error}). Set a ttl."
             self._fallback.arm()
+
+    def covers(self, process: str) -> bool:
+        self.weakness()
+        try:
+            return process in guarded_processes(self._context)
+        except LedgerError:
+            return False
 
     def weakness(self) -> str | None:
         with self._lock:

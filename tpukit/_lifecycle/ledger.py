@@ -125,6 +125,13 @@ class Ledger:
                 db.execute(f"UPDATE resources SET mode = :mode WHERE {_THAT_ROW}", closing)
             return True
 
+    def keep(self, row: Row) -> None:
+        """A race's winner stays, unless someone has meanwhile asked for its delete."""
+        modes = {"mode": Mode.KEPT, "was": Mode.RACING}
+        with self._transaction() as db:
+            statement = f"UPDATE resources SET mode = :mode WHERE {_THAT_ROW} AND mode = :was"
+            db.execute(statement, self._values(row) | modes)
+
     def guards(self) -> dict[str, tuple[str, str]]:
         """The owner and the process of each guard on duty, by its token."""
         with self._transaction() as db:

@@ -155,6 +155,8 @@ class Poller:
                 if (reading := self._readings.get(ref))
                 and since <= reading.time <= self._clock.now()
                 and reading.ticket > self._changed.get(ref, -1)
+                # A refusal is raised to whoever asked, who may well have mended it since.
+                and isinstance(reading.answer, Snapshot | CloudError | None)
             }
 
     def _fetch(self, kind: str, asked: Sequence[Ref]) -> dict[Ref, Reading]:

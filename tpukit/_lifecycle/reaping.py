@@ -3,16 +3,21 @@
 from __future__ import annotations
 
 import contextlib
+import math
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
+from tpukit._lifecycle.attempt import rank
 from tpukit._lifecycle.context import Context
+from tpukit._lifecycle.guard import guarded_processes
 from tpukit._lifecycle.ledger import Mode, Row
 from tpukit._lifecycle.process import Process
 from tpukit._lifecycle.removal import DOUBT_SECONDS
 from tpukit._model import labels
-from tpukit._model.snapshots import DEAD, Phase, Snapshot
+from tpukit._model.snapshots import DEAD, GRANTED, Phase, Snapshot, TpuSnapshot
 from tpukit.errors import TpukitError
+
+_LONGEST_PROVISIONING = 6 * 3600
 
 
 @dataclass(frozen=True)
@@ -24,15 +29,29 @@ class Leftover:
 
 def find_leftovers(context: Context, snapshots: Iterable[Snapshot], owner: str) -> list[Leftover]:
     """Those of the snapshots that tpukit made for that owner label and that nobody wants."""
-    rows = {(row.ref, row.uid): row for row in context.ledger.rows()}
-    leftovers = []
+    rows = context.ledger.rows()
+    by_id = {(row.ref, mark): row for row in rows for mark in (row.uid, row.google_id) if mark}
+    own = []
     for snapshot in snapshots:
-        if snapshot.labels.get(labels.OWNER) != owner or labels.ID not in snapshot.labels:
-            continue
-        row = rows.get((snapshot.ref, snapshot.uid)) or context.row_from_labels(snapshot)
-        if snapshot.phase is not Phase.DELETING and (reason := _reason(context, snapshot, row)):
-            leftovers.append(Leftover(snapshot, row, reason))
-    return leftovers
+        row = by_id.get((snapshot.ref, snapshot.uid))
+        # If someone has replaced its labels, only a row can prove whose it is.
+        proved = row is not None or {labels.ID, labels.OWNER} <= snapshot.labels.keys()
+        if (
+            proved
+            and snapshot.labels.get(labels.OWNER, owner) == owner
+            and snapshot.phase is not Phase.DELETING
+        ):
+            own.append((snapshot, row or context.row_from_labels(snapshot)))
+    losers = _unsettled_losers(context, own)
+    return [
+        Leftover(snapshot, row, reason)
+        for snapshot, row in own
+        if (
+            reason := "another zone won its race"
+            if row in losers
+            else _reason(context, snapshot, row)
+        )
+    ]
 
 
 def _reason(context: Context, snapshot: Snapshot, row: Row) -> str | None:
@@ -40,12 +59,41 @@ def _reason(context: Context, snapshot: Snapshot, row: Row) -> str | None:
         return None
     if snapshot.phase in DEAD:
         return f"it is {snapshot.state}, and cannot be used again"
-    if snapshot.expires is not None and snapshot.expires <= context.clock.now():
+    if (snapshot.expires or row.expires or _latest_deadline(snapshot)) <= context.clock.now():
         return "its ttl has run out"
     if context.is_leaving(row):
         dead = row.mode is Mode.SCOPED
         return "the process that held it is dead" if dead else "its delete was not finished"
     return None
+
+
+def _latest_deadline(snapshot: Snapshot) -> float:
+    """For a ttl whose start nobody saw or recorded."""
+    born = snapshot.granted_time if isinstance(snapshot, TpuSnapshot) else snapshot.create_time
+    running = snapshot.phase in (Phase.READY, Phase.STOPPED) and snapshot.enforcer != "google"
+    if born and snapshot.ttl and running:
+        return born.timestamp() + _LONGEST_PROVISIONING + snapshot.ttl
+    return math.inf
+
+
+def _unsettled_losers(context: Context, own: Sequence[tuple[Snapshot, Row]]) -> list[Row]:
+    """In races that have a winner and that no process drives any more, all the others."""
+    racing = [(snapshot, row) for snapshot, row in own if row.mode is Mode.RACING]
+    guarded = guarded_processes(context) if racing else set()
+    losers = []
+    for race in {row.race for _, row in racing}:
+        entrants = sorted(
+            (each for each in racing if each[1].race == race), key=lambda e: rank(e[0])
+        )
+        if entrants[0][0].phase in GRANTED and all(
+            _unattended(row, guarded) for _, row in entrants
+        ):
+            losers += [row for _, row in entrants[1:]]
+    return losers
+
+
+def _unattended(row: Row, guarded: set[str]) -> bool:
+    return Process.parse(row.process).is_dead() and row.process not in guarded
 
 
 def close_stale_rows(
@@ -69,11 +117,9 @@ def close_stale_rows(
 def suspected_leftovers(context: Context) -> list[Row]:
     """What the ledger alone suggests, with no call to Google."""
     rows, now = context.ledger.rows(), context.clock.now()
-    guards = context.ledger.guards().values() if rows else ()
-    guarded = {owner for owner, guard in guards if not Process.parse(guard).is_dead()}
-
-    def abandoned(row: Row) -> bool:
-        unattended = Process.parse(row.process).is_dead() and row.process not in guarded
-        return row.mode is not Mode.KEPT and unattended
-
-    return [row for row in rows if abandoned(row) or (row.expires or now) < now]
+    guarded = guarded_processes(context) if rows else set()
+    return [
+        row
+        for row in rows
+        if (row.mode is not Mode.KEPT and _unattended(row, guarded)) or (row.expires or now) < now
+    ]

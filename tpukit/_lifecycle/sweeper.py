@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 import logging
+from collections.abc import Callable
 
 from tpukit._lifecycle.context import Context
 from tpukit._lifecycle.ledger import GUARDED, Mode, Row
 from tpukit._lifecycle.poller import SLOW
 from tpukit._lifecycle.removal import Removal
-from tpukit._model import labels
 from tpukit.errors import LedgerError, TpukitError
 
 log = logging.getLogger("tpukit.guard")
@@ -17,7 +17,10 @@ log = logging.getLogger("tpukit.guard")
 class Sweeper:
     """Remembers the rows that it last read, so that losing the ledger does not lose the job."""
 
-    def __init__(self, context: Context, owner: str) -> None:
+    def __init__(
+        self, context: Context, owner: str, ledger_is_new: Callable[[], bool] = lambda: False
+    ) -> None:
+        self._ledger_is_new = ledger_is_new
         self._context = context
         self._owner = owner
         self._rows: dict[str, Row] = {}
@@ -34,7 +37,13 @@ class Sweeper:
         try:
             if self._context.ledger.path.exists():
                 mine = (row for row in self._context.ledger.rows() if row.process == self._owner)
-                self._rows = {row.uid: row for row in mine if row.mode in GUARDED}
+                rows = {row.uid: row for row in mine if row.mode in GUARDED}
+                missing = [row for uid, row in self._rows.items() if uid not in rows]
+                if missing and self._ledger_is_new():
+                    for row in missing:
+                        self._context.ledger.put(row)
+                        rows[row.uid] = row
+                self._rows = rows
         except LedgerError as error:
             self._say("ledger", error.message)
         self._removals = {uid: each for uid, each in self._removals.items() if uid in self._rows}
@@ -69,11 +78,11 @@ class Sweeper:
     def _was_extended(self, row: Row) -> bool:
         """A post-mortem can be extended from another machine, which only the label shows."""
         snapshot = self._context.poller.refresh(row.ref) if row.delete_after else None
-        if not snapshot or snapshot.uid != row.uid or labels.PROCESS in snapshot.labels:
+        if not snapshot or snapshot.uid != row.uid or snapshot.expires == row.expires:
             return False
         if (snapshot.expires or 0) <= self._context.clock.now():
             return False
-        self._context.note(row, delete_after=snapshot.expires)
+        self._context.note(row, delete_after=snapshot.expires, expires=snapshot.expires)
         self._retry_at[row.uid] = self._context.clock.now() + SLOW
         return True
 

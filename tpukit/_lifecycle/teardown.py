@@ -74,8 +74,13 @@ def finishing_command(context: Context, row: Row) -> str:
 
 def _step(context: Context, removal: Removal, started: float, notices: list[str]) -> bool:
     """Whether the caller is done with it."""
+    unobstructed = removal.obstacle is None
     removal.step()
     row, obstacle, now = removal.row, removal.obstacle, context.clock.now()
+    if obstacle and unobstructed:  # This may take a while, in which this process may be killed.
+        with contextlib.suppress(LedgerError):
+            context.ledger.put(replace(row, mode=Mode.CLOSING, process=str(Process.current())))
+            context.guard.arm()
     if removal.finished:
         return True
     if removal.gone:

@@ -197,6 +197,9 @@ class TpuDescription(Description):
             doubt := runtimes.runtime_doubt(self.accelerator, self.runtime_version)
         ):
             yield doubt
+        may_delete = not self.scopes or any(s.endswith("/cloud-platform") for s in self.scopes)
+        if self.ttl and not may_delete and self.route == "tpu-api" and self.tier != FLEX_START:
+            yield "Without the cloud-platform scope, the TPU cannot delete itself at its ttl."
         if self.network.service_networking:
             yield (
                 "service_networking has no effect: a TPU VM joins the network directly. "

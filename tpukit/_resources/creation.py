@@ -16,6 +16,7 @@ from tpukit._lifecycle.process import Process
 from tpukit._lifecycle.teardown import finishing_command, tear_down
 from tpukit._model import labels
 from tpukit._model.descriptions import Description
+from tpukit._model.durations import format_moment, moment
 from tpukit._model.notices import warn
 from tpukit._model.orders import Order, Waves
 from tpukit._model.snapshots import DEAD, Phase, Snapshot
@@ -142,6 +143,13 @@ def _claim_name(session: Session, waves: Waves, scoped: bool) -> Found:
             leaving.append(snapshot)
         elif scoped or not mine:
             raise _in_use(backend, snapshot)
+        elif row.delete_after and snapshot.phase not in DEAD:
+            raise ConflictError(
+                f"{snapshot.ref} is kept only for a post-mortem, until "
+                f"{format_moment(moment(row.delete_after))}.",
+                hint="attach() to look at it or extend() it; or remove it first: "
+                + finishing_command(context, row),
+            )
         else:
             (dead if snapshot.phase in DEAD else live).append(snapshot)
             if row.mode is Mode.SCOPED and snapshot.phase not in DEAD:

@@ -8,11 +8,9 @@ from datetime import timedelta
 from typing import TYPE_CHECKING, Any
 
 from tpukit._lifecycle import reaping
-from tpukit._lifecycle.expiry import needs_start, start_ttl
 from tpukit._lifecycle.poller import Survey
 from tpukit._lifecycle.reaping import Leftover
 from tpukit._lifecycle.teardown import tear_down
-from tpukit._lifecycle.tracker import Tracker
 from tpukit._model import cost, rules
 from tpukit._model.durations import moment
 from tpukit._model.notices import warn
@@ -21,7 +19,13 @@ from tpukit._render import frames
 from tpukit._render.progress import say
 from tpukit._resources import families
 from tpukit._resources.backend import Backend
-from tpukit.errors import ApiDisabledError, LedgerError, PermissionDeniedError, TpukitError
+from tpukit.errors import (
+    ApiDisabledError,
+    CloudError,
+    LedgerError,
+    PermissionDeniedError,
+    TpukitError,
+)
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -50,22 +54,25 @@ _NOT_BILLING = (Phase.WAITING, Phase.STOPPED, Phase.LOST, Phase.FAILED, Phase.EN
 def gather(survey: Survey) -> tuple[list[Snapshot], list[str]]:
     """The resources, each whole standing for its parts, and the zones that did not answer."""
     listings = [each for each in survey.values() if isinstance(each, Listing)]
-    for failure in survey.values():
+    silent = {zone for each in listings for zone in each.unreachable}
+    for kind, failure in survey.items():
         # Few projects use every API, and what a closed one would list cannot be the caller's.
         closed = isinstance(failure, ApiDisabledError | PermissionDeniedError)
-        if isinstance(failure, TpukitError) and not (closed and listings):
+        if isinstance(failure, CloudError) and listings and kind not in ("node", "queued"):
+            silent.add("Compute Engine or GKE")  # which must not take the TPU API down with it
+        elif isinstance(failure, TpukitError) and not (closed and listings):
             raise failure
     snapshots = {snapshot.ref: snapshot for each in listings for snapshot in each.snapshots}
     wholes = [snapshot for snapshot in snapshots.values() if snapshot.part_of not in snapshots]
-    silent = sorted({zone for each in listings for zone in each.unreachable})
-    return sorted(wholes, key=lambda each: (each.ref.name, each.ref.zone)), silent
+    return sorted(wholes, key=lambda each: (each.ref.name, each.ref.zone)), sorted(silent)
 
 
 def surveyed(backend: Backend, kinds: Sequence[str]) -> list[Snapshot]:
     survey = backend.context.poller.survey(kinds)
     snapshots, silent = gather(survey)
-    if isinstance(denied := survey.get("node"), PermissionDeniedError):
-        warn(f"The TPU API's TPUs are missing from this list. {denied}")
+    for kind, what in (("node", "nodes"), ("queued", "queued requests")):
+        if isinstance(denied := survey.get(kind), PermissionDeniedError):
+            warn(f"The TPU API's {what} are missing from this list. {denied}")
     if silent:
         warn(f"{', '.join(silent)} did not answer, so what is there is missing from this list.")
     return snapshots
@@ -115,9 +122,6 @@ def leftovers(session: Session) -> list[Leftover]:
     backend, kinds = session._backend, families.all_kinds()
     context, snapshots = backend.context, surveyed(backend, kinds)
     snapshots += reaping.close_stale_rows(context, snapshots, kinds)
-    for snapshot in snapshots:
-        if needs_start(snapshot) and backend.owns(snapshot):
-            start_ttl(context, Tracker(context.poller, context.clock, snapshot))
     return reaping.find_leftovers(context, snapshots, backend.owner_label)
 
 

@@ -15,9 +15,11 @@ from tpukit._lifecycle.attempt import ending
 from tpukit._lifecycle.kind import Kind
 from tpukit._lifecycle.ledger import GUARDED, Row
 from tpukit._lifecycle.poller import gone
+from tpukit._lifecycle.process import Process
 from tpukit._lifecycle.teardown import finishing_command, tear_down
 from tpukit._lifecycle.tracker import Tracker
 from tpukit._lifecycle.waiting import wait_until_ready
+from tpukit._model import labels
 from tpukit._model.descriptions import Description
 from tpukit._model.durations import Duration, format_moment, moment, parse_duration, parse_timeout
 from tpukit._model.events import Condition
@@ -101,9 +103,9 @@ class Handle(HandleDisplay):
         snapshot = self._snapshot
         if snapshot.phase is Phase.GONE:
             return None
-        return snapshot.enforcer or (
-            "guard" if self._context.row_for(snapshot).mode in GUARDED else None
-        )
+        row = self._context.row_for(snapshot)
+        guarded = row.mode in GUARDED and self._context.guard.covers(row.process)
+        return snapshot.enforcer or ("guard" if guarded else None)
 
     @property
     def manifest_status(self) -> dict[str, Any]:
@@ -158,6 +160,7 @@ class Handle(HandleDisplay):
         if self._created and self._acquisition:
             try:
                 self._acquisition.scope()
+                self._label_as_scoped()
             except BaseException as error:
                 self._clean_up(self._all_rows(), error)
                 raise
@@ -236,6 +239,13 @@ class Handle(HandleDisplay):
                 self._clean_up(self._acquisition.cancel(), error)
             raise
 
+    def _label_as_scoped(self) -> None:
+        """So that `reap` can tell without the ledger. Not every resource takes labels just now."""
+        snapshot = self._snapshot
+        if snapshot.phase is Phase.READY and labels.PROCESS not in snapshot.labels:
+            with contextlib.suppress(TpukitError):
+                self._kind.relabel(snapshot, {labels.PROCESS: str(Process.current())})
+
     def _reconcile(self) -> None:
         if self._snapshot.phase is Phase.READY:
             self._kind.reconcile(self._granted, self._snapshot)
@@ -245,6 +255,8 @@ class Handle(HandleDisplay):
         """On attaching: start a ttl that nobody has, and say if nothing enforces it."""
         if self._backend.owns(self._snapshot):
             expiry.start_ttl(self._context, self._tracker)
+        if until := self._context.row_for(self._snapshot).delete_after:
+            say(f"{self._snapshot.ref} is kept until {format_moment(moment(until))}; see extend().")
         self._warn_if_unprotected()
 
     def _warn_if_unprotected(self) -> None:

@@ -135,7 +135,7 @@ class Spec(SpecDisplay, Generic[D, H]):
     def _session(self) -> Session:
         from tpukit._resources import defaults
 
-        return self._bound or defaults.current()
+        return (self._bound or defaults.current())._in(self._description.origin.project)
 
     def _create_scoped(self, timeout: Duration | None = None) -> H:
         """It belongs to this process from the start. The caller must enter the handle."""
