@@ -33,7 +33,7 @@ def test_the_detail_has_endpoints_advice_and_maintenance(opened, cloud):
     assert f"3 {tpu.ip_address}:{tpu.port}" in text
     assert "HBM_OUT_OF_MEMORY on worker 2" in text
     assert f"4 GB too many {tpu.refresh().symptoms[0].advice}" in text
-    assert f"Maintenance from {tpu.upcoming_maintenance.start_time:%Y-%m-%d %H:%M} UTC" in text
+    assert f"Maintenance From {tpu.upcoming_maintenance.start_time:%Y-%m-%d %H:%M} UTC" in text
 
 
 def test_looking_changes_nothing_in_the_cloud(opened, cloud):

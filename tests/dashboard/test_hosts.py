@@ -1,6 +1,7 @@
 import pytest
 
 import tpukit
+from tpukit._model.results import ChipHolder, Probe
 
 
 @pytest.fixture
@@ -8,6 +9,24 @@ def cloud():
     """In real time, since these log in."""
     with tpukit.emulator.Emulator(startup_scripts=False) as emulator:
         yield emulator
+
+
+@pytest.mark.parametrize(
+    ("probe", "words"),
+    [
+        (Probe(0, False, error="timed out"), "✕ 0: unreachable"),
+        (Probe(0, True, disk_free=1, disk_total=100), "▲ 0: low on disk"),
+        (Probe(0, True, chip_holders=(ChipHolder(7, "me", "python"),)), "◐ 0: chips in use"),
+        (Probe(0, True, disk_free=50, disk_total=100), "● 0: answers"),
+    ],
+)
+def test_each_kind_of_host_has_its_own_shape_and_words(show, monkeypatch, probe, words):
+    tpu = tpukit.tpu("v6e-8").create()
+    # The emulator's hosts report this machine's own disk and memory.
+    monkeypatch.setattr(tpu, "probe", lambda: [probe])
+    card = show(tpu.watch())
+    card.click("Probe hosts")
+    card.wait_for(words)
 
 
 def test_a_click_probes_the_hosts_and_another_follows_a_jobs_log(show, cloud):

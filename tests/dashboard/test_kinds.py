@@ -22,7 +22,7 @@ def test_reservations_show_used_against_reserved_capacity(show, cloud):
 
     tpukit.instance(MACHINE).reserved(block).create()
     screen.wait_for("VMs in use 1 of 4 reserved 3 idle")
-    assert screen.rows[0][4:6] == ["1 of 4 VMs", "what names it"]
+    assert screen.rows[0][4:6] == ["1 of 4 VMs", "name only"]
     assert "width:25%" in screen.html
 
     screen.click("Open chips")

@@ -54,10 +54,7 @@ class Entry:
 
 @dataclass(frozen=True)
 class Column:
-    """`width` is a share of the table's."""
-
     title: str
-    width: int
     cell: Callable[[Entry], object]
     numeric: bool = False
     total: Callable[[Sequence[Entry]], object] | None = None
@@ -129,32 +126,28 @@ def _money(title: str, key: str) -> Column:
         amount = entry.row[key]
         return tag("span.tk-sub", "unknown") if amount is None else dollars(amount)
 
-    return Column(title, 9, cell, numeric=True, total=lambda entries: total_of(entries, key)[0])
+    return Column(title, cell, numeric=True, total=lambda entries: total_of(entries, key)[0])
 
 
-NAME = Column("Name", 18, _name)
-TYPE = Column("Type", 15, _type)
-ZONE = Column("Zone", 13, _zone)
-STATE = Column("State", 13, lambda entry: status.state_pill(entry.snapshot, short=True))
-HEALTH = Column("Health", 20, _health)
-OWNER = Column("Owner", 10, _owner)
-AGE = Column("Age", 7, lambda entry: _duration(entry.row["age"]), numeric=True)
-TIME_LEFT = Column("Time left", 9, _time_left, numeric=True)
+NAME = Column("Name", _name)
+TYPE = Column("Type", _type)
+ZONE = Column("Zone", _zone)
+STATE = Column("State", lambda entry: status.state_pill(entry.snapshot, short=True))
+HEALTH = Column("Health", _health)
+OWNER = Column("Owner", _owner)
+AGE = Column("Age", lambda entry: _duration(entry.row["age"]), numeric=True)
+TIME_LEFT = Column("Time left", _time_left, numeric=True)
 PER_HOUR = _money("Per hour", "cost_per_hour")
 SO_FAR = _money("So far", "cost_so_far")
 
 
 def table(columns: Sequence[Column], page: Sequence[Entry], matching: Sequence[Entry]) -> Html:
     """The rows of one page, over the totals of every page."""
-    whole = sum(column.width for column in columns)
 
     def cell(name: str, column: Column, content: object, **attributes: object) -> Html:
         return tag(f"{name}.tk-number" if column.numeric else name, content, **attributes)
 
-    head = [
-        cell("th", column, column.title, scope="col", style=f"width:{column.width / whole:.1%}")
-        for column in columns
-    ]
+    head = [cell("th", column, column.title, scope="col") for column in columns]
     rows = [
         tag(
             "tr.tk-bad" if entry.concern == "bad" else "tr",

@@ -46,7 +46,7 @@ def _use_tiles(entries: Sequence[Entry]) -> Html:
         used = sum(each.in_use for each in held if each.unit == unit)
         total = sum(each.count for each in held if each.unit == unit)
         figure = join([f"{used:,}", tag("span.tk-sub", f" of {total:,} reserved")])
-        idle = f"{total - used:,} idle, and billed" if total > used else "none idle"
+        idle = f"{total - used:,} idle" if total > used else "none idle"
         tiles.append(tile(f"{unit} in use", figure, tag("span.tk-use", meter(used, total), idle)))
     return join(tiles)
 
@@ -68,7 +68,7 @@ def _scaling(entry: Entry) -> Html:
 _FIRST = (parts.NAME, parts.TYPE, parts.ZONE, parts.STATE)
 _LAST = (parts.OWNER, parts.AGE, parts.TIME_LEFT)
 _COUNTS = (parts.ready_tile, parts.attention_tile)
-_CONSUMES = Column("Reservation", 14, lambda e: kind_facts.reservation_named(e.snapshot) or NOTHING)
+_CONSUMES = Column("Reservation", lambda e: kind_facts.reservation_named(e.snapshot) or NOTHING)
 
 _VIEWS = {
     "tpu": View(
@@ -80,18 +80,18 @@ _VIEWS = {
         "Reservations",
         (
             parts.NAME,
-            Column("Type", 14, lambda entry: entry.snapshot.type),
+            Column("Type", lambda entry: entry.snapshot.type),
             parts.ZONE,
             parts.STATE,
-            Column("In use", 24, _use),
-            Column("Used by", 12, lambda entry: kind_facts.consumers(_reserved(entry))),
+            Column("In use", _use),
+            Column("Consumed by", lambda entry: kind_facts.consumers(_reserved(entry))),
             parts.OWNER,
-            Column("Time left", 13, _term, numeric=True),
+            Column("Time left", _term, numeric=True),
         ),
         (_use_tiles, *_COUNTS),
     ),
     "instance": View(
-        "Instances", (*_FIRST, Column("Addresses", 13, _addresses), _CONSUMES, *_LAST), _COUNTS
+        "Instances", (*_FIRST, Column("Addresses", _addresses), _CONSUMES, *_LAST), _COUNTS
     ),
     "node_pool": View(
         "Node pools",
@@ -100,7 +100,7 @@ _VIEWS = {
             parts.TYPE,
             replace(parts.ZONE, title="Location"),
             parts.STATE,
-            Column("Scaling", 17, _scaling),
+            Column("Scaling", _scaling),
             _CONSUMES,
             parts.OWNER,
             parts.TIME_LEFT,

@@ -36,7 +36,7 @@ def _tpu(snapshot: TpuSnapshot) -> Facts:
 def _reservation(snapshot: ReservationSnapshot) -> Facts:
     yield "Type", snapshot.type
     yield "In use", f"{snapshot.in_use:,} of {snapshot.count:,} {snapshot.unit}"
-    yield "Used by", consumers(snapshot)
+    yield "Consumed by", consumers(snapshot)
     for label, time in (("From", snapshot.start_time), ("Until", snapshot.end_time)):
         if time:
             yield label, format_moment(time)
@@ -58,7 +58,7 @@ def _pool(snapshot: PoolSnapshot) -> Facts:
 
 
 def consumers(snapshot: ReservationSnapshot) -> str:
-    return "what names it" if snapshot.specific_only else "any match"
+    return "name only" if snapshot.specific_only else "any match"
 
 
 def scaling(pool: Snapshot) -> str:

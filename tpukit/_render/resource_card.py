@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 from tpukit._model import advice
 from tpukit._model.cost import Estimate, dollars
-from tpukit._model.durations import format_duration, format_moment
+from tpukit._model.durations import format_duration, format_moment, moment
 from tpukit._model.events import Event, Progress
 from tpukit._model.snapshots import DEAD, Phase, Snapshot, TpuSnapshot
 from tpukit._render import status
@@ -35,11 +35,13 @@ class Portrait:
     """What is known of a resource at the time `now`.
 
     Attributes:
+        seen_at: When Google last answered.
         standings: Each zone's progress, if it was sought in several.
     """
 
     snapshot: Snapshot
     now: float
+    seen_at: float
     owner: str | None
     deadline: float | None
     protection: str | None
@@ -117,7 +119,7 @@ def alerts(snapshot: Snapshot) -> Html:
         parts.append(callout(tone, title, words))
     if window := _maintenance_window(snapshot):
         keep = "It restarts the hosts; keep a recent checkpoint off them."
-        parts.append(callout("warn", f"Maintenance {window}", keep))
+        parts.append(callout("warn", "Maintenance", window, keep))
     for symptom in reversed(snapshot.symptoms[-_NEWEST_SYMPTOMS:]):
         when = f", {format_moment(symptom.create_time)}" if symptom.create_time else ""
         where = tag("span.tk-sub", f" on worker {symptom.worker_id}{when}")
@@ -130,7 +132,7 @@ def alerts(snapshot: Snapshot) -> Html:
 def _maintenance_window(snapshot: Snapshot) -> str | None:
     if not (notice := snapshot.maintenance):
         return None
-    start = f"from {format_moment(notice.start_time)}" if notice.start_time else "is announced"
+    start = f"From {format_moment(notice.start_time)}" if notice.start_time else "Announced"
     end = f" to {format_moment(notice.end_time)}" if notice.end_time else ""
     return start + end + (f" ({notice.status})" if notice.status else "")
 
@@ -159,7 +161,8 @@ def timeline(history: Sequence[Event], snapshot: Snapshot) -> Html:
             tone, word = status.tone_of(event.new), event.new
         else:
             tone, word = "warn", event.new.type or "ANNOUNCED"
-        time = tag("span.tk-sub", f"{event.time:%H:%M:%S}", title=format_moment(event.time))
+        day = f"{event.time:%m-%d} " if events[0].time.date() != events[-1].time.date() else ""
+        time = tag("span.tk-sub", f"{day}{event.time:%H:%M:%S}", title=format_moment(event.time))
         what = tag("span", marked(tone, word), tag("span.tk-sub", f" {event.type}"))
         lines.append(tag("div.tk-event", time, what))
     if (older := len(events) - _NEWEST_EVENTS) > 0:
@@ -175,7 +178,9 @@ def story(portrait: Portrait) -> Html:
 def card_html(portrait: Portrait) -> Html:
     snapshot = portrait.snapshot
     columns = tag("div.tk-columns", hosts_section(snapshot), story(portrait))
-    return standalone(heading(snapshot), summary(portrait), alerts(snapshot), columns)
+    seen = format_moment(moment(portrait.seen_at))
+    age = tag("div.tk-sub", f"As of {seen}. refresh() asks again, and watch() stays current.")
+    return standalone(heading(snapshot), summary(portrait), alerts(snapshot), columns, age)
 
 
 def card_text(portrait: Portrait) -> str:
@@ -192,6 +197,7 @@ def card_text(portrait: Portrait) -> str:
         for each in snapshot.symptoms[-_NEWEST_SYMPTOMS:]
     ]
     rows += [(each.ref.zone, f"{each.state} {each.note}".strip()) for each in portrait.standings]
+    rows.append(("As of", format_moment(moment(portrait.seen_at))))
     standing = ", ".join(filter(None, (snapshot.state, snapshot.health)))
     return aligned(f"{snapshot.ref}: {standing}", rows)
 

@@ -74,6 +74,7 @@ def portrait_of(handle: Handle, now: float | None = None) -> Portrait:
     return Portrait(
         snapshot=snapshot,
         now=now,
+        seen_at=tracker.seen_at,
         owner=handle.owner,
         deadline=expires_at.timestamp() if expires_at else None,
         protection=handle.protection,

@@ -141,7 +141,8 @@ class Dashboard(Panel):
             code = f"{session}.dashboard().launched[{self.launched.index(handle)}]"
         else:
             kind = "" if family == "tpu" else f", kind={family!r}"
-            code = f"{session}.attach({handle.name!r}, {handle.zone!r}{kind})"
+            ref = handle._snapshot.ref
+            code = f"{session}.attach({ref.name!r}, {ref.zone!r}{kind})"
         return tag("span.tk-snippet.tk-copy", code, title="Its handle, for a cell")
 
     def _turn_to(self, family: str) -> None:
