@@ -196,7 +196,8 @@ def test_down_in_mid_race_is_not_undone_by_the_guard_that_runs_the_race(cloud, o
     cloud.restock(A)
     eventually(lambda: zones(cloud.queued_resources()) == [A])
     down = owners.script(
-        "import tpukit._lifecycle.teardown as t; t._REFUSAL_SECONDS = 0\ntpukit.attach('r').delete()"
+        "from tpukit._lifecycle import teardown\nteardown._REFUSAL_SECONDS = 0\n"
+        "\ntpukit.attach('r').delete()"
     )
     assert down.wait() == 0
     eventually(lambda: not everything(cloud) and not owners.guards())

@@ -33,7 +33,6 @@ def loss(parameters: Parameters, images: Any, digits: Any) -> Any:
     return -(chances * jax.nn.one_hot(digits, 10)).sum(axis=1).mean()
 
 
-@jax.jit
 def step(parameters: Parameters, images: Any, digits: Any) -> tuple[Parameters, Any]:
     value, slopes = jax.value_and_grad(loss)(parameters, images, digits)
     return jax.tree.map(lambda p, slope: p - LEARNING_RATE * slope, parameters, slopes), value
@@ -62,8 +61,9 @@ def main() -> None:
         name: jax.make_array_from_process_local_data(everywhere, value.astype(np.float32))
         for name, value in start.items()
     }
+    compiled_step = jax.jit(step)
     for number in range(1, STEPS + 1):
-        parameters, value = step(parameters, *batch)
+        parameters, value = compiled_step(parameters, *batch)
         value.block_until_ready()
         if number % 20 == 0 and jax.process_index() == 0:
             print(f"step {number}: loss {float(value):.3f}", flush=True)

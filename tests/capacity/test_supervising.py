@@ -1,0 +1,182 @@
+import threading
+
+import pytest
+from typer.testing import CliRunner
+
+import tpukit
+from tests.scenes import A, B, api, creates, eventually, everything, small
+from tpukit import PreemptedError
+from tpukit._cli import app
+
+spot = small().zones(A, B).spot()
+
+
+def once_started(cloud, name, action):
+    """In the background, as soon as the file `started` is on worker 0."""
+
+    def wait_and_act():
+        eventually(lambda: (cloud.host_folder(name) / "started").exists())
+        action()
+
+    thread = threading.Thread(target=wait_and_act)
+    thread.start()
+    return thread
+
+
+def preempted(sim, tpu):
+    sim.preempt(tpu.name)
+    tpu.wait()
+
+
+@pytest.mark.parametrize("spec", [spot, spot.queued().ttl("1h"), spot.via("compute")])
+def test_a_preempted_tpu_is_removed_and_replaced_in_any_allowed_zone(sim, spec):
+    seen = []
+
+    def job(tpu):
+        seen.append((tpu.attempt, tpu.zone))
+        if tpu.attempt == 1:
+            sim.stockout(A)
+            preempted(sim, tpu)
+        return "done"
+
+    assert tpukit.supervise(spec.name("n"), job) == "done"
+    assert (seen, everything(sim)) == ([(1, A), (2, B)], [])
+
+
+def test_a_replacement_is_waited_for_while_every_zone_is_out_of_stock(sim):
+    def job(tpu):
+        if tpu.attempt == 1:
+            sim.stockout(duration=900)
+            preempted(sim, tpu)
+        return tpu.attempt
+
+    assert tpukit.supervise(spot, job) == 2
+
+
+def test_a_bug_in_the_job_is_raised_and_not_retried(sim):
+    with pytest.raises(ZeroDivisionError):
+        tpukit.supervise(spot, lambda tpu: 1 / 0)
+    assert (len(creates(sim)), everything(sim)) == (1, [])
+
+
+def test_preemptions_and_failures_have_separate_budgets(cloud):
+    def job(tpu):
+        calls.append(tpu.attempt)
+        if tpu.attempt % 2:
+            preempted(cloud, tpu)
+        raise ValueError
+
+    calls = []
+    with pytest.raises(ValueError):  # noqa: PT011
+        tpukit.supervise(spot, job, max_failures=1)
+    assert calls == [1, 2, 3, 4]
+    calls = []
+    with pytest.raises(PreemptedError):
+        tpukit.supervise(spot, job, max_preemptions=1, max_failures=9)
+    assert (calls, everything(cloud)) == ([1, 2, 3], [])
+
+
+@pytest.mark.parametrize(
+    ("spec", "path"), [(spot, "nodes/n"), (spot.queued().zones(A), "queuedResources/n?force=true")]
+)
+def test_a_deliberate_delete_is_never_undone(sim, spec, path):
+    def job(tpu):
+        api(sim, "DELETE", path)
+        tpu.run("true")
+
+    with pytest.raises(tpukit.NotFoundError):
+        tpukit.supervise(spec.name("n"), job, max_failures=9)
+    assert len(creates(sim)) == 1
+
+
+def test_the_ttl_covers_all_attempts_together(sim):
+    deadlines = []
+
+    def job(tpu):
+        deadlines.append(tpu.expires_at)
+        sim.clock.advance(1500)
+        preempted(sim, tpu)
+
+    with pytest.raises(tpukit.TpukitError, match="ttl ran out"):
+        tpukit.supervise(spot.ttl("1h"), job)
+    assert (deadlines, everything(sim)) == ([deadlines[0]] * 3, [])
+
+
+def test_nothing_is_replaced_until_google_confirms_the_loss(sim):
+    def job(tpu):
+        sim.fail(503, times=40)
+        raise tpukit.RemoteError("unreachable")
+
+    with pytest.raises(tpukit.RemoteError):
+        tpukit.supervise(spot, job)
+    assert len(creates(sim)) == 1
+
+
+@pytest.mark.parametrize(
+    "work",
+    [
+        lambda tpu: tpu.run("touch started; sleep 600"),
+        lambda tpu: tpu.call(lambda: __import__("os").system("touch started; sleep 600")),
+    ],
+    ids=["run", "call"],
+)
+def test_work_in_flight_raises_preempted_error(cloud, work):
+    with spot.name("n") as tpu:
+        preemption = once_started(cloud, "n", lambda: cloud.preempt("n"))
+        with pytest.raises(PreemptedError):
+            work(tpu)
+        preemption.join()
+
+
+def test_after_a_network_drop_the_running_command_is_rejoined_and_not_run_again(cloud):
+    def drop_then_release():
+        cloud.disconnect("n")
+        (cloud.host_folder("n") / "go").touch()
+
+    def job(tpu):
+        drop = once_started(cloud, "n", drop_then_release)
+        wait = "until [ -e go ]; do sleep 0.1; done"
+        (result,) = tpu.run(
+            f"echo x >> started; echo one; {wait}; echo two; echo bad >&2; cat started"
+        )
+        drop.join()
+        return tpu.attempt, result.stdout, result.stderr, tpu.jobs()
+
+    assert tpukit.supervise(spot.name("n"), job) == (1, "one\ntwo\nx\n", "bad\n", [])
+
+
+def test_maintenance_is_waited_out_on_the_same_tpu(cloud):
+    def job(tpu):
+        if tpu.attempt == 1:
+            once_started(cloud, "n", lambda: cloud.maintenance("n", duration=3))
+            tpu.run("touch started; sleep 600")
+        return tpu.run("echo back")[0].stdout
+
+    assert tpukit.supervise(spot.name("n"), job) == "back\n"
+    assert len(creates(cloud)) == 1
+
+
+def test_a_retry_first_ends_what_the_failed_call_left_running(cloud):
+    def job(tpu):
+        if tpu.attempt == 1:
+            tpu.submit("sleep 600", name="writer")
+            raise ValueError
+        return [each.status for each in tpu.jobs()]
+
+    assert tpukit.supervise(spot, job, max_failures=1) == ["cancelled"]
+
+
+@pytest.mark.parametrize("recover", [True, False])
+def test_run_recovers_a_script_only_when_asked(cloud, tmp_path, recover):
+    script, mark = tmp_path / "train.py", tmp_path / "checkpoint"
+    script.write_text(
+        f"import pathlib, time\nmark = pathlib.Path({str(mark)!r})\n"
+        "if not mark.exists():\n    mark.touch(); open('started', 'w'); time.sleep(600)\n"
+    )
+    watcher = threading.Thread(target=lambda: (eventually(mark.exists), cloud.preempt("n")))
+    watcher.start()
+    words = ["run", "v6e-4", str(script), "--spot", "--name", "n", *["--recover"] * recover]
+    result = CliRunner().invoke(app, words)
+    watcher.join()
+    assert isinstance(result.exception, type(None) if recover else PreemptedError)
+    assert (len(creates(cloud)), everything(cloud)) == (1 + recover, [])
