@@ -5,7 +5,7 @@ import datetime
 import pytest
 
 import tpukit
-from tests.scenes import A, B, C, creates, small
+from tests.scenes import A, B, C, api, creates, small
 from tpukit import InvalidSpecError
 
 
@@ -155,3 +155,31 @@ def test_doctor_without_credentials_says_how_to_log_in():
     identity, project, *_ = tpukit.doctor()
     assert (identity.status, project.status) == ("failed", "unknown")
     assert "application-default login" in identity.fix
+
+
+def test_neither_a_queue_nor_an_extension_passes_the_grants_end(sim):
+    tpukit.configure(grant_ends=datetime.date.today() + datetime.timedelta(2))
+    with pytest.raises(InvalidSpecError, match="grant_ends"):
+        small().ttl("1h").create().extend("6d")
+    sim.stockout(duration=5 * 86400)
+    waiting = small().queued().ttl("8h").create(wait=False)
+    sim.clock.advance(6 * 86400)
+    assert waiting.refresh().state == "FAILED"
+
+
+@pytest.mark.parametrize(
+    "end", [lambda sim: sim.preempt("n"), lambda sim: api(sim, "DELETE", "nodes/n")]
+)
+def test_the_cost_of_what_ended_at_an_unknown_time_is_unknown(sim, end):
+    tpu = small().name("n").spot().create()
+    end(sim)
+    sim.clock.advance(36000)
+    tpu.delete()
+    assert tpu.cost().total is None
+
+
+def test_what_google_did_not_answer_for_is_not_passed(sim):
+    sim.unreachable(A)
+    assert statuses(tpukit.doctor())["dead requests"] == "unknown"
+    sim.fail(503, times=None)
+    assert statuses(tpukit.doctor()).items() >= {"identity": "unknown", "API": "unknown"}.items()

@@ -1,4 +1,5 @@
 import threading
+import time
 
 import pytest
 from typer.testing import CliRunner
@@ -89,7 +90,8 @@ def test_a_deliberate_delete_is_never_undone(sim, spec, path):
     assert len(creates(sim)) == 1
 
 
-def test_the_ttl_covers_all_attempts_together(sim):
+@pytest.mark.parametrize("spec", [spot, spot.zones(A).queued()])
+def test_the_ttl_covers_all_attempts_together(sim, spec):
     deadlines = []
 
     def job(tpu):
@@ -98,7 +100,7 @@ def test_the_ttl_covers_all_attempts_together(sim):
         preempted(sim, tpu)
 
     with pytest.raises(tpukit.TpukitError, match="ttl ran out"):
-        tpukit.supervise(spot.ttl("1h"), job)
+        tpukit.supervise(spec.ttl("1h"), job)
     assert (deadlines, everything(sim)) == ([deadlines[0]] * 3, [])
 
 
@@ -180,3 +182,53 @@ def test_run_recovers_a_script_only_when_asked(cloud, tmp_path, recover):
     watcher.join()
     assert isinstance(result.exception, type(None) if recover else PreemptedError)
     assert (len(creates(cloud)), everything(cloud)) == (1 + recover, [])
+
+
+def test_an_outage_while_replacing_is_waited_out(sim):
+    def job(tpu):
+        if tpu.attempt == 1:
+            sim.fail(503, method="POST", times=20)
+            preempted(sim, tpu)
+        return tpu.attempt
+
+    assert tpukit.supervise(spot, job) == 2
+
+
+def test_another_tpus_preemption_is_the_jobs_own_failure(sim):
+    def job(tpu):
+        with spot as other:
+            preempted(sim, other)
+
+    with pytest.raises(PreemptedError):
+        tpukit.supervise(spot, job)
+    assert len(creates(sim)) == 2
+
+
+def test_a_submitted_job_that_fails_is_no_success(cloud):
+    with pytest.raises(tpukit.RemoteError) as caught:
+        tpukit.supervise(spot, lambda tpu: tpu.submit("exit 3"))
+    assert caught.value.exit_code == 3
+
+
+def test_a_submitted_job_that_maintenance_ends_is_run_again(cloud):
+    def job(tpu):
+        tpu.submit("sleep 600" if tpu.attempt == 1 else "true")
+        if tpu.attempt == 1:
+            cloud.maintenance(tpu.name, duration=4)
+            eventually(lambda: tpu.refresh().health != "HEALTHY")
+            eventually(lambda: tpu.refresh().health == "HEALTHY")
+        return tpu.attempt
+
+    assert tpukit.supervise(spot, job) == 2
+
+
+def test_a_preemption_during_set_up_does_not_restart_the_ttl(cloud, tmp_path):
+    once = f"test -e {tmp_path}/once || {{ touch {tmp_path}/once; sleep 600; }}"
+    preemption = threading.Thread(
+        target=lambda: (eventually((tmp_path / "once").exists), time.sleep(1.1), cloud.preempt("n"))
+    )
+    preemption.start()
+    assert tpukit.supervise(spot.name("n").ttl("1h").setup(once), lambda tpu: tpu.attempt) == 1
+    preemption.join()
+    first, second = (node.labels["tpukit-expires"] for node in cloud.history())
+    assert first == second

@@ -73,7 +73,8 @@ def play(seed, kind=None, death=None, keep=None):
                 _end(owner, death)
             if keep:
                 _run_the_cell_again(cloud, owners, spec)
-            eventually(lambda: _is_settled(owners) and _identities(cloud) <= bystanders)
+            # No guard minds the open row of a create() that was killed before it was answered.
+            eventually(lambda: (keep or _is_settled(owners)) and _identities(cloud) <= bystanders)
             assert _identities(cloud) == bystanders, "a bystander was deleted"
             _assert_no_duplicates(cloud)
         except AssertionError as error:
@@ -160,15 +161,16 @@ def _assert_no_duplicates(cloud):
 
 def main(rounds, first_seed=0):
     tally, failures = collections.Counter(), 0
-    with ThreadPoolExecutor(4) as pool:
+    with ThreadPoolExecutor(8) as pool:
         for game in [pool.submit(play, seed) for seed in range(first_seed, first_seed + rounds)]:
             if error := game.exception():
                 failures += 1
                 print(repr(error), *getattr(error, "__notes__", ()), sep="\n", flush=True)
             else:
+                print(".", end="", flush=True)
                 *labels, exposed = game.result()
                 tally.update([*labels, *["something existed at the death"] * exposed])
-    print(*(f"{count:5} {what}" for what, count in sorted(tally.items())), sep="\n")
+    print("", *(f"{count:5} {what}" for what, count in sorted(tally.items())), sep="\n")
     print(f"{rounds - failures} passed, {failures} failed")
     return failures
 

@@ -74,7 +74,8 @@ _BY_PHRASE: tuple[tuple[str, type[TpukitError]], ...] = (
     (r"while in state PREEMPTED", errors.PreemptedError),
     (r"target reservation must be specified", errors.InvalidSpecError),
     (
-        r"is not supported (when state is|while in state)|resource_?in_?use_?by|resource_?not_?ready",
+        r"is not supported (when state is|while in state)"
+        r"|resource_?in_?use_?by|resource_?not_?ready",
         errors.ConflictError,
     ),
 )

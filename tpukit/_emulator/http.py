@@ -42,11 +42,15 @@ def api_handler(gateway: Gateway) -> Handler:
     """The handler that puts a gateway on the wire."""
 
     async def handle(request: web.BaseRequest) -> web.StreamResponse:
+        try:
+            body = await request.read()
+        except ConnectionError:  # The caller died in mid-request, so there is nothing to act on.
+            return web.Response(status=400)
         call = gateway.handle(
             request.method,
             request.path,
             request.query,
-            await request.read(),
+            body,
             request.headers.get("Authorization", ""),
         )
         if call.status is None:

@@ -10,7 +10,7 @@ from tpukit._lifecycle.teardown import hand_over
 from tpukit._lifecycle.tracker import Tracker
 from tpukit._model import labels
 from tpukit._model.snapshots import Phase, Snapshot
-from tpukit.errors import ConflictError, TpukitError
+from tpukit.errors import ConflictError, InvalidSpecError, TpukitError
 
 
 def start_ttl(context: Context, tracker: Tracker) -> None:
@@ -37,7 +37,7 @@ def deadline_of(context: Context, snapshot: Snapshot) -> float | None:
     )
 
 
-def extend(context: Context, snapshot: Snapshot, seconds: float) -> None:
+def extend(context: Context, snapshot: Snapshot, seconds: float, limit: float | None) -> None:
     ref, deadline = snapshot.ref, deadline_of(context, snapshot)
     if snapshot.enforcer == "google":
         raise ConflictError(
@@ -52,6 +52,8 @@ def extend(context: Context, snapshot: Snapshot, seconds: float) -> None:
     if deadline is None:
         raise ConflictError(f"{ref} has no ttl, so it stays until it is deleted.")
     expires = math.ceil(max(deadline, context.clock.now()) + seconds)
+    if limit is not None and expires > limit:
+        raise InvalidSpecError(f"That would keep {ref} past your profile's `grant_ends`.")
     _relabel(context, snapshot, {labels.EXPIRES: str(expires)})
     row = context.row_for(snapshot)
     context.note(row, expires=expires, delete_after=row.delete_after and expires)

@@ -15,6 +15,9 @@ from tpukit._model.snapshots import Phase, Snapshot
 from tpukit.errors import TpukitError
 
 _LONGEST_HISTORY = 10_000
+_UNSEEN_SECONDS = 120
+_IDLE = (Phase.STOPPED, Phase.LOST, Phase.ENDED)
+_ENDING = (Phase.DELETING, Phase.GONE)
 
 _log = logging.getLogger("tpukit")
 
@@ -25,6 +28,8 @@ class Tracker:
     Attributes:
         seen_at: When Google last answered.
         error: Why the last read failed, if it did.
+        expires: Its last known deadline, which a request forgets when it loses its nodes.
+        ran_throughout: False once it has been idle, or has ended, since a time that is unknown.
         steered: True while an acquisition decides which resource this is, and feeds it alone.
     """
 
@@ -38,6 +43,8 @@ class Tracker:
         self._ticket = -1
         self.snapshot = snapshot
         self.steered = steered
+        self.expires = snapshot.expires
+        self.ran_throughout = snapshot.phase not in _IDLE
         self.seen_at = clock.now()
         self.error: TpukitError | None = None
         now = moment(self.seen_at)
@@ -86,6 +93,10 @@ class Tracker:
         self._announce(events)
 
     def _record(self, snapshot: Snapshot) -> list[Event]:
+        ended = snapshot.phase in _ENDING and self.snapshot.phase not in _ENDING
+        ended_unseen = ended and self._clock.now() - self.seen_at > _UNSEEN_SECONDS
+        self.ran_throughout &= not (ended_unseen or snapshot.phase in _IDLE)
+        self.expires = snapshot.expires or self.expires
         self.seen_at, self.error = self._clock.now(), None
         now = moment(self.seen_at)
         events = list(changes(self.snapshot, snapshot, now))

@@ -36,9 +36,14 @@ class Estimate:
     alternatives: tuple[Estimate, ...] = ()
 
     def __repr__(self) -> str:
-        source = f"list prices of {self.as_of}" if self.as_of else "your own prices"
-        others = "".join(f"\n  or {each._figures()}" for each in self.alternatives)
-        return f"Estimate from {source}: {self._figures()}{others}"
+        lines = [f"Estimate from {self._source()}: {self._figures()}"]
+        for each in self.alternatives:
+            source = "" if each.as_of == self.as_of else f", from {each._source()},"
+            lines.append(f"  or{source} {each._figures()}")
+        return "\n".join(lines)
+
+    def _source(self) -> str:
+        return f"list prices of {self.as_of}" if self.as_of else "your own prices"
 
     def _figures(self) -> str:
         if self.per_hour is None:

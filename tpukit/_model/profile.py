@@ -12,14 +12,14 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from tpukit._catalog.generations import generations
-from tpukit._catalog.zones import region_of
 from tpukit._model import cost, rules
 from tpukit._model.descriptions import Description
 from tpukit._model.durations import parse_duration
 from tpukit._model.tpu import TIERS
 from tpukit.errors import InvalidSpecError
 
-_MULTI_REGIONS = {"us": "us-", "eu": "europe-", "asia": "asia-"}
+# Patterns for their zones. London and Zurich are in Europe, and not in the EU.
+_MULTI_REGIONS = {"us": "us-", "eu": "europe-(?!west[26]-)", "asia": "asia-"}
 
 
 @dataclass(frozen=True)
@@ -44,17 +44,23 @@ class Profile:
             raise InvalidSpecError(f"{key!r} is not a tpukit setting.", hint=hint)
         return cls(**{k: _READERS[k](value) for k, value in settings.items() if value is not None})
 
+    @property
+    def grant_end(self) -> float | None:
+        """The grant's last moment, on the clock."""
+        if self.grant_ends is None:
+            return None
+        return datetime.datetime.combine(
+            self.grant_ends, datetime.time.max, datetime.UTC
+        ).timestamp()
+
     def objection_to(self, description: Description, now: float) -> str | None:
         """Why it is outside the limits in any zone."""
         if self.tiers and description.chips and description.tier not in self.tiers:
             return f"it is {description.tier}, and `tiers` allows only {', '.join(self.tiers)}"
-        if self.grant_ends:
-            last_moment = datetime.datetime.combine(
-                self.grant_ends, datetime.time.max, datetime.UTC
-            )
-            if now > last_moment.timestamp():
+        if (end := self.grant_end) is not None:
+            if now > end:
                 return f"the grant ended on {self.grant_ends} (`grant_ends`)"
-            if now + (description.ttl or 0) > last_moment.timestamp():
+            if now + (description.ttl or 0) > end:
                 return f"its ttl runs past the grant's end on {self.grant_ends} (`grant_ends`)"
         return None
 
@@ -63,12 +69,7 @@ class Profile:
         if self.zones and not any(fnmatch.fnmatchcase(zone, allowed) for allowed in self.zones):
             return f"{zone} is not among the allowed `zones` ({', '.join(self.zones)})"
         if region := self.data_region:
-            inside = (
-                zone.startswith(_MULTI_REGIONS[region])
-                if region in _MULTI_REGIONS
-                else region_of(zone) == region
-            )
-            if not inside:
+            if not re.match(_MULTI_REGIONS.get(region, f"{region}-"), zone):
                 return (
                     f"{zone} is outside `data_region` {region}, so reading data is billed as egress"
                 )

@@ -20,7 +20,7 @@ if TYPE_CHECKING:
 
 
 def check_session(session: Session) -> Findings:
-    findings, snapshots = _access(session, "tpu", "node")
+    findings, snapshots, silent = _access(session, "tpu", "node")
     try:
         session._profile  # noqa: B018
         findings.append(Finding("profile", "passed", "Its settings are valid."))
@@ -29,11 +29,11 @@ def check_session(session: Session) -> Findings:
     if place := fragile_place():
         detail = f"In {place}, tpukit's guard can die together with your process."
         findings.append(Finding("guard", "warning", detail, "Give every spec a ttl."))
-    return Findings([*findings, *_holders(session, snapshots, None)])
+    return Findings([*findings, *_holders(session, snapshots, silent, None)])
 
 
 def check_spec(session: Session, description: Description) -> Findings:
-    findings, snapshots = _access(session, description.family, description.kind)
+    findings, snapshots, silent = _access(session, description.family, description.kind)
     try:
         choices = planning.choose(session, description, ask_google=snapshots is not None)
         waves = planning.plan(session, choices, {labels.OWNER: ""})
@@ -45,14 +45,14 @@ def check_spec(session: Session, description: Description) -> Findings:
         return Findings([*findings, _unchecked("type, runtime, network, quota and ttl")])
     for order in orders:
         findings += session._backend.context.kinds(order.ref.kind).findings(order)
-    findings += _holders(session, snapshots, [order.ref.zone for order in orders])
+    findings += _holders(session, snapshots, silent, [order.ref.zone for order in orders])
     detail = "Google tells neither beforehand; a create or a queued request finds out."
     return Findings(dict.fromkeys([*findings, Finding("quota and capacity", "unknown", detail)]))
 
 
 def _access(
     session: Session, family: str, kind: str
-) -> tuple[list[Finding], Sequence[Snapshot] | None]:
+) -> tuple[list[Finding], Sequence[Snapshot] | None, Sequence[str]]:
     """Each step needs the one before. The snapshots are None unless all were passed."""
     findings: list[Finding] = []
     steps = ["identity", "project", "API"]
@@ -66,18 +66,21 @@ def _access(
         snapshots, silent = gather(survey)
     except TpukitError as error:
         # Only Google's answer shows whether a token is good.
-        del findings[0 if isinstance(error, AuthenticationError) else len(findings) :]
+        del findings[0 if isinstance(error, AuthenticationError | CloudError) else len(findings) :]
         status = "unknown" if isinstance(error, CloudError) else "failed"
         failure = Finding.of(steps[len(findings)], status, error)  # type: ignore[arg-type]
-        return [*findings, failure, *map(_unchecked, steps[len(findings) + 1 :])], None
+        return [*findings, failure, *map(_unchecked, steps[len(findings) + 1 :])], None, ()
     findings.append(Finding("API", "passed", "It is enabled, and you may list what is there."))
     if silent:
         findings.append(Finding("zones", "unknown", f"{', '.join(silent)} did not answer."))
-    return findings, snapshots
+    return findings, snapshots, silent
 
 
 def _holders(
-    session: Session, snapshots: Sequence[Snapshot] | None, zones: Sequence[str] | None
+    session: Session,
+    snapshots: Sequence[Snapshot] | None,
+    silent: Sequence[str],
+    zones: Sequence[str] | None,
 ) -> Iterator[Finding]:
     if snapshots is None:
         yield _unchecked("dead requests and leftovers")
@@ -90,6 +93,8 @@ def _holders(
         )
         fix = "`tpukit reap` removes yours; `tpukit down NAME` removes any."
         yield Finding("dead requests", "warning", f"These still hold quota: {names}.", fix)
+    elif unseen := [zone for zone in silent if zones is None or zone in zones]:
+        yield Finding("dead requests", "unknown", f"{', '.join(unseen)} did not answer.")
     else:
         yield Finding("dead requests", "passed", "None holds quota.")
     try:

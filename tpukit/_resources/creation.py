@@ -40,8 +40,12 @@ def create(
     wait: bool = True,
     timeout: float | None = None,
     expires: float | None = None,
+    prepare: bool = True,
 ) -> Handle:
-    """`scoped` ties it to this process. `expires` is a deadline that has already been set."""
+    """`scoped` ties it to this process. `expires` is a deadline that has already been set.
+
+    Without `prepare`, the hosts' set-up is left to the handle's next `wait`.
+    """
     choices = planning.choose(session, description, ask_google=True)
     for choice, _ in choices:
         _require_local_files(choice.software)
@@ -50,12 +54,14 @@ def create(
     if not scoped and (zone := _zone_of_own_namesake(backend, description, choices)):
         choices = planning.choose(session, replace(description, zones=(zone,)), ask_google=True)
     _warn_of_risks(backend, choices, scoped)
+    if session._profile.grant_ends and not choices[0][0].ttl:
+        say(
+            f"With no ttl, nothing deletes it when the grant ends on {session._profile.grant_ends}."
+        )
     marks = {labels.OWNER: backend.owner_label}
     marks |= {labels.PROCESS: str(Process.current())} if scoped else {}
     marks |= {labels.EXPIRES: str(math.ceil(expires))} if expires else {}
-    waves = planning.plan(
-        session, choices, marks, context.clock.now() + timeout if timeout else None
-    )
+    waves = planning.plan(session, choices, marks, _valid_until(session, choices, timeout))
     found = _claim_name(session, waves, scoped) if description.name else []
     if found and (race := found[0][1].labels.get(labels.RACE)):
         waves, found = _in_race(waves, found, {labels.RACE: race})
@@ -67,10 +73,20 @@ def create(
         description=choices[0][0],
         created=not found,
     )
-    handle._begin(scoped=scoped, wait=wait, timeout=timeout)
+    handle._begin(scoped=scoped, wait=wait, timeout=timeout, prepare=prepare)
     if found:
         handle._reconcile()
     return handle
+
+
+def _valid_until(
+    session: Session, choices: planning.Choices, timeout: float | None
+) -> float | None:
+    """When a queue is to give up: at the timeout, or once the ttl would outlast the grant."""
+    limits = [session._clock.now() + timeout] if timeout else []
+    if (end := session._profile.grant_end) is not None:
+        limits.append(end - max(choice.ttl or 0 for choice, _ in choices))
+    return min(limits, default=None)
 
 
 def _require_local_files(software: Software) -> None:

@@ -125,14 +125,7 @@ class Handle(HandleDisplay):
 
     def wait(self, timeout: Duration | None = None) -> Self:
         """Wait until it is ready. An interrupt or a timeout leaves it as it is, also in a queue."""
-        seconds, acquisition = parse_timeout(timeout), self._acquisition
-        try:
-            with self._session._progress() as report:
-                wait_until_ready(self._context, self._tracker, acquisition, seconds, report)
-        except TpukitError as error:
-            if acquisition and acquisition.failed:
-                self._clean_up(acquisition.cancel(), error)
-            raise
+        self._await_ready(parse_timeout(timeout))
         if not self._prepared:
             self._prepare()
             self._prepared = True
@@ -141,7 +134,7 @@ class Handle(HandleDisplay):
     def extend(self, duration: Duration) -> Self:
         """Move its deadline later by that much."""
         seconds = parse_duration(duration, "The extension")
-        expiry.extend(self._context, self._existing(), seconds)
+        expiry.extend(self._context, self._existing(), seconds, self._session._profile.grant_end)
         return self
 
     def delete(self, force: bool = False) -> None:
@@ -222,11 +215,23 @@ class Handle(HandleDisplay):
             raise ending(self._snapshot)
         return self._snapshot
 
-    def _begin(self, *, scoped: bool, wait: bool, timeout: float | None) -> None:
+    def _await_ready(self, timeout: float | None) -> None:
+        acquisition = self._acquisition
+        try:
+            with self._session._progress() as report:
+                wait_until_ready(self._context, self._tracker, acquisition, timeout, report)
+        except TpukitError as error:
+            if acquisition and acquisition.failed:
+                self._clean_up(acquisition.cancel(), error)
+            raise
+
+    def _begin(self, *, scoped: bool, wait: bool, timeout: float | None, prepare: bool) -> None:
         assert self._acquisition
         try:
-            if wait:
+            if wait and prepare:
                 self.wait(timeout)
+            elif wait:
+                self._await_ready(timeout)
             else:
                 self._acquisition.step()
                 self._acquisition.drive_in_background()

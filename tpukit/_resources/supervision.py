@@ -23,6 +23,7 @@ from tpukit.errors import (
     CloudError,
     InvalidSpecError,
     PreemptedError,
+    QuotaError,
     RemoteError,
     WaitTimeoutError,
 )
@@ -35,6 +36,7 @@ T = TypeVar("T")
 _MOST = 1_000_000
 _CONFIRMATION_SECONDS = 30
 _RETRY_SECONDS = 60
+_QUOTA_SECONDS = 30 * 60
 _KILLED = (137, 143, 255)
 
 
@@ -63,6 +65,7 @@ class Supervisor:
         self._timeout = parse_timeout(timeout)
         self._expires: float | None = None
         self._calls = 0
+        self._replacing = False
         self._maintained = False
 
     def run(self, job: Callable[[Tpu], T]) -> T:
@@ -76,47 +79,60 @@ class Supervisor:
                 say(f"{lost} Getting another.")
 
     def _acquire(self) -> Tpu:
-        give_up = self._clock.now() + (math.inf if self._timeout is None else self._timeout)
+        began = self._clock.now()
+        give_up = began + (math.inf if self._timeout is None else self._timeout)
         while True:
             try:
-                return self._create(give_up)
-            except PreemptedError as error:  # during its set-up
-                self._count_preemption(error)
-            except CapacityError:
+                tpu = self._create(give_up)
+            except (CapacityError, CloudError, PreemptedError, QuotaError) as error:
                 # Preemptions come when stock is short, so a replacement has to be waited for.
-                if not self._calls or self._clock.now() + _RETRY_SECONDS >= give_up:
+                # Quota comes back soon, if it is the remains that hold it.
+                last = (
+                    min(give_up, began + _QUOTA_SECONDS)
+                    if isinstance(error, QuotaError)
+                    else give_up
+                )
+                if not self._replacing or self._clock.now() + _RETRY_SECONDS >= last:
                     raise
                 self._clock.sleep(_RETRY_SECONDS)
+            else:
+                self._replacing = True
+                return tpu
 
     def _create(self, give_up: float) -> Tpu:
         description, now = self._description, self._clock.now()
         if self._expires is not None:
             if self._expires <= now:
-                raise WaitTimeoutError(
-                    "The ttl ran out before the job was complete.",
-                    hint="It covers all attempts together: allow a longer one.",
-                )
+                raise _out_of_time()
             description = _with_ttl(description, self._expires - now)
             give_up = min(give_up, self._expires)
         timeout = None if give_up == math.inf else max(give_up - now, 0)
         tpu = create(
-            self._session, description, scoped=True, timeout=timeout, expires=self._expires
+            self._session,
+            description,
+            scoped=True,
+            timeout=timeout,
+            expires=self._expires,
+            prepare=False,
         )
         assert isinstance(tpu, Tpu)
-        tpu._opener.rejoins = True
         return tpu
 
     def _work(self, tpu: Tpu, job: Callable[[Tpu], T]) -> T:
         while True:
-            self._calls += 1
-            tpu.attempt = self._calls
             self._maintained = False
             # It keeps the poller looking, so that a maintenance that is soon over is still seen.
             stop_looking = tpu._tracker.listen(None, lambda event: self._look(tpu))
             try:
                 tpu.wait()
+                tpu._opener.rejoins = True
+                self._calls += 1
+                tpu.attempt = self._calls
                 result = job(tpu)
-                tpu._finish_work()
+                # What it submitted is part of it, so their failure or loss is its own.
+                for submitted in list(tpu._opener.submitted):
+                    if not submitted._has_been_awaited and submitted.status != "cancelled":
+                        submitted.wait()
                 return result
             except Exception as error:
                 self._recover(tpu, error)
@@ -129,26 +145,30 @@ class Supervisor:
     def _recover(self, tpu: Tpu, error: Exception) -> None:
         """Return to call the job again on this TPU; raise to leave it."""
         snapshot = self._confirmed(tpu, error)
-        self._expires = snapshot.expires
-        expired = snapshot.expires is not None and snapshot.expires <= self._clock.now()
+        self._expires = tpu._tracker.expires
+        expired = self._expires is not None and self._expires <= self._clock.now()
         loss = loss_in(snapshot)
-        if loss and (expired or not isinstance(loss, PreemptedError)):
-            # Someone deleted or stopped it, or its time is up: neither is to be undone.
-            raise ending(replace(snapshot, phase=Phase.GONE) if expired else snapshot) from error
+        if loss and not isinstance(loss, PreemptedError):
+            raise loss from error  # Someone deleted or stopped it, which is not to be undone.
+        if expired:
+            raise _out_of_time() if loss else error
         if snapshot.phase is Phase.LOST:
             self._count_preemption(ending(snapshot))
             raise _Replace(ending(snapshot).message) from error
-        if loss or isinstance(error, PreemptedError) or (self._maintained and _host_fell(error)):
+        if loss or (self._maintained and _host_fell(error)):
             self._count_preemption(loss or error)
             say(f"{snapshot.ref} is under maintenance. The job runs again when that is over.")
             self._outlast_maintenance(tpu)
-            return
-        if self._failures_left == 0 or expired:
+        elif self._failures_left:
+            self._failures_left -= 1
+            say(f"The job failed with {type(error).__name__}, and runs again.")
+        else:
             raise error
-        self._failures_left -= 1
-        say(f"The job failed with {type(error).__name__}, and runs again.")
         # Whatever is left of this call must end first, or two writers would share a checkpoint.
-        tpu._end_work()
+        try:
+            tpu._end_work()
+        except PreemptedError as interruption:
+            self._recover(tpu, interruption)
 
     def _confirmed(self, tpu: Tpu, error: Exception) -> Snapshot:
         """What Google says of it, however long an outage lasts."""
@@ -176,6 +196,13 @@ class Supervisor:
         self._preemptions_left -= 1
 
 
+def _out_of_time() -> WaitTimeoutError:
+    return WaitTimeoutError(
+        "The ttl ran out before the job was complete.",
+        hint="It covers all attempts together: allow a longer one.",
+    )
+
+
 def _with_ttl(tpu: TpuDescription, ttl: float) -> TpuDescription:
     return replace(tpu, ttl=ttl, alternatives=tuple(_with_ttl(a, ttl) for a in tpu.alternatives))
 
@@ -184,7 +211,7 @@ def _host_fell(error: BaseException | None) -> bool:
     """Whether a host went away, which is not the same as a command failing on it."""
     if isinstance(error, RemoteError):
         return error.exit_code is None or error.exit_code in _KILLED
-    return error is not None and _host_fell(error.__cause__)
+    return isinstance(error, PreemptedError) or (error is not None and _host_fell(error.__cause__))
 
 
 class _Replace(Exception):

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Self
 
 from tpukit._catalog.accelerators import Accelerator, parse_accelerator
@@ -109,7 +109,8 @@ class Tpu(MachineHandle):
         """An estimate of its price per hour, and of what it has cost so far."""
         over = self._tpu.phase is Phase.GONE
         until = self._tracker.seen_at if over else self._context.clock.now()
-        return cost.cost_so_far(self._tpu, until, self._session._profile.prices)
+        spent = cost.cost_so_far(self._tpu, until, self._session._profile.prices)
+        return spent if self._tracker.ran_throughout else replace(spent, total=None, seconds=None)
 
     def update(
         self, *, labels: Mapping[str, str | None] | None = None, description: str | None = None
