@@ -62,7 +62,8 @@ def page(cloud, tmp_path_factory):
 def panel(page):
     panel = lab.run_cell(page, 0).locator(".tk-panel")
     expect(panel).to_contain_text("Updated")
-    return panel
+    yield panel
+    print(panel.inner_text())  # A failed action explains itself there, and pytest shows this.
 
 
 def button(panel, name):

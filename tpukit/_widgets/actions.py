@@ -48,14 +48,14 @@ def _obstacles(handle: Handle, portrait: Portrait) -> dict[str, str | None]:
     verb = {Phase.READY: "stop", Phase.STOPPED: "start"}.get(snapshot.phase)
     if verb and hasattr(handle, verb):
         fitting[verb] = getattr(snapshot, "why_unstoppable", None)
-    return fitting | {"delete": why_undeletable(handle._kind, snapshot)}
+    return fitting | {"delete": _why_undeletable(handle._kind, snapshot)}
 
 
-def why_undeletable(kind: Kind, snapshot: Snapshot) -> str | None:
+def _why_undeletable(kind: Kind, snapshot: Snapshot) -> str | None:
     if snapshot.ref.kind == "queued" and snapshot.state in _REQUEST_REFUSES_DELETE:
         return f"Google refuses while a request is {snapshot.state}"
-    refusal = kind.why_undeletable(snapshot) if hasattr(kind, "why_undeletable") else None
-    return str(refusal.message).rstrip(".") if refusal else None
+    refusal = kind.why_undeletable(snapshot)
+    return refusal.message.rstrip(".") if refusal else None
 
 
 class Actions:

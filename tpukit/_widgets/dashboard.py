@@ -236,15 +236,16 @@ class Dashboard(Panel):
         wanted = {identity(entry.snapshot) for entry in shown}
         kinds = families.family(self._feed.family).kinds
 
-        def work() -> str:
+        def work() -> str | None:
             try:
                 backend = self._session._backend
                 present = [s for s in fleet.surveyed(backend, kinds) if identity(s) in wanted]
                 found = reaping.find_leftovers(backend.context, present, backend.owner_label)
-                fleet.remove(self._session, found)
+                gone = fleet.remove(self._session, found)
             finally:
                 self._is_reaping = False
-            return f"Reaped {counted(len(found), 'leftover')}"
+            # Otherwise a warning has said what remains.
+            return f"Reaped {counted(len(found), 'leftover')}" if gone else None
 
         self._is_reaping = True
         self._activity.run(f"Reaping {counted(len(shown), 'leftover')}", "Could not reap", work)

@@ -15,7 +15,6 @@ from tpukit._model.events import Event, changes
 from tpukit._model.snapshots import Ref, Snapshot
 from tpukit._render.fleet_table import Entry
 from tpukit._resources import families, fleet
-from tpukit._widgets.actions import why_undeletable
 from tpukit.errors import TpukitError
 
 if TYPE_CHECKING:
@@ -131,11 +130,7 @@ class Feed:
             snapshots += [each for ref, each in kept.items() if ref not in listed]
             # Reading the owner's label can call Google, so it is done here and never in drawing.
             found = reaping.find_leftovers(backend.context, snapshots, backend.owner_label)
-            reasons = {
-                each.snapshot.ref: each.reason
-                for each in found
-                if not why_undeletable(backend.context.kinds(each.row.kind), each.snapshot)
-            }
+            reasons = {each.snapshot.ref: each.reason for each in found}
             unchanged = (
                 now - last.reckoned_at < RECKONING_SECONDS
                 and silent == last.silent
