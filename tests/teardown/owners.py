@@ -7,9 +7,9 @@ import sqlite3
 import subprocess
 import sys
 
+import psutil
 from jupyter_client import KernelManager
 
-from tests.scenes import eventually
 from tpukit._lifecycle.process import Process
 
 PRELUDE = """
@@ -80,10 +80,12 @@ class Owners:
         return [guard for guard in listed if not guard.has_ended()]
 
     def _end_guards(self):
-        for guard in self.guards():
-            with contextlib.suppress(ProcessLookupError):
-                os.kill(guard.pid, signal.SIGKILL)
-            eventually(guard.has_ended)
+        """Also one that is not in the ledger, or not yet: this home is in its environment."""
+        for process in psutil.process_iter(["cmdline"]):
+            with contextlib.suppress(psutil.Error):
+                is_guard = "tpukit._guard" in " ".join(process.info["cmdline"] or ())
+                if is_guard and process.environ().get("TPUKIT_HOME") == str(self.home):
+                    process.kill()
 
 
 def kill_group(process):

@@ -68,11 +68,9 @@ class Profile:
         """Why it is outside the limits in that zone."""
         if self.zones and not any(fnmatch.fnmatchcase(zone, allowed) for allowed in self.zones):
             return f"{zone} is not among the allowed `zones` ({', '.join(self.zones)})"
-        if region := self.data_region:
-            if not re.match(_MULTI_REGIONS.get(region, f"{region}-"), zone):
-                return (
-                    f"{zone} is outside `data_region` {region}, so reading data is billed as egress"
-                )
+        region = self.data_region
+        if region and not re.match(_MULTI_REGIONS.get(region, f"{region}-"), zone):
+            return f"{zone} is outside `data_region` {region}, so reading data is billed as egress"
         if self.max_per_hour is not None and description.chips:
             price = cost.estimate(description, zone, self.prices).per_hour
             ceiling = f"`max_per_hour` of {cost.dollars(self.max_per_hour)}"
