@@ -2,6 +2,7 @@
 
 import logging
 import pickle
+import traceback
 
 import pytest
 
@@ -113,6 +114,8 @@ def test_the_same_cell_attaches_applies_what_can_change_and_names_what_cannot(si
     assert (again.labels["a"], again.metadata["c"], again.tags) == ("b", "d", ["e"])
     with pytest.raises(ConflictError, match=r"canIpForward is .*, not True"):
         spec.fields(canIpForward=True).create()
+    with pytest.raises(ConflictError, match=r"boot disk has \d+ GB, not 500"):
+        spec.boot_disk(500).create()
     with pytest.raises(ConflictError, match=r"machineType.*stop it first"):
         spec.fields(machineType="n2-standard-4").create()
 
@@ -221,3 +224,92 @@ def test_a_spot_vm_that_google_deletes_counts_as_preempted_and_one_that_we_delet
     sim.preempt(taken.name)
     sim.session().attach(deleted.name, kind="instance").delete()
     assert (taken.refresh().state, deleted.refresh().state) == ("PREEMPTED", "DELETED")
+
+
+def test_the_same_cell_cannot_protect_what_a_ttl_or_a_block_is_to_delete(sim):
+    timed = vm().name("timed").ttl("1h").create()
+    with vm().name("scoped") as scoped:
+        for instance in (timed, scoped):
+            with pytest.raises(ConflictError, match="deletionProtection"):
+                vm().name(instance.name).deletion_protection().create()
+            assert not instance.refresh().deletion_protection
+
+
+def test_a_block_goes_by_the_protection_that_the_instance_has_now(sim):
+    protected = vm().deletion_protection(False).create().update(deletion_protection=True)
+    with pytest.raises(InvalidSpecError, match="Deletion protection"), protected:
+        pass
+    with vm().deletion_protection().create().update(deletion_protection=False) as freed:
+        pass
+    assert (protected.refresh().state, freed.state) == ("RUNNING", "DELETED")
+
+
+def test_a_ttl_is_refused_beside_another_deadline_that_deletes(sim):
+    own = {"maxRunDuration": {"seconds": 864000}, "instanceTerminationAction": "DELETE"}
+    with pytest.raises(InvalidSpecError, match="Give a deadline once"):
+        vm().fields(scheduling=own).ttl("1h").create()
+    assert changes(sim) == []
+
+
+def test_disks_made_with_it_go_with_it_unless_told_otherwise_and_attached_ones_stay(sim):
+    new = {"initializeParams": {"diskSizeGb": 50}}
+    disks = [{"boot": True, **new}, new, {"autoDelete": False, **new}, {"source": "data"}]
+    made = vm().fields(disks=disks).create().fields["disks"]
+    assert [disk["autoDelete"] for disk in made] == [True, True, False, False]
+
+
+@pytest.mark.parametrize(
+    ("spec", "policy"),
+    [
+        (vm(), None),
+        (vm("g2-standard-4"), "TERMINATE"),
+        (vm().fields(confidentialInstanceConfig={"enableConfidentialCompute": True}), "TERMINATE"),
+    ],
+)
+def test_what_cannot_migrate_is_told_to_terminate_for_maintenance(sim, spec, policy):
+    assert spec.requests()[0]["body"].get("scheduling", {}).get("onHostMaintenance") == policy
+
+
+def test_an_arm_machine_gets_an_arm_image_and_an_own_family_gets_its_path(sim):
+    def image(spec):
+        return spec.requests()[0]["body"]["disks"][0]["initializeParams"]["sourceImage"]
+
+    assert image(vm("c4a-standard-4")).endswith("/family/debian-12-arm64")
+    assert image(vm().image("family/ours")) == f"projects/{sim.project}/global/images/family/ours"
+
+
+def test_a_gke_node_is_not_reaped_for_the_labels_that_it_has_from_its_pool(sim):
+    (call,) = vm().name("node").requests()
+    call["body"]["labels"] |= {"tpukit-expires": "1", "goog-gke-node": ""}
+    gce(sim, "POST", f"zones/{A}/instances", call["body"])
+    assert tpukit.reap(dry_run=False).empty
+    assert len(sim.resources("instances")) == 1
+
+
+def test_a_start_keeps_the_beta_field_when_it_moves_the_deadline(sim):
+    instance = vm().fields(scheduling={"maintenanceInterval": "PERIODIC"}).ttl("1h").create()
+    with pytest.warns(TpukitWarning, match="nothing enforces"):
+        instance.stop()
+    instance.start()
+    (call,) = changes(sim, "/setScheduling")
+    assert call.path.startswith("/compute/beta/")
+    assert call.body["maintenanceInterval"] == "PERIODIC"
+
+
+def test_each_key_goes_to_its_own_disk_at_a_start(sim):
+    other = RAW_KEY.swapcase()
+    disks = [
+        {"boot": True, "diskEncryptionKey": {"rawKey": other}},
+        {"source": "data", "diskEncryptionKey": {"rawKey": RAW_KEY}},
+    ]
+    vm().name("v").fields(disks=disks).disk("plain").local_ssds().create().stop().start()
+    sent = changes(sim, "/startWithEncryptionKey")[0].body["disks"]
+    keys = {d["source"].rpartition("/")[2]: d["diskEncryptionKey"]["rawKey"] for d in sent}
+    assert keys == {"v": other, "data": RAW_KEY}
+
+
+def test_a_key_that_a_failed_operation_quotes_is_masked(sim):
+    sim.fail_late(3, f"Invalid key '{RAW_KEY}'", times=None)
+    with pytest.raises(tpukit.TpukitError, match="Invalid key") as caught:
+        encrypted().create()
+    assert RAW_KEY not in "".join(traceback.format_exception(caught.value))

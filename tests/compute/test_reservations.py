@@ -6,7 +6,7 @@ import pytest
 
 import tpukit
 from tests.compute.scenes import booking, changes, four_hosts, gce, kinds, one_host, places, vm
-from tests.scenes import A, B, colleague
+from tests.scenes import A, B, after, colleague, press_ctrl_c
 from tpukit import CapacityError, CloudError, ConflictError, InvalidSpecError
 
 
@@ -206,3 +206,42 @@ def test_another_tools_reservation_has_no_owner_and_keeps_its_description(sim):
     gce(sim, "POST", f"zones/{A}/reservations", body)
     held = tpukit.attach("r", A, kind="reservation")
     assert (held.owner, held.description) == (None, "[not ours]")
+
+
+def test_a_full_open_reservation_is_refused_rather_than_billed_on_demand(sim):
+    held = places(1).create()
+    vm().reserved(held).create()
+    with pytest.raises(CapacityError, match="no room"):
+        vm().reserved(held).create()
+    assert len(changes(sim, "/instances")) == 1
+
+
+def test_a_project_whose_number_is_unknown_is_not_unshared(sim):
+    held = places().shared_with("111").create()
+    sim.fail(403, "Permission denied", path="^/v1/projects/partner-lab$", times=None)
+    with pytest.warns(tpukit.TpukitWarning, match="stays shared with 111"):
+        assert "111" in held.share("partner-lab").shared_with
+
+
+def test_nothing_is_booked_while_a_zone_that_may_hold_the_booking_is_silent(sim):
+    booking(sim).book(confirm="march")
+    sim.unreachable(A)
+    with pytest.raises(CloudError, match=f"Nothing was booked: {A} did not answer"):
+        booking(sim).zones(B).book(confirm="march")
+    assert len(changes(sim)) == 1
+
+
+@pytest.mark.parametrize("status", [401, 503])
+def test_a_booking_that_cannot_be_read_after_it_is_sent_says_that_it_may_stand(sim, status):
+    sim.delay(create=30)
+    after(sim, 3, lambda: sim.fail(status, method="GET", times=None))
+    with pytest.raises(tpukit.TpukitError, match="may have been booked"):
+        booking(sim).book(confirm="march")
+    assert len(changes(sim)) == 1
+
+
+def test_an_interrupted_booking_says_that_it_may_stand(sim):
+    sim.delay(create=30)
+    after(sim, 3, press_ctrl_c)
+    with pytest.raises(KeyboardInterrupt, match="may have been booked"):
+        booking(sim).book(confirm="march")

@@ -158,6 +158,15 @@ def test_worker_0_ends_a_spot_slice_at_its_extended_deadline_and_reap_takes_the_
     assert cloud.resources() == []
 
 
+def test_a_ttl_that_worker_0_would_lack_the_scope_to_enforce_is_refused(sim):
+    spec = four_hosts().ttl("1h").service_account("a@example.org", ["devstorage.read_only"])
+    with pytest.raises(InvalidSpecError, match="cloud-platform scope"):
+        spec.spot().create()
+    assert changes(sim) == []
+    assert spec.create().protection == "google"
+    assert spec.spot().service_account("a@example.org", ["cloud-platform"]).requests()
+
+
 def test_a_ttl_too_short_for_google_is_kept_by_the_host(cloud):
     deadline = one_host().ttl("2s").create().expires_at.timestamp()
     eventually(lambda: not cloud.resources())

@@ -72,6 +72,11 @@ class ComputeApi:
         except NotFoundError:
             return None
 
+    def read_beta(self, collection: str, zone: str, name: str) -> Json:
+        """With the fields that v1 does not report."""
+        path = f"/compute/beta/{self.path(collection, zone, name)}"
+        return self.connection.rest("compute", f"read {name} in {zone}", "GET", path)
+
     def get(self, collection: str, zone: str, name: str) -> Json | None:
         # The TPU API allows names that Compute Engine would refuse, or read as an id.
         return self.read(self.path(collection, zone, name)) if _NAME.fullmatch(name) else None
@@ -138,13 +143,14 @@ class ComputeApi:
         name: str,
         verb: str,
         body: Json | None = None,
+        version: str = "v1",
         **query: Any,
     ) -> str:
         """Call one of a resource's methods, such as ``setLabels``."""
         action = f"{verb if verb.islower() else 'change'} {name} in {zone}"
         query["requestId"] = str(uuid.uuid4())
-        if any(secrets_in(body)):
-            path = f"/compute/v1/{self.path(collection, zone, name, verb)}"
+        if version != "v1" or any(secrets_in(body)):
+            path = f"/compute/{version}/{self.path(collection, zone, name, verb)}"
             return self._post(path, action, query, body, None)
         query[_NAME_FIELDS.get(verb, _singular(collection))] = name
         send = self._sender(collection, zone, verb, body, query)

@@ -53,8 +53,7 @@ def instance_call(api: ComputeApi, order: Order) -> Insert:
     instance = order.description
     assert isinstance(instance, InstanceDescription)
     fields = instance.completed.merged({"status": None})
-    if "guestAccelerators" in fields or instance.tier not in ("on-demand", "reserved"):
-        # These cannot migrate, which is Google's default.
+    if not instance.can_migrate:
         fields = Fields({"scheduling": {"onHostMaintenance": "TERMINATE"}}).merged(fields)
     if instance.ttl and not instance.why_no_deadline:
         fields = _with_deadline(fields, instance.ttl)
@@ -211,7 +210,7 @@ def _qualified(value: Any, api: ComputeApi, zone: str, bare: frozenset[str], key
         return [_qualified(item, api, zone, bare, key) for item in value]
     if key in bare:
         return write.short(value)
-    if key in _HOMES and "/" not in value:
+    if key in _HOMES and "/" not in value.removeprefix("family/"):
         home = _HOMES[key].format(zone=zone, region=region_of(zone))
         return f"projects/{api.connection.project}/{home}/{value}"
     return value

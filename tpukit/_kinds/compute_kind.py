@@ -17,7 +17,7 @@ from tpukit._model.findings import Finding
 from tpukit._model.instance_fields import short
 from tpukit._model.orders import Order, Outcome
 from tpukit._model.snapshots import Ref, Snapshot
-from tpukit.errors import ConflictError, TpukitError
+from tpukit.errors import TpukitError
 
 
 class ComputeKind(Kind):
@@ -45,13 +45,7 @@ class ComputeKind(Kind):
     def outcome(self, ref: Ref, operation: str | None, verb: str) -> Outcome:
         return self.api.outcome_in(self._operation(ref, operation), f"{verb} {ref}")
 
-    def why_undeletable(self, snapshot: Snapshot) -> ConflictError | None:
-        """What forbids a delete, and no waiting will mend."""
-        return None
-
     def delete(self, snapshot: Snapshot) -> str:
-        if objection := self.why_undeletable(snapshot):
-            raise objection
         return self.api.delete(self.collection, snapshot.ref.zone, snapshot.ref.name)
 
     def delete_command(self, ref: Ref) -> str:

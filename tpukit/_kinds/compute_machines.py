@@ -12,11 +12,11 @@ from tpukit._cloud.compute import INSTANCES
 from tpukit._cloud.connection import Json
 from tpukit._kinds import ssh_keys
 from tpukit._kinds.compute_kind import ComputeKind
-from tpukit._kinds.vm_snapshots import PREEMPTION, google_deletes
+from tpukit._kinds.vm_snapshots import PREEMPTION
 from tpukit._model import labels
 from tpukit._model.durations import parse_moment
 from tpukit._model.hosts import Login
-from tpukit._model.instance_fields import metadata_items, metadata_of, short
+from tpukit._model.instance_fields import google_deletes, metadata_items, metadata_of, short
 from tpukit._model.orders import Outcome
 from tpukit._model.snapshots import Ref, Snapshot
 from tpukit.errors import (

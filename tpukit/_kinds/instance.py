@@ -13,14 +13,21 @@ from tpukit._kinds import ssh_keys
 from tpukit._kinds.compute_bodies import instance_call
 from tpukit._kinds.compute_machines import MachinesKind
 from tpukit._kinds.machine_checks import network_findings, no_ttl_finding
-from tpukit._kinds.reservation_fit import fit_finding, require_fit
-from tpukit._kinds.vm_snapshots import google_deletes, instance_snapshot
+from tpukit._kinds.reservation_fit import ANY_RESERVATION, fit_finding, open_affinity, require_fit
+from tpukit._kinds.vm_snapshots import instance_snapshot, is_gkes
+from tpukit._model import labels
 from tpukit._model.changes import Change
 from tpukit._model.descriptions import Description
 from tpukit._model.fields import Fields, differing, secrets_in
 from tpukit._model.findings import Finding
 from tpukit._model.instance import InstanceDescription, is_tpu_machine
-from tpukit._model.instance_fields import SHORTEST_RUN, metadata_of, short
+from tpukit._model.instance_fields import (
+    SHORTEST_RUN,
+    boot_disk_of,
+    google_deletes,
+    metadata_of,
+    short,
+)
 from tpukit._model.orders import Order
 from tpukit._model.snapshots import Listing, Phase, Ref, ReservationSnapshot, Snapshot
 from tpukit._model.tpu import Network
@@ -39,7 +46,6 @@ _UNREPORTED = (
 )
 _NEED_A_STOP = ("machineType", "serviceAccounts")
 _CHANGEABLE = (*_NEED_A_STOP, "deletionProtection", "metadata", "status", "tags")
-_ANY_RESERVATION = {"consumeReservationType": "ANY_RESERVATION"}
 
 
 class InstanceKind(MachinesKind):
@@ -60,8 +66,8 @@ class InstanceKind(MachinesKind):
     def submit(self, order: Order, on_doubt: Callable[[], None]) -> str:
         call, reservation = self.calls(order)[0], self._reservation(order)
         if reservation and not reservation.specific_only:
-            # Google lets a VM name only a specific-only one. The others fill by matching.
-            call = replace(call, body=call.body | {"reservationAffinity": _ANY_RESERVATION})
+            affinity = open_affinity(reservation)
+            call = replace(call, body=call.body | {"reservationAffinity": affinity})
         return self.api.insert(call, on_doubt)
 
     def observe(self, ref: Ref) -> Snapshot | None:
@@ -70,7 +76,8 @@ class InstanceKind(MachinesKind):
 
     def survey(self, zone: str | None, listing_of: Callable[[str], Listing]) -> Listing:
         vms, unreachable = self.api.list(INSTANCES, zone)
-        plain = (vm for vm in vms if not is_tpu_machine(vm.get("machineType")))
+        # A node carries its pool's labels, and so would pass for an instance that tpukit made.
+        plain = (vm for vm in vms if not (is_tpu_machine(vm.get("machineType")) or is_gkes(vm)))
         return Listing(tuple(map(instance_snapshot, plain)), unreachable)
 
     def vms(self, snapshot: Snapshot) -> Sequence[Json]:
@@ -105,7 +112,7 @@ class InstanceKind(MachinesKind):
         """Everything that is not as described, whether or not `reconcile` can mend it."""
         instance, vm = _instance(description), snapshot.raw
         wanted = instance.fields.merged({"description": instance.description})
-        if vm.get("reservationAffinity") == _ANY_RESERVATION and instance.reserved:
+        if vm.get("reservationAffinity") == ANY_RESERVATION and instance.reserved:
             wanted = wanted.merged({"reservationAffinity": None})
         elif instance.reserved:
             affinity = instance.reserved.affinity(self.api.connection.project)
@@ -114,8 +121,12 @@ class InstanceKind(MachinesKind):
             account = wanted["serviceAccounts"][0].merged({"email": None})
             wanted = wanted.merged({"serviceAccounts": [account]})
         wanted = wanted.merged({"metadata": None, "labels": dict(instance.labels)})
+        changeable = {*_CHANGEABLE, "labels"}
+        if not vm.get("deletionProtection") and (snapshot.ttl or labels.PROCESS in snapshot.labels):
+            # It would forbid the delete that ends the ttl or the `with` block.
+            changeable.remove("deletionProtection")
         found = [
-            Change(path, old, new, top in (*_CHANGEABLE, "labels"), top in _NEED_A_STOP)
+            Change(path, old, new, top in changeable, top in _NEED_A_STOP)
             for path, old, new in differing(wanted, vm, _UNREPORTED)
             for top in [path.partition(".")[0].partition("[")[0]]
         ]
@@ -123,8 +134,10 @@ class InstanceKind(MachinesKind):
 
     def differences(self, description: Description, snapshot: Snapshot) -> list[str]:
         may_stop = description.origin.allow_stopping
-        return [
-            f"{change} (to change it, stop it first)" if change.in_place else str(change)
+        return [*_outgrown_boot_disk(_instance(description).fields, snapshot.raw)] + [
+            f"{change} (stop it first, then update() its handle)"
+            if change.path == "machineType"
+            else str(change)
             for change in self.changes(description, snapshot)
             if not change.in_place or (change.needs_stop and not may_stop)
         ]
@@ -177,15 +190,24 @@ class InstanceKind(MachinesKind):
     def protect(self, snapshot: Snapshot, on: bool) -> None:
         self._call(snapshot, "setDeletionProtection", deletionProtection=on)
 
+    def _capacity_hint(self, description: Description) -> str:
+        if description.tier == "reserved":
+            return "tpukit.reservations() shows its use. resize() on its handle makes room."
+        return super()._capacity_hint(description)
+
     def _keep_deadline(self, snapshot: Snapshot) -> None:
         """Google counts afresh from each start, and a ttl counts from the first."""
         scheduling = snapshot.raw.get("scheduling", {})
         limit = scheduling.get("maxRunDuration", {}).get("seconds")
         if snapshot.expires and snapshot.ttl and limit and google_deletes(snapshot.raw):
             left = str(max(math.ceil(snapshot.expires - self._clock.now()), SHORTEST_RUN))
-            self._call(
-                snapshot, "setScheduling", scheduling | {"maxRunDuration": {"seconds": left}}
-            )
+            # The call replaces all of the scheduling, of which v1 neither shows nor takes this.
+            beta = self.api.read_beta(INSTANCES, snapshot.ref.zone, snapshot.ref.name)["scheduling"]
+            version = "beta" if "maintenanceInterval" in beta else "v1"
+            body = (beta if version == "beta" else scheduling) | {
+                "maxRunDuration": {"seconds": left}
+            }
+            self._call(snapshot, "setScheduling", body, version=version)
 
     def _call(self, snapshot: Snapshot, verb: str, body: Json | None = None, **query: Any) -> None:
         _, zone, name = snapshot.ref
@@ -218,14 +240,24 @@ def _new_metadata(fields: Fields, vm: Mapping[str, Any]) -> dict[str, str]:
     return new
 
 
+def _outgrown_boot_disk(fields: Fields, vm: Mapping[str, Any]) -> Iterator[str]:
+    """A larger one is no difference: someone may have grown it since."""
+    asked = int((boot_disk_of(fields) or Fields()).at("initializeParams.diskSizeGb", 0))
+    has = int((boot_disk_of(Fields(vm)) or Fields()).get("diskSizeGb", asked))
+    if has < asked:
+        yield f"its boot disk has {has} GB, not {asked}"
+
+
 def _disk_keys(description: Description | None, vm: Mapping[str, Any]) -> Iterator[Json]:
-    asked = (
-        description.fields.get("disks", ()) if isinstance(description, InstanceDescription) else ()
-    )
-    attached = vm.get("disks", ())
-    # Where the spec has no boot disk, tpukit's default comes before the spec's own.
-    for disk, actual in zip(reversed(asked), reversed(attached), strict=False):
-        if any(secrets_in(disk.get("diskEncryptionKey"))):
+    if not isinstance(description, InstanceDescription):
+        return
+    attached = [disk for disk in vm.get("disks", ()) if "source" in disk]
+    by_name = {short(disk["source"]): disk for disk in attached}
+    by_place = {disk.get("index"): disk for disk in attached}
+    # Disks may have been attached or detached since. One that the create made has no name here.
+    for index, disk in enumerate(description.completed.get("disks", ())):
+        actual = by_name.get(short(disk["source"])) if "source" in disk else by_place.get(index)
+        if actual and any(secrets_in(disk.get("diskEncryptionKey"))):
             yield {
                 "source": actual["source"],
                 "diskEncryptionKey": disk["diskEncryptionKey"].json(),

@@ -16,6 +16,7 @@ from tpukit._model import compute_tpu
 from tpukit._model.changes import Change
 from tpukit._model.descriptions import Description
 from tpukit._model.fields import differing
+from tpukit._model.notices import warn
 from tpukit._model.orders import Order
 from tpukit._model.reservation import ReservationDescription, booking_only
 from tpukit._model.snapshots import Listing, Phase, Ref, ReservationSnapshot, Snapshot
@@ -98,7 +99,13 @@ class ReservationKind(ComputeKind):
 
     def share(self, snapshot: Snapshot, projects: Sequence[str]) -> None:
         """With just those. The client names one path a call, and one left out of the body goes."""
-        added, removed = self._resharing(snapshot, projects)
+        added, removed, unknown = self._resharing(snapshot, projects)
+        if removed and unknown:
+            warn(
+                f"{snapshot.ref} stays shared with {', '.join(removed)}: you may not look up "
+                f"the number of {', '.join(unknown)}, which could be among them. Give numbers."
+            )
+            removed = []
         for project in (*added, *removed):
             entry = {project: {"projectId": project}} if project in added else {}
             settings = {"shareType": "SPECIFIC_PROJECTS", "projectMap": entry}
@@ -107,14 +114,21 @@ class ReservationKind(ComputeKind):
 
     def _resharing(
         self, snapshot: Snapshot, projects: Sequence[str]
-    ) -> tuple[list[str], list[str]]:
-        """Which to add and which to remove. Google reports by number what it was given by id."""
+    ) -> tuple[list[str], list[str], list[str]]:
+        """Which to add, which to remove, and those whose number is unknown.
+
+        Google reports by number what it was given by id.
+        """
         has = _shared(snapshot)
         known = {
-            p: p if p in has or p.isdecimal() else number_of(self.api.connection, p) or p
+            p: p if p in has or p.isdecimal() else number_of(self.api.connection, p)
             for p in projects
         }
-        return [p for p in projects if known[p] not in has], sorted(has - set(known.values()))
+        return (
+            [p for p in projects if known[p] not in has],
+            sorted(has.difference(known.values())),
+            [p for p in projects if known[p] is None],
+        )
 
     def _change(self, snapshot: Snapshot, verb: str, body: Json, **query: str) -> None:
         if objection := self.why_undeletable(snapshot):

@@ -22,6 +22,7 @@ from tpukit._model.snapshots import ReservationSnapshot
 from tpukit._model.tpu import TpuDescription
 from tpukit.errors import (
     ApiDisabledError,
+    CapacityError,
     InvalidSpecError,
     NotFoundError,
     PermissionDeniedError,
@@ -29,6 +30,7 @@ from tpukit.errors import (
     ZoneUnavailableError,
 )
 
+ANY_RESERVATION = {"consumeReservationType": "ANY_RESERVATION"}
 _CLOSED = (ApiDisabledError, PermissionDeniedError)
 _HINT = "tpukit.reservations() shows each one's zone, type and use."
 
@@ -90,6 +92,18 @@ def require_tpu_fit(connection: Connection, order: Order) -> ReservationSnapshot
         chips = (accelerator.chips or 0) * tpu.slices
         _refuse(found, _tpu_mismatches(found, accelerator.generation.name, chips))
     return found
+
+
+def open_affinity(found: ReservationSnapshot, count: int = 1) -> dict[str, str]:
+    """For one that is not specific-only, which Google lets nothing name: it fills by matching."""
+    if found.unit == "VMs" and found.in_use + count > found.count:
+        # Google would not refuse, but quietly bill the VMs on demand.
+        raise CapacityError(
+            f"Reservation {found.ref} has no room for {count} more: {found.in_use} of its "
+            f"{found.count} VMs are in use.",
+            hint=_HINT,
+        )
+    return dict(ANY_RESERVATION)
 
 
 def fit_finding(require: Callable[[], ReservationSnapshot | None]) -> Finding:

@@ -13,7 +13,7 @@ from tpukit._kinds.tpu_snapshots import TENSORFLOW_PORT, maintenance_of
 from tpukit._model.compute_tpu import accelerator_of
 from tpukit._model.durations import parse_moment
 from tpukit._model.hosts import Host
-from tpukit._model.instance_fields import metadata_of, short, tier_of
+from tpukit._model.instance_fields import google_deletes, metadata_of, short, tier_of
 from tpukit._model.snapshots import Phase, Ref, Snapshot, TpuSnapshot
 
 PREEMPTION = "compute.instances.preempted"
@@ -91,12 +91,6 @@ def asked_snapshot(ref: Ref, vm: Mapping[str, Any], topology: str | None = None)
         network=re.sub(r"^https://.*?/(?=projects/)", "", interface.get("network", "")) or None,
         service_account=account.get("email"),
     )
-
-
-def google_deletes(vm: Mapping[str, Any]) -> bool:
-    scheduling = vm.get("scheduling", {})
-    limited = "maxRunDuration" in scheduling or "terminationTime" in scheduling
-    return limited and scheduling.get("instanceTerminationAction") == "DELETE"
 
 
 def is_down(instance: Json) -> bool:

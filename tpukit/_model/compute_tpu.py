@@ -91,6 +91,12 @@ def problems(tpu: TpuDescription) -> Iterator[str]:
         yield "A TPU on Compute Engine has to name its reservation: use reserved(name)."
     if tpu.tier == "flex-start" and tpu.ttl and tpu.ttl < write.SHORTEST_RUN:
         yield "flex_start() runs for at least 30 seconds. Lengthen the ttl."
+    by_worker_0 = tpu.ttl and tpu.tier != "flex-start" and not google_ends(tpu)
+    if by_worker_0 and tpu.scopes and write.CLOUD_PLATFORM not in tpu.scopes:
+        yield (
+            "Only its own worker 0 can enforce this TPU's ttl, and that needs the cloud-platform "
+            "scope. Add it, or give service_account() no scopes."
+        )
     if tpu.queued and tpu.kind == "vm" and tpu.tier != "flex-start":
         yield (
             "Compute Engine queues a single host only with flex_start(). "

@@ -13,6 +13,7 @@ from tpukit._model.instance_fields import (
     LONGEST_RUN,
     SHORTEST_RUN,
     boot_disk_of,
+    google_deletes,
     metadata_of,
     short,
     tier_of,
@@ -24,6 +25,8 @@ from tpukit.errors import InvalidSpecError
 
 TPU_MACHINE_TYPES = r"(ct[0-9]|tpu)[a-z0-9]*-[a-z]+-[0-9]+t.*"
 _DEFAULT_IMAGE = "projects/debian-cloud/global/images/family/debian-12"
+_ARM_SERIES = ("a4x-", "c4a-", "n4a-", "t2a-")
+_GPU_SERIES = ("a2-", "a3-", "a4-", "a4x-", "g2-", "g4-")
 _MACHINE_TYPE = r"[a-z][a-z0-9]*(-[a-z0-9]+)+"
 
 
@@ -92,10 +95,21 @@ class InstanceDescription(Description):
         origins = {"source", "sourceImage", "sourceSnapshot"}
         has_origin = origins & {*boot, *boot.get("initializeParams", ())}
         if not has_origin and (boot or not self.has_source):
-            fields = with_boot_disk(fields, sourceImage=_DEFAULT_IMAGE)
+            arm = "-arm64" if self.machine_type.startswith(_ARM_SERIES) else ""
+            fields = with_boot_disk(fields, sourceImage=_DEFAULT_IMAGE + arm)
+        # By Google's default, a disk that is made with the VM would outlive it, and go on billing.
+        disks = [d if "source" in d else {"autoDelete": True, **d} for d in fields.get("disks", ())]
+        fields = fields.merged({"disks": disks or None})
         if "networkInterfaces" not in fields and not self.has_source:
             fields = with_network(fields, None, None, external_ips=True)
         return fields
+
+    @property
+    def can_migrate(self) -> bool:
+        """Whether Google's default for maintenance, a live migration, is open to it."""
+        gpus = "guestAccelerators" in self.fields or self.machine_type.startswith(_GPU_SERIES)
+        confidential = any(self.fields.get("confidentialInstanceConfig", {}).values())
+        return not (gpus or confidential) and self.tier in ("on-demand", "reserved")
 
     @property
     def why_no_deadline(self) -> str | None:
@@ -129,6 +143,9 @@ class InstanceDescription(Description):
                 "Deletion protection forbids the delete that a ttl or keep_on_error promises. "
                 "Leave one out; a profile can set a ttl too."
             )
+        if self.ttl and google_deletes(fields):
+            # Google would keep the one, while `expires_at` and `protection` spoke of the other.
+            yield "Give a deadline once: by ttl() or in fields(). A profile can set a ttl too."
         if self.reserved and self.tier != "reserved":
             yield f"A {self.tier} VM cannot consume a reservation."
         if self.reserved and (problem := self.reserved.zone_problem(self.zones)):

@@ -40,6 +40,12 @@ def tier_of(instance: Mapping[str, Any]) -> str:
     return "reserved" if named or model == "RESERVATION_BOUND" else "on-demand"
 
 
+def google_deletes(vm: Mapping[str, Any]) -> bool:
+    scheduling = vm.get("scheduling", {})
+    limited = "maxRunDuration" in scheduling or "terminationTime" in scheduling
+    return limited and scheduling.get("instanceTerminationAction") == "DELETE"
+
+
 def with_metadata(fields: Fields, added: Pairs) -> Fields:
     items = metadata_items(metadata_of(fields) | dict(added))
     return fields.merged({"metadata": {"items": items or None}})

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 from dataclasses import replace
 from typing import TYPE_CHECKING
 
@@ -11,14 +12,29 @@ from tpukit._model.durations import format_moment
 from tpukit._model.notices import warn
 from tpukit._model.orders import Order
 from tpukit._model.reservation import ReservationDescription
-from tpukit._model.snapshots import Listing, ReservationSnapshot, Snapshot
+from tpukit._model.snapshots import DEAD, Listing, ReservationSnapshot, Snapshot
 from tpukit._render.progress import say
 from tpukit._resources import attaching, families, planning
 from tpukit._resources.reservation_handle import Reservation
-from tpukit.errors import CloudError, ConflictError, InvalidSpecError
+from tpukit.errors import (
+    AuthenticationError,
+    CloudError,
+    ConflictError,
+    InvalidSpecError,
+    PermissionDeniedError,
+    TpukitError,
+    WaitTimeoutError,
+)
 
 if TYPE_CHECKING:
     from tpukit._resources.session import Session
+
+_IN_DOUBT = (
+    "It may have been booked all the same. tpukit.reservations() shows whether; "
+    "book() under the same name and zone never makes a second one."
+)
+# Once Google has accepted the call, these say only that its outcome could not be read.
+_UNREAD = (AuthenticationError, PermissionDeniedError, WaitTimeoutError)
 
 
 def book(session: Session, description: ReservationDescription, confirm: object) -> Reservation:
@@ -38,23 +54,38 @@ def book(session: Session, description: ReservationDescription, confirm: object)
                 f"{snapshot.ref} exists, and is not this booking of yours. Nothing was booked.",
                 hint="tpukit.reservations() shows it. To book more, use another name.",
             )
+        if snapshot.phase in DEAD:
+            raise ConflictError(
+                f"{ref} is {snapshot.state}, so it holds no capacity. Nothing was booked.",
+                hint="To try again, use another name.",
+            )
         say(f"{ref} is booked already, so nothing was sent.")
         return _handle(session, snapshot)
     say(f"Booking {ref.name}. {terms}")
+    return _handle(session, _send(session, kind, order))
+
+
+def _send(session: Session, kind: BookingKind, order: Order) -> Snapshot:
+    """Every way out that leaves the outcome open says so, or the user might book again."""
+    ref, operation = order.ref, None
     try:
-        kind.api.finish(kind.book(order), f"book {ref}")
-    except CloudError as error:
-        error.hint = (
-            "It may have been booked all the same. tpukit.reservations() shows whether; "
-            "book() under the same name never makes a second one."
-        )
-        if (found := kind.observe(ref)) is None or not backend.owns(found):
+        operation = kind.book(order)
+        kind.api.finish(operation, f"book {ref}")
+        if booked := kind.observe(ref):
+            return booked
+        raise CloudError(f"Google accepted {ref}, and does not show it yet.")
+    except KeyboardInterrupt as interrupt:
+        interrupt.add_note(f"tpukit: {_IN_DOUBT}")
+        raise
+    except (CloudError, *_UNREAD) as error:
+        if operation is None and isinstance(error, _UNREAD):
             raise
-        return _handle(session, found)
-    booked = kind.observe(ref)
-    if booked is None:
-        raise CloudError(f"Google accepted {ref}, and does not show it yet.", hint="Attach later.")
-    return _handle(session, booked)
+        with contextlib.suppress(TpukitError):
+            found = kind.observe(ref)
+            if found and session._backend.owns(found) and found.phase not in DEAD:
+                return found
+        error.hint = _IN_DOUBT
+        raise
 
 
 def _order(session: Session, booking: ReservationDescription) -> tuple[Order, str]:
@@ -93,6 +124,12 @@ def _namesakes(session: Session, order: Order) -> list[Snapshot]:
     backend, ref = session._backend, order.ref
     listing = backend.context.kinds(ref.kind).survey(None, lambda _: Listing())
     found = [each for each in listing.snapshots if each.ref.name == ref.name]
+    if listing.unreachable and not found:
+        raise CloudError(
+            f"Nothing was booked: {', '.join(listing.unreachable)} did not answer, so tpukit "
+            f"cannot tell whether {ref.name} is booked there already.",
+            hint="Try again later.",
+        )
     kinds = families.family("reservation").kinds
     return found or list(filter(None, [attaching.look(backend, kinds, ref.zone, ref.name)]))
 

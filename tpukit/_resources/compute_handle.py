@@ -6,7 +6,6 @@ import contextlib
 from datetime import datetime
 from typing import Any
 
-from tpukit._kinds.compute_kind import ComputeKind
 from tpukit._model.fields import masked
 from tpukit._model.snapshots import Phase
 from tpukit._resources.handle import Handle
@@ -36,11 +35,10 @@ class ComputeHandle(DescribedHandle):
 
     def delete(self, force: bool = False) -> None:
         """Delete it and confirm that it is gone. What another person owns needs `force`."""
-        kind = self._kind
-        assert isinstance(kind, ComputeKind)
-        # Asked first, or the guard would inherit a delete that must not happen.
+        # A teardown would refuse too, but as a failure that it hands on to the guard.
         with contextlib.suppress(TpukitError):
             self._context.poller.refresh(self._snapshot.ref)
-        if self._snapshot.phase is not Phase.GONE and (why := kind.why_undeletable(self._snapshot)):
+        snapshot = self._snapshot
+        if snapshot.phase is not Phase.GONE and (why := self._kind.why_undeletable(snapshot)):
             raise why
         super().delete(force)

@@ -92,7 +92,10 @@ class Instance(MachineHandle, ComputeHandle):
         return self.refresh()
 
     def __enter__(self) -> Self:
-        if self._created and self._asked("deletionProtection", self.deletion_protection):
+        # Until Google has reported it, only the spec can tell.
+        known = self._snapshot.raw
+        protected = self.deletion_protection if known else self._asked("deletionProtection")
+        if self._created and protected:
             raise protected_in_block()
         return super().__enter__()
 
@@ -101,10 +104,9 @@ class Instance(MachineHandle, ComputeHandle):
         assert isinstance(self._kind, InstanceKind)
         return self._kind
 
-    def _asked(self, field: str, default: object = None) -> object:
+    def _asked(self, field: str) -> object:
         described = self._granted
-        known = isinstance(described, InstanceDescription) and described.fields
-        return known.get(field, default) if known else default
+        return described.fields.get(field) if isinstance(described, InstanceDescription) else None
 
     def _switch(self, verb: str) -> None:
         self._close_hosts()

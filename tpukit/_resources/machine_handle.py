@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping
 from typing import TYPE_CHECKING, Any, Self
 
@@ -20,7 +21,7 @@ if TYPE_CHECKING:
     import pandas as pd
 
 
-class MachineHandle(DescribedHandle, HostMethods):
+class MachineHandle(DescribedHandle, HostMethods, ABC):
     def __init__(self, *args: Any, **options: Any) -> None:
         super().__init__(*args, **options)
         self._bind_hosts()
@@ -77,8 +78,9 @@ class MachineHandle(DescribedHandle, HostMethods):
             self._switch("start")
         return self.wait()
 
+    @abstractmethod
     def _switch(self, verb: str) -> None:
-        raise NotImplementedError
+        """Send "stop" or "start", and wait for its operation."""
 
     def _platform(self) -> tuple[Accelerator | None, str | None, str | None]:
         """Its accelerator, topology and runtime."""
