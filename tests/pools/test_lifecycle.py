@@ -217,3 +217,32 @@ def test_a_resize_that_fails_leaves_the_pool_in_place(gke):
         pool.resize(5)
     assert tpukit.reap(dry_run=False).empty
     assert spec.create().labels == pool.labels
+
+
+@pytest.mark.filterwarnings("ignore:.*only `tpukit reap`")
+def test_a_ttl_counts_from_ready_and_is_reaped_without_an_update_of_the_pool(gke):
+    gke.delay(create=300)
+    pool = ZONAL.ttl("1h").create()
+    assert pool.expires_at.timestamp() - gke.clock.now() == pytest.approx(3600, abs=60)
+    gke.clock.advance(3000)
+    assert colleague(gke).attach(pool.name, kind="node_pool").expires_at == pool.expires_at
+    assert tpukit.reap().empty
+    gke.clock.advance(700)
+    assert list(tpukit.reap(dry_run=False).name) == [f"zonal/{pool.name}"]
+    assert [call.method for call in sent(gke)] == ["POST", "DELETE"]
+
+
+def test_entering_a_block_and_keeping_it_for_a_post_mortem_leave_the_nodes_alone(gke):
+    with pytest.raises(ZeroDivisionError), ZONAL.keep_on_error("1h").create() as pool:
+        raise ZeroDivisionError
+    assert pool.refresh().state == "RUNNING"
+    assert pool.expires_at.timestamp() - gke.clock.now() == pytest.approx(3600, abs=60)
+    assert [call.method for call in sent(gke)] == ["POST"]
+
+
+def test_an_open_reservation_without_room_is_refused_rather_than_billed_on_demand(gke):
+    held = tpukit.reservation("n2-standard-4", 2).zones("us-east5-a").create()
+    tpukit.instance("n2-standard-4").reserved(held).create()
+    with pytest.raises(tpukit.CapacityError, match="no room for 2 more"):
+        ZONAL.machine_type("n2-standard-4").size(2).reserved(held).create()
+    assert pools() == []

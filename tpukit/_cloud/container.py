@@ -11,6 +11,7 @@ from google.protobuf.json_format import ParseError
 
 from tpukit._cloud.connection import CALL_SECONDS, Connection, Json
 from tpukit._cloud.refusals import refusal
+from tpukit._model.durations import parse_moment
 from tpukit._model.orders import Outcome
 from tpukit._model.snapshots import Ref
 from tpukit.errors import InvalidSpecError, NotFoundError, TpukitError
@@ -68,12 +69,11 @@ class ContainerApi:
         except NotFoundError:
             return None
 
-    def group_size(self, url: str) -> int:
-        """A pool does not report its size; each of its instance groups does."""
+    def group(self, url: str) -> Json:
+        """One of a pool's instance groups, which report the size and age that it does not."""
         path = "/compute/v1/projects/" + url.partition("/projects/")[2]
         path = path.replace("/instanceGroups/", "/instanceGroupManagers/")
-        group = self.connection.rest("compute", "read the size of a node pool", "GET", path)
-        return int(group.get("targetSize", 0))
+        return self.connection.rest("compute", "read the nodes of a node pool", "GET", path)
 
     def create(self, ref: Ref, pool: Json, on_doubt: Callable[[], None]) -> str:
         request = {"parent": self.cluster_path(ref), "nodePool": pool}
@@ -95,22 +95,33 @@ class ContainerApi:
 
     def last_create(self, ref: Ref) -> Outcome:
         """How the latest create of that name stands, for when its operation is not known."""
+        latest = self._last_create(ref)
+        return self._outcome(latest, f"create {ref}") if latest else Outcome(done=True)
+
+    def ready_time(self, ref: Ref, pool: Json) -> float | None:
+        """When a pool that has been ready first was, as nearly as Google still tells."""
+        if create := self._last_create(ref):
+            end = parse_moment(create.get("endTime"))
+            return end.timestamp() if end else self.connection.clock.now()
+        # Google forgets finished operations after a while.
+        groups = map(self.group, pool.get("instanceGroupUrls", ()))
+        born = filter(None, (parse_moment(each.get("creationTimestamp")) for each in groups))
+        return min((each.timestamp() for each in born), default=None)
+
+    def failure(self, status: Json, action: str) -> TpukitError:
+        return refusal(status, action, service="container", project=self.connection.project)
+
+    def _last_create(self, ref: Ref) -> Json | None:
         listed = self._read(self.path(ref.zone, "operations"), "list operations")
         # Its link has the project's number and /zones/, so only the end can be compared.
         target = self.pool_path(ref).removeprefix(self.path(ref.zone))
-        creates = [
+        creates: list[Json] = [
             operation
             for operation in listed.get("operations", ())
             if operation.get("operationType") == "CREATE_NODE_POOL"
             and operation.get("targetLink", "").endswith(target)
         ]
-        if not creates:
-            return Outcome(done=True)
-        latest = max(reversed(creates), key=lambda each: str(each.get("startTime", "")))
-        return self._outcome(latest, f"create {ref}")
-
-    def failure(self, status: Json, action: str) -> TpukitError:
-        return refusal(status, action, service="container", project=self.connection.project)
+        return max(reversed(creates), key=lambda each: str(each.get("startTime", "")), default=None)
 
     def _outcome(self, operation: Json, action: str) -> Outcome:
         done, status = operation.get("status") == "DONE", operation.get("error")

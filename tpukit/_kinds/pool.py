@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import math
 import shlex
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import replace
@@ -97,7 +98,10 @@ class PoolKind(Kind):
         ref, body, policy = order.ref, self._body(order), self._policy_call(order)
         reservation = self._fit(order)
         if reservation and not reservation.specific_only:
-            body["config"]["reservationAffinity"] = {"consumeReservationType": "ANY_RESERVATION"}
+            nodes = body.get("initialNodeCount", 0)
+            body["config"]["reservationAffinity"] = reservation_fit.open_affinity(
+                reservation, nodes
+            )
         doubted = False
 
         def doubt() -> None:
@@ -167,6 +171,9 @@ class PoolKind(Kind):
         return f"gcloud container node-pools delete {shlex.join([name, *where, project])}"
 
     def relabel(self, snapshot: Snapshot, changes: Mapping[str, str | None]) -> None:
+        if labels.PROCESS in changes:  # The ledger knows that too.
+            raise errors.ConflictError(f"GKE may replace the nodes of {snapshot.ref} for a label.")
+
         def send() -> str:
             pool = self._fresh(snapshot)
             merged = Fields(pool["config"].get("resourceLabels")).merged(changes)
@@ -204,7 +211,8 @@ class PoolKind(Kind):
 
     def sizes(self, snapshot: Snapshot) -> list[int]:
         """The number of nodes in each of its zones."""
-        return [self.api.group_size(url) for url in snapshot.raw.get("instanceGroupUrls", ())]
+        groups = map(self.api.group, snapshot.raw.get("instanceGroupUrls", ()))
+        return [int(group.get("targetSize", 0)) for group in groups]
 
     def explain(self, error: TpukitError, order: Order) -> TpukitError:
         if isinstance(error, errors.CapacityError):
@@ -278,9 +286,18 @@ class PoolKind(Kind):
             create = self.api.last_create(ref)
             said = self.api.failure({"message": complaint(pool)}, f"create {ref}")
             error = create.error if create.done else said
-        return pool_snapshot(
-            ref, pool, self._policy(ref, name) if name and has_tpus else None, error
-        )
+        policy = self._policy(ref, name) if name and has_tpus else None
+        return self._with_deadline(pool_snapshot(ref, pool, policy, error))
+
+    def _with_deadline(self, snapshot: PoolSnapshot) -> PoolSnapshot:
+        """Derived and not written, since GKE may replace the nodes for a new label."""
+        begun = snapshot.phase in (Phase.READY, Phase.BUSY)
+        if begun and snapshot.ttl and not snapshot.expires:
+            with contextlib.suppress(*_CLOSED, errors.NotFoundError):
+                if ready := self.api.ready_time(snapshot.ref, dict(snapshot.raw)):
+                    deadline = {labels.EXPIRES: str(math.ceil(ready + snapshot.ttl))}
+                    return replace(snapshot, labels={**snapshot.labels, **deadline})
+        return snapshot
 
     def _policy(self, ref: Ref, name: str) -> Json | None:
         # Whoever may not read policies could not have created one.
