@@ -20,6 +20,8 @@ if TYPE_CHECKING:
     from tpukit._emulator.hosts.host import Host
 
 _CHUNK = 65536
+# asyncssh reopens a channel's window at each read, so one that leaves data behind lets it pile up.
+_ALL_THAT_HAS_COME = 1 << 30
 _SFTP_VERSION = 3  # OpenSSH's
 _SSH_FAILURE = 255
 _LAST_OUTPUT_SECONDS = 0.5
@@ -125,7 +127,7 @@ class CommandSession(asyncssh.SSHServerProcess[bytes]):
 
     async def _feed(self, sink: _Descriptor) -> None:
         with contextlib.suppress(OSError, asyncssh.Error):
-            while data := await self.stdin.read(_CHUNK):
+            while data := await self.stdin.read(_ALL_THAT_HAS_COME):
                 # A process may close its input early. The rest is read and dropped all the
                 # same, so that the client is not left waiting to send it.
                 with contextlib.suppress(OSError):
@@ -169,10 +171,12 @@ class _Descriptor:
             return await self.read()
 
     async def write(self, data: bytes) -> None:
-        while data:
-            await self._until(self._loop.add_writer, self._loop.remove_writer)
-            with contextlib.suppress(BlockingIOError):
-                data = data[os.write(self._number, data) :]
+        rest = memoryview(data)
+        while rest:
+            try:
+                rest = rest[os.write(self._number, rest) :]
+            except BlockingIOError:
+                await self._until(self._loop.add_writer, self._loop.remove_writer)
 
     def close(self) -> None:
         if self._number >= 0:
