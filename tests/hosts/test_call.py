@@ -1,3 +1,4 @@
+import asyncio
 import os
 import signal
 import sys
@@ -15,6 +16,7 @@ from traitlets.config import Config
 
 from tests import outside
 from tests.hosts.sshd import Handle, Source, Spec, Sshd, eventually
+from tpukit._hosts import calls
 from tpukit.errors import InvalidSpecError, RemoteError
 
 
@@ -159,6 +161,90 @@ def test_state_lasts_through_a_drop_and_for_a_new_kernel(box, connect, source, s
         server.disconnect()
     assert box.call(os.getpid) == before
     assert connect(source).call(os.getpid) == before
+
+
+def test_ctrl_c_during_an_outage_returns_and_loses_no_state(box, servers, monkeypatch, capsys):
+    def work():
+        Path("started").touch()
+        while not Path("release").exists():
+            time.sleep(0.02)
+
+    def cut_off():
+        servers[0].stop()
+        os.kill(os.getpid(), signal.SIGINT)
+
+    monkeypatch.setattr(calls, "_SIGNAL_SECONDS", 0.2)
+    before = box.call(os.getpid)
+    once_started(servers[:1], cut_off)
+    with pytest.raises(KeyboardInterrupt):
+        box.workers(0).call(work)
+    servers[0].start()
+    (servers[0].home / "release").touch()
+    assert "Worker 0 could not be reached" in capsys.readouterr().err
+    assert box.call(os.getpid) == before
+
+
+def test_the_others_are_freed_when_one_host_stays_silent(connect, source, servers):
+    def work():
+        Path("started").touch()
+        while worker() == 1 or not Path("heard").exists():
+            time.sleep(0.02)
+
+    box = connect(source, Spec().ssh(timeout=0.1))
+    once_started(servers, servers[0].stop)
+    with pytest.raises(RemoteError, match="worker 0 of box does not answer"):
+        box.call(work)
+    servers[0].start()
+    (servers[0].home / "heard").touch()
+    assert box.call(worker) == [0, 1]
+
+
+def test_a_function_may_run_its_own_event_loop_and_a_cell_may_await(box, shell):
+    assert box.call(lambda: asyncio.run(asyncio.sleep(0, "saved"))) == ["saved"] * 2
+    for _ in range(2):
+        shell.run_cell_magic("tpu", "--fetch y", "import asyncio\ny = await asyncio.sleep(0, 3)")
+        assert shell.user_ns.pop("y") == [3, 3]
+
+
+def test_exit_in_a_cell_ends_the_cell_and_not_the_interpreter(box, shell):
+    before = box.call(os.getpid)
+    with pytest.raises(RemoteError, match="SystemExit"):
+        shell.run_cell_magic("tpu", "", "exit()")
+    assert box.call(os.getpid) == before
+
+
+def test_what_a_forked_child_prints_is_shown(box, servers, capsys):
+    def work():
+        if (child := os.fork()) == 0:
+            print("from the child")
+            os._exit(0)
+        os.waitpid(child, 0)
+        while "from the child" not in Path(".tpukit/engine/output.log").read_text():
+            time.sleep(0.02)
+        time.sleep(0.1)
+
+    box.workers(0).call(work)
+    assert "[0] from the child" in capsys.readouterr().out
+
+
+def test_a_variable_that_a_cell_sets_lasts_until_env_changes_it(connect, source):
+    box = connect(source, Spec().env(LEVEL="1"))
+    box.call(lambda: os.environ.update(LEVEL="2"))
+    assert box.call(lambda: os.environ["LEVEL"]) == ["2"] * 2
+    assert connect(source, Spec().env(LEVEL="3")).call(lambda: os.environ["LEVEL"]) == ["3"] * 2
+
+
+def test_a_secret_is_masked_in_pieces_and_in_rich_output(connect, source, servers, shell):
+    shell.user_ns["box"] = connect(source, Spec().secrets(KEY="swordfish"))
+    cell = """
+import os, IPython.display as d
+print(*os.environ["KEY"], sep="")
+d.display(d.JSON({"key": [os.environ["KEY"]]}))
+"""
+    with capture_output() as shown:
+        shell.run_cell_magic("tpu", "", cell)
+    assert shown.outputs[0].data["application/json"] == {"key": ["***"]}
+    assert (servers[0].home / ".tpukit/engine/output.log").read_text().endswith("***\n")
 
 
 def test_a_flood_of_output_stays_in_the_hosts_log(box, servers, capsys):

@@ -1,3 +1,4 @@
+import json
 import os
 import subprocess
 import sys
@@ -7,6 +8,7 @@ import numpy
 import pytest
 
 import tpukit
+from tests.emulator.test_evidence import only_through
 from tests.hosts.sshd import Source, Spec
 from tpukit._catalog.accelerators import parse_accelerator
 from tpukit.errors import RemoteError
@@ -111,6 +113,31 @@ def test_on_a_tensorflow_pod_a_program_runs_on_worker_0_and_finds_every_host(clo
         assert (type(doubled), doubled.tolist()) == (numpy.ndarray, [2, 4])
         assert [each.worker for each in tpu.run("python -c pass")] == [0]
         assert [each["TPU_LOAD_LIBRARY"] for each in environments(tpu)] == ["0"] * 4
+
+
+RESOLVE = """
+import json, os, sys, tensorflow as tf, tpukit
+from google.oauth2.credentials import Credentials
+
+tpu = tpukit.attach("box")
+googles = tf.distribute.cluster_resolver.TPUClusterResolver(
+    "box", zone=tpu.zone, project=tpu.project, discovery_url=sys.argv[1],
+    credentials=Credentials(os.environ["TPUKIT_TOKEN"]),
+)
+ours = tpu.tf_resolver()
+assert type(ours) is type(googles)
+print(json.dumps([[each.master(), each.cluster_spec().as_dict()] for each in (ours, googles)]))
+"""
+
+
+@pytest.mark.needs("tensorflow")
+def test_tf_resolver_finds_what_tensorflow_finds_through_the_api(cloud):
+    words = [sys.executable, "-c", RESOLVE, f"{cloud.endpoint}/discovery/v1/apis/tpu/v1/rest"]
+    with tpukit.tpu("v6e-16").name("box") as tpu:
+        said = subprocess.check_output(words, env=only_through(cloud))
+        workers = [f"{each.ip_address}:{each.port}" for each in tpu.network_endpoints]
+    ours, googles = json.loads(said.splitlines()[-1])
+    assert ours == googles == [f"grpc://{workers[0]}", {"worker": workers}]
 
 
 RAY_SCRIPT = """

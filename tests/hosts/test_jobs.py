@@ -130,6 +130,21 @@ def test_a_job_gets_secrets_without_their_being_stored(connect, source, servers)
     assert "&lt;b&gt;" in job._repr_html_()
 
 
+def test_a_secret_that_a_job_prints_stays_out_of_its_log(connect, source, servers):
+    box = connect(source, Spec().secrets(KEY="hunter22"))
+    box.submit("printf ${KEY:0:3}; sleep 0.1; echo ${KEY:3}; printf hun").wait()
+    (log,) = servers[0].home.glob(".tpukit/jobs/*/log")
+    assert log.read_text() == "***\nhun"
+
+
+def test_writing_to_dev_stderr_does_not_empty_the_log(box):
+    assert box.submit("echo a; echo b > /dev/stderr").wait()[0].stdout == "a\nb\n"
+
+
+def test_what_keeps_a_job_is_not_taken_for_a_stray_python(box):
+    assert "python" not in box.submit("cat /proc/$PPID/comm").wait()[0].stdout
+
+
 @pytest.mark.parametrize("name", ["", "../up", "a\nb", 3])
 def test_a_bad_name_starts_nothing(box, source, name):
     with pytest.raises(InvalidSpecError):

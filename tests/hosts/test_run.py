@@ -118,6 +118,13 @@ def test_a_secret_reaches_the_command_and_no_command_line_log_or_display(
     assert not any("s3cr3t" in text for text in texts)
 
 
+def test_a_message_that_shortens_a_command_shows_no_part_of_a_secret(connect, source):
+    box = connect(source, Spec().secrets(KEY="hunter22" * 20))
+    with pytest.raises(RemoteError) as caught:
+        box.run(["false", "hunter22" * 20])
+    assert "hunter" not in str(caught.value)
+
+
 def test_results_are_escaped_in_html(box):
     results = box.run("echo '<script>'")
     assert "&lt;script&gt;" in results._repr_html_()

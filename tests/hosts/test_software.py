@@ -63,6 +63,17 @@ def test_a_failed_setup_quotes_its_output_and_is_tried_again(connect, source, se
     assert "hunter22" not in (servers[0].home / ".tpukit/setup.log").read_text()
 
 
+def test_a_host_that_comes_back_with_an_empty_disk_is_set_up_again(connect, source, servers):
+    box = connect(source, Spec().setup("echo x >> count"))
+    box.run("true")
+    shutil.rmtree(servers[0].home)
+    servers[0].home.mkdir()
+    for server in servers:
+        server.disconnect()
+    box.probe()
+    assert [each.stdout for each in box.run("cat count")] == ["x\n"] * 2
+
+
 def test_pip_installs_on_the_host_alone_and_only_once(cloud, tmp_path):
     wheel = tiny_wheel(tmp_path, "only_there", "VALUE = 7")
     spec = tpukit.tpu("v6e-4").name("box").pip("--no-index", wheel)

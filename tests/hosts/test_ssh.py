@@ -3,6 +3,7 @@ import stat
 import subprocess
 import sys
 import threading
+import time
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -10,7 +11,7 @@ import pytest
 from tests import outside
 from tests.hosts.sshd import Source, Spec, eventually
 from tpukit._hosts import connections, keys, loop, scripts
-from tpukit.errors import CloudError, PreemptedError, RemoteError
+from tpukit.errors import CloudError, LedgerError, PreemptedError, RemoteError
 
 RELAY = """
 import os, select, socket, sys
@@ -53,6 +54,28 @@ def test_a_damaged_key_is_reported_and_kept(home):
     with pytest.raises(RemoteError, match="cannot be used"):
         keys.public_key(home)
     assert keys.private_key_path(home).read_text() == "junk"
+
+
+@pytest.mark.parametrize("blocked", ["ssh", "ssh/known_hosts"])
+def test_a_home_that_cannot_be_written_is_not_blamed_on_the_host(box, home, blocked):
+    (home / blocked).parent.mkdir(parents=True, exist_ok=True)
+    (home / blocked).touch()
+    with pytest.raises(LedgerError, match="TPUKIT_HOME"):
+        box.run("true")
+
+
+def test_time_asleep_does_not_count_against_the_ssh_timeout(connect, source, server, monkeypatch):
+    def loss():
+        wakes.append(None)
+        if len(wakes) == 4:
+            server.start()
+
+    box, wakes, wall = connect(source, Spec().ssh(timeout=0.5)), [], time.time
+    monkeypatch.setattr(source, "loss", loss)
+    box.run("true")
+    server.stop()
+    monkeypatch.setattr(time, "time", lambda: wall() + 3600 * len(wakes))
+    assert box.run("echo back")[0].stdout == "back\n"
 
 
 def test_the_mixins_import_nothing_heavy_and_the_rest_prints_no_warning():

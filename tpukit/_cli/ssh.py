@@ -12,10 +12,11 @@ from typing import Annotated
 import typer
 
 import tpukit
+from tpukit._cli.options import Project, session_for
 
 
 def ssh(
-    name: Annotated[str, typer.Argument(help="The TPU.")],
+    name: Annotated[str, typer.Argument(help="The TPU or instance.")],
     command: Annotated[
         list[str] | None, typer.Argument(help="After --, a command in place of a shell.")
     ] = None,
@@ -24,9 +25,17 @@ def ssh(
     config: Annotated[
         bool, typer.Option("--config", help="Print OpenSSH's configuration, for VS Code.")
     ] = False,
+    kind: Annotated[str, typer.Option(help="tpu or instance.")] = "tpu",
+    project: Project = None,
 ) -> None:
     """Open a shell on one of a TPU's hosts."""
-    tpu = tpukit.attach(name, zone=zone)
+    from tpukit._resources.hosts import HostMethods
+
+    tpu = session_for(project).attach(name, zone, kind)
+    if not isinstance(tpu, HostMethods):
+        raise tpukit.InvalidSpecError(
+            f"{name} has no hosts to log in to.", hint="Use --kind tpu or --kind instance."
+        )
     if config:
         typer.echo(tpu.ssh_config(), nl=False)
         return

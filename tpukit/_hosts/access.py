@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from tpukit._hosts import commands, detached, jobs, loop, probes, ray, transfers
+from tpukit._hosts.connections import connect
 from tpukit._hosts.environments import Environments, names_program
 from tpukit._hosts.jobs import Record
 from tpukit._hosts.machines import Machines
@@ -147,7 +148,7 @@ class Access:
         async def work(console: Console) -> str:
             links = await self.machines.links(workers)
             # Connecting waits for the key to arrive and pins the host keys that OpenSSH will check.
-            await loop.together(link.connection() for link in links)
+            await connect(links)
             return "\n".join(link.route.config(self.machines.name) for link in links)
 
         return self.machines.block(work)

@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import Any
 
 from tpukit._hosts import loop, probes, values
-from tpukit._hosts.connections import Link
+from tpukit._hosts.connections import Link, Unreachable
 from tpukit._hosts.engines import Engine
 from tpukit._hosts.environments import PYTHON_VERSION, Environments
 from tpukit._hosts.machines import Machines
@@ -57,7 +57,8 @@ class Calls:
                 # Two calls that reached hosts in different orders would deadlock in a collective.
                 for engine in engines:
                     await held.enter_async_context(engine.lock)
-                await loop.together(engine.ready(console) for engine in engines)
+                if cold := [engine for engine in engines if not engine.is_connected]:
+                    await loop.together(engine.ready(console) for engine in cold)
                 if action == "call":
                     _check_versions(engines)
                 else:
@@ -84,12 +85,15 @@ class Calls:
                     failed = any("error" in each for each in _outcomes(running).values())
                 if pending:
                     await asyncio.wait(pending, timeout=GRACE_SECONDS)
-            except asyncio.CancelledError:
+                outcomes = _outcomes(running)
+            except (asyncio.CancelledError, RemoteError) as error:
+                # Hosts that wait for one that has gone silent need freeing as much as any.
+                if isinstance(error, RemoteError):
+                    running = {e: task for e, task in running.items() if not _broke(task)}
                 with contextlib.suppress(TpukitError):
                     if remark := await self._free(running):
                         console.note(remark)
                 raise
-            outcomes = _outcomes(running)
             for engine, outcome in outcomes.items():
                 if size := outcome.get("withheld"):
                     where = f"{outcome['log']} on {engine.link}"
@@ -102,22 +106,36 @@ class Calls:
 
     async def _free(self, running: Running) -> str | None:
         """Interrupt what still runs, restart if that is not enough, and say if state was lost."""
-        if busy := [engine for engine, task in running.items() if not task.done()]:
-            with contextlib.suppress(TimeoutError):
-                async with asyncio.timeout(_SIGNAL_SECONDS):
-                    await loop.together(engine.interrupt() for engine in busy)
-            await asyncio.wait([running[engine] for engine in busy], timeout=GRACE_SECONDS)
+        heard: set[Engine] = set()
+
+        async def interrupt(engine: Engine) -> None:
+            with contextlib.suppress(TimeoutError, Unreachable):
+                await asyncio.wait_for(engine.interrupt(), _SIGNAL_SECONDS)
+                heard.add(engine)
+
+        await loop.together(interrupt(e) for e, task in running.items() if not task.done())
+        if heard:
+            await asyncio.wait([running[engine] for engine in heard], timeout=GRACE_SECONDS)
         outcomes = _outcomes(running)
-        stuck = [engine for engine in running if engine not in outcomes]
+        stuck = [engine for engine in heard if engine not in outcomes]
         died = [engine for engine, outcome in outcomes.items() if outcome.get("died")]
-        if not stuck and not died:
-            return None
-        await loop.cancel(running.values())
-        # JAX's cluster cannot take back one member, and soon ends the others itself.
-        lost = stuck + died + [e for e, outcome in outcomes.items() if outcome.get("in_cluster")]
-        await loop.together(engine.stop() for engine in lost)
-        why = f"Worker {_numbers(stuck)} did not answer an interrupt. " if stuck else ""
-        return f"{why}Python was restarted on worker {_numbers(lost)}, and its state was lost."
+        remarks = []
+        if silent := [each for each in running if each not in outcomes and each not in heard]:
+            remarks.append(
+                f"Worker {_numbers(silent)} could not be reached, and may still be at work; "
+                "restart_python() ends that."
+            )
+        if stuck:
+            remarks.append(f"Worker {_numbers(stuck)} did not answer an interrupt.")
+        if stuck or died:
+            await loop.cancel(running.values())
+            # JAX's cluster cannot take back one member, and soon ends the others itself.
+            lost = stuck + died + [e for e, each in outcomes.items() if each.get("in_cluster")]
+            await loop.together(engine.stop() for engine in set(lost))
+            remarks.append(
+                f"Python was restarted on worker {_numbers(lost)}, and its state was lost."
+            )
+        return " ".join(remarks) or None
 
     async def _failure(self, outcomes: dict[Engine, Outcome], remark: str | None) -> RemoteError:
         failures = {engine: each for engine, each in outcomes.items() if "error" in each}
@@ -152,6 +170,10 @@ class Calls:
 
 def _outcomes(running: Running) -> dict[Engine, Outcome]:
     return {engine: task.result() for engine, task in running.items() if task.done()}
+
+
+def _broke(task: asyncio.Task[Outcome]) -> bool:
+    return task.done() and task.exception() is not None
 
 
 def _numbers(engines: Sequence[Engine]) -> str:

@@ -13,7 +13,7 @@ from pathlib import Path
 
 from tpukit._hosts import loop, probes
 from tpukit._hosts.capture import Capture
-from tpukit._hosts.connections import Link
+from tpukit._hosts.connections import Link, connect
 from tpukit._hosts.detached import Detached
 from tpukit._hosts.machines import Machines
 from tpukit._hosts.processes import Dropped, Process, Sink, started
@@ -62,7 +62,7 @@ async def run(
 ) -> PerHost[RunResult]:
     """Run shell text, streaming to the console if there is one."""
     # No host starts unless all can, since one program alone would wait for the rest.
-    await loop.together(link.connection() for link in links)
+    await connect(links)
     stamp = f"{time.strftime('%Y%m%d-%H%M%S')}-{uuid.uuid4().hex[:6]}"
     logs = machines.home / "logs" / machines.name / stamp
     runs = [_Run(machines, link, console, logs, len(links)) for link in links]
@@ -84,7 +84,7 @@ async def run(
         stopped = await _stop(runs, tasks)
         if stopped and failed is None:
             raise WaitTimeoutError(
-                f"`{machines.mask(shown(command))}` was still running on worker "
+                f"`{shown(machines.mask(command))}` was still running on worker "
                 f"{worker_ranges(stopped)} after {timeout:g} s, and was stopped."
             )
         results = PerHost(await asyncio.gather(*tasks))
@@ -96,7 +96,7 @@ async def run(
         # Google may take a while to admit a preemption; a host that answers again settles it.
         await next(link for link in links if link.worker == error.worker).connection()
         raise RemoteError(
-            f"{error.message} `{machines.mask(shown(command))}` may still be running, and was "
+            f"{error.message} `{shown(machines.mask(command))}` may still be running, and was "
             "not run again.",
             hint="submit() starts a job that outlives the connection.",
             worker=error.worker,
@@ -106,7 +106,8 @@ async def run(
         await loop.together(each.detached.release() for each in runs if each.detached)
     if failed:
         culprits = [each for each in results if each.exit_code and each.worker not in stopped]
-        problem = await failure(machines, f"`{shown(command)}`", culprits[0], results)
+        what = f"`{shown(machines.mask(command))}`"
+        problem = await failure(machines, what, culprits[0], results)
         if stopped:
             problem.message += f"\nIt was then stopped on worker {worker_ranges(stopped)}."
         raise problem
@@ -124,7 +125,7 @@ async def failure(
 ) -> RemoteError:
     """The error for work that exited badly, quoting one host's last words."""
     alike = worker_ranges(each.worker for each in results if each.exit_code == first.exit_code)
-    said = (first.stderr.strip() or first.stdout.strip())[-4000:]
+    said = machines.mask(first.stderr.strip() or first.stdout.strip())[-4000:]
     quoted = "".join(f"\n[{first.worker}] {line}" for line in said.splitlines()[-_QUOTED_LINES:])
     return RemoteError(
         machines.mask(

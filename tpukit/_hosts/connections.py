@@ -4,13 +4,14 @@ from __future__ import annotations
 
 import asyncio
 import contextlib
+import sys
 import time
 import warnings
 from collections.abc import Awaitable, Callable, Sequence
 from pathlib import Path
 from typing import Generic, TypeVar
 
-from tpukit._hosts import keys
+from tpukit._hosts import keys, loop
 from tpukit._hosts.routes import Route, with_environment
 from tpukit._hosts.trail import Trail
 from tpukit._model.hosts import Host, HostSource, Login
@@ -36,6 +37,7 @@ _PROXIED_ATTEMPT_SECONDS = 60.0
 _LONGEST_PAUSE = 5.0
 _CLOSING_SECONDS = 0.25
 _ASLEEP_SECONDS = 5.0
+_FILES_PER_HOST = 16
 # AES-GCM runs in hardware; asyncssh's first choice, ChaCha20, costs several calls per packet.
 _CIPHERS = "^aes128-gcm@openssh.com"
 
@@ -82,6 +84,7 @@ class Pool:
 
     def _adopt(self, logins: Sequence[Login]) -> None:
         self._authorized_at = time.monotonic()
+        _allow_open_files(len(logins))
         self._links = self._links or [Link(self, login) for login in logins]
         for link, login in zip(self._links, logins, strict=False):
             link.login = login
@@ -118,11 +121,16 @@ class _Client(asyncssh.SSHClient):
 
 
 class Link:
-    """The connection to one host."""
+    """The connection to one host.
+
+    Attributes:
+        epoch: Goes up after each spell with no connection, in which the host may have changed.
+    """
 
     def __init__(self, pool: Pool, login: Login) -> None:
         self.pool = pool
         self.login = login
+        self.epoch = 0
         self._connections: list[asyncssh.SSHClientConnection] = []
         self._connecting: asyncio.Task[asyncssh.SSHClientConnection] | None = None
         self._dialled = False
@@ -141,6 +149,10 @@ class Link:
 
     def __str__(self) -> str:
         return f"worker {self.worker} of {self.pool.name}"
+
+    @property
+    def is_connected(self) -> bool:
+        return any(not each.is_closed() for each in self._connections)
 
     def drop(self) -> None:
         """Close the connections; the next use opens another."""
@@ -178,9 +190,9 @@ class Link:
         return self._connections[-1] if self._connections else await self._connect()
 
     async def _connect(self) -> asyncssh.SSHClientConnection:
-        started, pause = time.monotonic(), 0.25
+        started, pause, slept = time.monotonic(), 0.25, _time_asleep()
         while True:
-            tried, wall = time.monotonic(), time.time()
+            tried = time.monotonic()
             try:
                 return await self._shared_attempt()
             except asyncssh.HostKeyNotVerifiable as error:
@@ -191,16 +203,15 @@ class Link:
                     raise self._changed_key() from error
             except NETWORK_ERRORS as error:
                 trail, refused = self.pool.trail, isinstance(error, asyncssh.PermissionDenied)
-                if trail.rejoins and trail.reached and not refused:
-                    started = time.monotonic()
+                # A closed laptop wakes briefly with no network, which says nothing of the host.
+                has_slept = _time_asleep() > slept + _ASLEEP_SECONDS
+                if has_slept or (trail.rejoins and trail.reached and not refused):
+                    started, slept = time.monotonic(), _time_asleep()
                 elif time.monotonic() - started >= self.pool.options.timeout:
                     await self.pool.raise_if_lost()
                     raise self._unreachable(error) from error
                 await asyncio.sleep(pause)
                 pause = min(pause * 2, _LONGEST_PAUSE)
-                # A closed laptop wakes briefly with no network, which says nothing of the host.
-                if time.time() - wall > time.monotonic() - tried + _ASLEEP_SECONDS:
-                    started = time.monotonic()
 
     async def _shared_attempt(self) -> asyncssh.SSHClientConnection:
         if self._connecting is None or self._connecting.done():
@@ -239,10 +250,15 @@ class Link:
         if self.pool.closed:
             connection.abort()
             await self.pool.raise_if_lost()
+        if seen := connection.get_server_host_key():
+            try:
+                route.pin(trusted or (" ".join(seen.export_public_key().decode().split()[:2]),))
+            except TpukitError:
+                connection.abort()
+                raise
+        self.epoch += not self.is_connected
         self._connections.append(connection)
         self.pool.trail.reached = True
-        if seen := connection.get_server_host_key():
-            route.pin(trusted or (" ".join(seen.export_public_key().decode().split()[:2]),))
         return connection
 
     def _changed_key(self) -> RemoteError:
@@ -272,6 +288,31 @@ class Link:
             hint=hint,
             worker=self.worker,
         )
+
+
+async def connect(links: Sequence[Link]) -> None:
+    """Wait until every one of those hosts answers."""
+    if missing := [link for link in links if not link.is_connected]:
+        await loop.together(link.connection() for link in missing)
+
+
+def _time_asleep() -> float:
+    """Only its growth means anything: the monotonic clock stands still during sleep."""
+    return time.time() - time.monotonic()
+
+
+def _allow_open_files(hosts: int) -> None:
+    """Raise the soft limit if need be: macOS starts at 256, which a few dozen hosts use up."""
+    if sys.platform != "win32":
+        import resource
+
+        soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+        wanted = 256 + hosts * _FILES_PER_HOST
+        if hard != resource.RLIM_INFINITY:
+            wanted = min(wanted, hard)
+        if soft != resource.RLIM_INFINITY and soft < wanted:
+            with contextlib.suppress(OSError, ValueError):
+                resource.setrlimit(resource.RLIMIT_NOFILE, (wanted, hard))
 
 
 def _parsed(texts: Sequence[str]) -> list[asyncssh.SSHKey]:

@@ -37,10 +37,12 @@ class Engine:
         self._ident: str | None = None
         self._channel: Channel | None = None
 
+    @property
+    def is_connected(self) -> bool:
+        return self._channel is not None and not self._channel.is_broken
+
     async def ready(self, console: Console) -> None:
         """Reach the host's engine, or start one."""
-        if self._channel and not self._channel.is_broken:
-            return None
         if self._ident is None:
             await self._environments.install(self.link, "ipyparallel", engine_requirements())
         busy = f"{self.link} is busy with an earlier call; restart_python() would end that."
@@ -88,7 +90,7 @@ class Engine:
             elif kind in _DISPLAYS:
                 console.display(self.link.worker, content["data"], content.get("metadata", {}))
 
-        modules = self._environments.module_versions(self.link)
+        modules = self._environments.module_versions()
         header = json.dumps(request | {"modules": modules}).encode()
         assert self._channel
         channel, quick_breaks, clock = self._channel, 0, asyncio.get_running_loop().time

@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import Any
 
 from tpukit._hosts import loop, scripts, transfers
-from tpukit._hosts.connections import Link
+from tpukit._hosts.connections import Link, connect
 from tpukit._hosts.machines import MODULES_FOLDER, Machines
 from tpukit._render.output import Console
 
@@ -39,6 +39,9 @@ class Environments:
         self._lock = asyncio.Lock()
         self._prepared: set[tuple[int, bool]] = set()
         self._shipped: dict[tuple[int, str], str] = {}
+        self._digests: dict[str, str] = {}
+        self._epochs: dict[int, int] = {}
+        self._has_announced = False
 
     async def for_command(self, links: Sequence[Link], command: str, console: Console) -> None:
         """Prepare for shell text. A host with no way to the internet can still run ``ls``."""
@@ -49,7 +52,11 @@ class Environments:
         software = self._machines.software
         python = python or bool(software.pip)
         python = python or any(names_program(each, "python", "pip") for each in software.setup)
+        if not (python or software.setup or software.modules):
+            return
+        await connect(links)
         async with self._lock:
+            self._forget_reconnected(links)
             for path in software.modules:
                 await self._ship(links, Path(path), console)
             todo = [link for link in links if (link.worker, python) not in self._prepared]
@@ -57,10 +64,19 @@ class Environments:
                 await self._apply(todo, console, python)
                 self._prepared |= {(link.worker, each) for link in todo for each in (python, False)}
 
-    def module_versions(self, link: Link) -> dict[str, str]:
+    def _forget_reconnected(self, links: Sequence[Link]) -> None:
+        """Maintenance can bring a host back with an empty disk."""
+        for link in links:
+            if self._epochs.get(link.worker) != link.epoch:
+                self._epochs[link.worker] = link.epoch
+                self._prepared -= {(link.worker, True), (link.worker, False)}
+                for path in self._machines.software.modules:
+                    self._shipped.pop((link.worker, path), None)
+
+    def module_versions(self) -> dict[str, str]:
         """By name, a digest that changes whenever a shipped module does."""
         paths = self._machines.software.modules
-        return {Path(path).stem: self._shipped[link.worker, path] for path in paths}
+        return {Path(path).stem: self._digests[path] for path in paths}
 
     async def install(self, link: Link, module: str, requirements: list[str]) -> None:
         """Add packages to a prepared host, unless it can import that module."""
@@ -74,10 +90,12 @@ class Environments:
         ]:
             await transfers.upload(todo, path, entries, f"{MODULES_FOLDER}/", console, mirror=True)
             self._shipped |= {(link.worker, str(path)): digest for link in todo}
+        self._digests[str(path)] = digest
 
     async def _apply(self, links: Sequence[Link], console: Console, python: bool) -> None:
         software = self._machines.software
-        if software.needs_hosts:
+        if software.needs_hosts and not self._has_announced:
+            self._has_announced = True
             console.note(f"Setting up {len(links)} host{'s' * (len(links) > 1)}.")
         pip, stamps = list(software.pip), []
         for index, word in enumerate(pip):

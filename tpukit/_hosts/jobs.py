@@ -12,7 +12,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from tpukit._hosts import commands, loop, scripts
-from tpukit._hosts.connections import Link
+from tpukit._hosts.connections import Link, connect
 from tpukit._hosts.machines import Machines
 from tpukit._model.results import PerHost, RunResult, html_table, worker_ranges
 from tpukit._render.output import Console
@@ -59,7 +59,7 @@ async def submit(
         f"A job named {name!r} is still running on {machines.name}.",
         hint="Find it with jobs(), then wait() for it or cancel() it.",
     )
-    await loop.together(link.connection() for link in links)
+    await connect(links)
     if name:
         for each in await records(await machines.links()):
             if each["name"] == name and _status(each["states"]) == "running":

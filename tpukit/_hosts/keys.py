@@ -10,7 +10,7 @@ from pathlib import Path
 from cryptography.hazmat.primitives import serialization
 from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey
 
-from tpukit.errors import RemoteError
+from tpukit.errors import LedgerError, RemoteError
 
 
 def private_key_path(home: Path) -> Path:
@@ -25,14 +25,23 @@ def public_key(home: Path) -> str:
         if not path.exists():
             _create(path)
         key = serialization.load_ssh_private_key(path.read_bytes(), password=None)
-    except (OSError, ValueError, TypeError) as error:
+    except OSError as error:
+        raise unusable_home(path, error) from error
+    except (ValueError, TypeError) as error:
         raise RemoteError(
             f"tpukit's SSH key {path} cannot be used: {error}",
-            hint="Remove a damaged key to have a new one made, or set TPUKIT_HOME to a folder "
-            "that you can write.",
+            hint="Remove it to have a new one made.",
         ) from error
     form = serialization.Encoding.OpenSSH, serialization.PublicFormat.OpenSSH
     return key.public_key().public_bytes(*form).decode()
+
+
+def unusable_home(path: Path, error: OSError) -> LedgerError:
+    """The error for a file in tpukit's home that cannot be read or written."""
+    return LedgerError(
+        f"{path} cannot be used: {error.strerror}.",
+        hint="Set TPUKIT_HOME to a folder that you can write.",
+    )
 
 
 def _create(path: Path) -> None:

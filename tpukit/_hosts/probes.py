@@ -27,7 +27,7 @@ async def probe(machines: Machines, link: Link, timeout: float) -> Probe:
     except TimeoutError:
         return Probe(link.worker, reachable=False, error=f"No answer within {timeout:g} s.")
     holders = tuple(
-        ChipHolder(**each | {"command": machines.mask(each["command"])})
+        ChipHolder(**each | {"command": machines.mask(each["command"])[:200]})
         for each in seen.pop("chip_holders")
     )
     return Probe(link.worker, reachable=True, chip_holders=holders, **seen)

@@ -9,7 +9,7 @@ import tempfile
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from tpukit._hosts.keys import private_key_path
+from tpukit._hosts.keys import private_key_path, unusable_home
 from tpukit._model.hosts import Login
 from tpukit._model.software import SshOptions
 
@@ -80,6 +80,8 @@ class Route:
             lines = self.pin_path.read_text().splitlines()
         except FileNotFoundError:
             return ()
+        except OSError as error:
+            raise unusable_home(self.pin_path, error) from error
         return tuple(line.partition(" ")[2] for line in lines if line)
 
     def pin(self, keys: tuple[str, ...]) -> None:
@@ -87,10 +89,13 @@ class Route:
         if keys == self._pinned():
             return
         folder = self.pin_path.parent
-        folder.mkdir(mode=0o700, parents=True, exist_ok=True)
-        with tempfile.NamedTemporaryFile("w", dir=folder, delete=False) as draft:
-            draft.writelines(f"{self.alias} {key}\n" for key in keys)
-        os.replace(draft.name, self.pin_path)
+        try:
+            folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+            with tempfile.NamedTemporaryFile("w", dir=folder, delete=False) as draft:
+                draft.writelines(f"{self.alias} {key}\n" for key in keys)
+            os.replace(draft.name, self.pin_path)
+        except OSError as error:
+            raise unusable_home(self.pin_path, error) from error
 
     def config(self, name: str) -> str:
         """A ``Host`` block for OpenSSH, under ``NAME-WORKER`` and, for worker 0, ``NAME``."""

@@ -20,6 +20,7 @@ _REDRAW_SECONDS = 1.0
 # A notebook stores all that it is shown, and its server cuts off a kernel that floods it.
 _NOTEBOOK_BURST = 1 << 20
 _NOTEBOOK_RATE = 1 << 14
+_ENCODED = ("image/png", "image/jpeg", "image/gif", "image/webp", "application/pdf")
 
 
 def _in_notebook() -> bool:
@@ -190,9 +191,16 @@ class Console:
         for file in written:
             file.flush()
 
+    def _masked(self, value: Any) -> Any:
+        if isinstance(value, dict):
+            return {self._masked(key): self._masked(each) for key, each in value.items()}
+        if isinstance(value, list):
+            return [self._masked(each) for each in value]
+        return self._mask(value) if isinstance(value, str) else value
+
     def _display(self, label: str, data: dict[str, Any], metadata: dict[str, Any]) -> None:
         data = {
-            kind: self._mask(each) if kind[:5] == "text/" else each for kind, each in data.items()
+            kind: each if kind in _ENCODED else self._masked(each) for kind, each in data.items()
         }
         shell = sys.modules["IPython"].get_ipython() if "IPython" in sys.modules else None
         if shell is None or data.keys() <= {"text/plain"}:

@@ -6,6 +6,7 @@ import contextlib
 import fcntl
 import json
 import os
+import re
 import signal
 import subprocess
 import sys
@@ -17,6 +18,8 @@ from typing import Any
 _FOLDER = Path.home() / ".tpukit" / "engine"
 _START_SECONDS = 180
 _STOP_SECONDS = 60
+# The controller complains of an engine until its first heartbeat, to no effect.
+_CHATTER = re.compile(r"^.*\[IPController\].* (queue::|heartbeat::|Monitor message).*\n", re.M)
 
 
 def find() -> dict[str, Any]:
@@ -118,6 +121,6 @@ def _ending() -> str:
     parts = []
     for name in ("exit", "crash.log"):
         with contextlib.suppress(OSError):
-            text = (_FOLDER / name).read_text(errors="replace")
+            text = _CHATTER.sub("", (_FOLDER / name).read_text(errors="replace"))
             parts.append(text.partition("Extension modules:")[0][-3000:].strip())
     return "\n".join(filter(None, parts)) or "The host may have restarted."

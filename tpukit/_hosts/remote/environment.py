@@ -78,7 +78,11 @@ def _interpreter(version: str, base: list[str]) -> str:
     env = _STATE / "env"
     python, marker = str(env / "bin" / "python"), env / "tpukit-built"
     if not marker.exists():
+        # After a build that failed halfway, this process runs on the environment that goes now.
+        if env in Path(sys.executable).parents:
+            sys.executable = os.path.realpath(sys.executable)
         shutil.rmtree(env, ignore_errors=True)
+        (_STATE / "done" / "pip").unlink(missing_ok=True)
         choice = ["--python", version]
         if version == "system":
             choice = ["--python", sys.executable, "--system-site-packages"]

@@ -88,6 +88,9 @@ def _launch(
     folder: Path, command: str, logs: list[str], secrets: list[str], job: dict[str, Any] | None
 ) -> None:
     folder.mkdir()
+    # People free chips with `pkill python`, often as the first line of the job itself.
+    with contextlib.suppress(OSError):
+        Path("/proc/self/comm").write_text("tpukit-keeper")
     files = [_Log(folder / name, secrets) for name in logs]
     with open(folder / "alive", "w") as alive:
         # The job inherits this lock, so it counts as running even if its keeper is killed.

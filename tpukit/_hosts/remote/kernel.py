@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import asyncio
+import contextlib
 import fcntl
 import importlib
 import json
@@ -11,8 +13,10 @@ import signal
 import sys
 import time
 import traceback
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
+from zipimport import zipimporter
 
 _BURST = 4 << 20
 _RATE = 1 << 18
@@ -31,16 +35,29 @@ class _Output:
     def refill(self) -> None:
         self._allowance, self._refilled, self.withheld = float(_BURST), time.monotonic(), 0
 
-    def tap(self, stream: Any) -> None:
-        send = stream.write
+    def _record(self, text: str) -> str:
+        """Log text, and give back an end that has to wait because it may begin a secret."""
+        for secret in self.secrets:
+            text = text.replace(secret, "***")
+        starts = (each[:size] for each in self.secrets for size in range(1, len(each)))
+        held = max(filter(text.endswith, starts), key=len, default="")
+        # A full disk must not make print() raise.
+        with contextlib.suppress(OSError):
+            os.write(self._log, text[: len(text) - len(held)].encode(errors="replace"))
+        return held
+
+    def tap(self, stream: Any, descriptor: int) -> None:
+        send, owner, held = stream.write, os.getpid(), ""
 
         def write(text: str) -> int:
+            nonlocal held
             if not isinstance(text, str):
                 raise TypeError(f"write() argument must be str, not {type(text).__name__}")
-            logged = text
-            for secret in self.secrets:
-                logged = logged.replace(secret, "***")
-            os.write(self._log, logged.encode(errors="replace"))
+            if os.getpid() != owner:
+                # A forked child, such as a data loader's, has no sockets; the parent reads this.
+                os.write(descriptor, text.encode(errors="replace"))
+                return len(text)
+            held = self._record(held + text)
             now = time.monotonic()
             self._allowance = min(self._allowance + (now - self._refilled) * _RATE, _BURST)
             self._refilled = now
@@ -58,14 +75,21 @@ _output: _Output
 _performed: set[str] = set()
 _latest: tuple[str, bytes] = ("", b"")
 _module_versions: dict[str, str] = {}
+_variables: dict[str, str] = {}
+_users_loop = asyncio.new_event_loop()
 
 
 def start(folder: Path, ident: str) -> None:
     """Tell clients how to connect, and hold the lock that says that this process lives."""
     global _output
     _output = _Output(folder / "output.log")
-    _output.tap(sys.stdout)
-    _output.tap(sys.stderr)
+    _output.tap(sys.stdout, 1)
+    _output.tap(sys.stderr, 2)
+    shell = _shell()
+    # The client reports a failure; IPython's own report would show it a second time.
+    shell.showtraceback = shell.showsyntaxerror = lambda *args, **kwargs: None
+    # exit() would end the engine after its cell had succeeded, and all its state with it.
+    shell.ask_exit = sys.exit
     state = json.loads((folder / "security" / "ipcontroller-client.json").read_text())
     state.update(ident=ident, pid=os.getpid(), python="{}.{}".format(*sys.version_info))
     (folder / "state").write_text(json.dumps(state))
@@ -92,7 +116,8 @@ def perform(header: bytes, payload: bytes) -> bytes:
             signal.signal(signal.SIGINT, signal.default_int_handler)
             _enter(request)
             pickler = importlib.import_module("tpukit_pickling").Pickler()
-            pickler.dump(_ACTIONS[request["action"]](*pickle.loads(payload)))
+            with _outside_the_event_loop():
+                pickler.dump(_ACTIONS[request["action"]](*pickle.loads(payload)))
             outcome.update(value=pickler.file.getvalue(), parts=pickle.dumps(pickler.parts))
         finally:
             signal.signal(signal.SIGINT, lambda *_: None)
@@ -103,8 +128,33 @@ def perform(header: bytes, payload: bytes) -> bytes:
     return _latest[1]
 
 
+@contextlib.contextmanager
+def _outside_the_event_loop() -> Iterator[None]:
+    """Let `await` and `asyncio.run`, which checkpointing libraries use, work as in a script.
+
+    The engine's loop is blocked meanwhile, and asyncio has no public way to set a loop aside.
+    """
+    loop, task = asyncio.get_running_loop(), asyncio.current_task()
+    if task:
+        asyncio._leave_task(loop, task)
+    asyncio._set_running_loop(None)
+    asyncio.set_event_loop(_users_loop)
+    try:
+        yield
+    finally:
+        asyncio.set_event_loop(loop)
+        asyncio._set_running_loop(loop)
+        if task:
+            asyncio._enter_task(loop, task)
+
+
 def _enter(request: dict[str, Any]) -> None:
-    os.environ.update(request["variables"])
+    for name, value in request["variables"].items():
+        # What a cell has set stays, and so does tpukit's own folder at the head of a search path.
+        extended = name.endswith("PATH") and os.environ.get(name, "").endswith(f":{value}")
+        if _variables.get(name) != value and not extended:
+            os.environ[name] = value
+        _variables[name] = value
     _output.secrets = sorted({*_output.secrets, *request["secrets"]}, key=len, reverse=True)
     _output.refill()
     for name, version in request["modules"].items():
@@ -112,8 +162,16 @@ def _enter(request: dict[str, Any]) -> None:
             for loaded in [each for each in sys.modules if each.partition(".")[0] == name]:
                 del sys.modules[loaded]
             _module_versions[name] = version
-    # Files may have been uploaded or installed since the last import.
+    _notice_new_files()
+
+
+def _notice_new_files() -> None:
+    """Let imports find what has been uploaded or installed since the last one."""
+    cache = sys.path_importer_cache
+    # Python would read each archive's whole directory again, which takes longer than a cell.
+    archives = {k: cache.pop(k) for k, v in list(cache.items()) if isinstance(v, zipimporter)}
     importlib.invalidate_caches()
+    cache.update(archives)
 
 
 def _shell() -> Any:
@@ -130,8 +188,6 @@ def _call(function: Any, args: Any, kwargs: Any) -> Any:
 def _cell(code: str, sent: dict[str, Any], fetched: list[str]) -> dict[str, Any]:
     shell = _shell()
     shell.user_ns.update(sent)
-    # The client reports the failure; IPython's own report would show it a second time.
-    shell.showtraceback = shell.showsyntaxerror = lambda *args, **kwargs: None
     shell.run_cell(code, store_history=True).raise_error()
     for name in fetched:
         if name not in shell.user_ns:

@@ -64,6 +64,6 @@ def _describe(pid: int) -> dict[str, Any]:
     return {
         "pid": pid,
         "user": user,
-        "command": command.strip()[:200],
+        "command": command.strip(),
         "is_engine": owner == os.getuid() and ".tpukit/engine/" in command,
     }

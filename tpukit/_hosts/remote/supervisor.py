@@ -57,6 +57,7 @@ def main() -> None:
                 "--HistoryManager.enabled=False",
                 # Remembered results of cells would keep their arrays on the chips.
                 "--InteractiveShell.cache_size=0",
+                "--InteractiveShell.display_page=True",
             ]
         )
         redirect_output = app.redirect_output
