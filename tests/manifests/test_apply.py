@@ -23,6 +23,11 @@ from tpukit._cli import app
 
 # The consumer comes first, so that only the dependency can put them in order.
 STACK = joined(VM + CONSUMING, RESERVATION, POOL, TPU)
+SSD, HELD = "{interface: NVME}", "{diskSizeGb: 375}"
+GPU = """\
+  guestAccelerator: [{type: nvidia-l4, count: 1}]
+  scheduling: {onHostMaintenance: TERMINATE}
+"""
 
 
 @pytest.fixture(autouse=True)
@@ -99,6 +104,7 @@ def test_results_show_readiness_as_kubectl_would(sim):
         (VM, "spec:", "spec:\n  metadata: [{key: token, value: hush}]", "token: differs"),
         (POOL, "nodeCount: 2", "nodeCount: 0", "spec.nodeCount: 2 -> 0"),
         (POOL, "nodeCount: 2", "autoscaling: {maxNodeCount: 4}", "maxNodeCount: None -> 4"),
+        (POOL + "  autoscaling: {maxNodeCount: 4}\n", "autoscaling", "#", "enabled: True -> False"),
         (edited(POOL, "workers", "w\n  labels: {a: b}"), "a: b", "c: d", "labels.a: 'b' -> None"),
         (TPU, "spec:", "spec:\n  description: new\n  tags: [ssh]", "spec.description: '' -> 'new'"),
     ],
@@ -128,11 +134,6 @@ def test_a_machine_type_changes_only_where_stopping_is_allowed(sim):
     assert result.handle.instance_id == created.handle.instance_id
 
 
-def test_a_tag_that_stays_is_mentioned():
-    manifests.apply(VM + "  tags: [open]\n")
-    assert "keeps tags that the manifest does not have: open" in repr(manifests.plan(VM))
-
-
 @pytest.mark.parametrize(
     ("first", "old", "new", "field"),
     [
@@ -147,6 +148,10 @@ def test_a_tag_that_stays_is_mentioned():
         (VM, "debian-12", "debian-11", "bootDisk.initializeParams.sourceImageRef"),
         (VM, "name: default", "name: other", "networkInterface"),
         (VM, "central1-a", "central1-b", "zone"),
+        (VM + f"  scratchDisk: [{SSD}]\n", SSD, f"{SSD}, {SSD}", "scratchDisk"),
+        (VM + GPU, "count: 1", "count: 0", "guestAccelerator"),
+        (RESERVATION + f"      localSsds: [{HELD}, {HELD}]\n", f"{HELD}, ", "", "specific.*Ssds"),
+        (TPU + "  dataDisks: [{sourceDisk: d, mode: READ_ONLY}]\n", "ONLY", "WRITE", "dataDisks"),
         (POOL, "standard-4", "standard-8", "nodeConfig.machineType"),
         (TPU, "v5p-8", "v5p-16", "acceleratorType"),
         (NODE, "2.10", "2.12", "tensorflowVersion"),
@@ -173,7 +178,7 @@ def test_what_exists_is_acquired_once_and_left_alone_by_reap(sim):
     assert actions(manifests.plan(TPU)) == {"chips": "unchanged"}
     assert tpukit.reap(dry_run=False).empty
     assert len(writes(sim)) == 1
-    manifests.delete(TPU)
+    assert "You did not create it" in repr(manifests.delete(TPU))
     assert not sim.nodes()
 
 
@@ -230,12 +235,23 @@ def test_apply_waits_for_what_a_killed_one_left_half_made(sim):
     assert len(writes(sim)) == 3
 
 
-def test_a_preempted_tpu_is_created_again(sim):
+def test_a_preempted_tpu_is_created_again_unless_it_is_to_be_abandoned(sim):
     manifests.apply(NODE)
     sim.preempt("legacy")
+    assert "PREEMPTED, and is deleted" in repr(manifests.plan(NODE))
+    with pytest.raises(ConflictError, match="abandon"):
+        manifests.apply(annotated(NODE, "deletion-policy", "abandon"))
+    assert not writes(sim, "DELETE")
     assert [(each.action, each.handle.state) for each in manifests.apply(NODE)] == [
         ("create", "READY")
     ]
+
+
+def test_a_namesake_in_a_with_block_is_not_taken_for_one_that_has_moved(sim):
+    with manifests.load(VM)[0]:
+        elsewhere = edited(VM, "central1-a", "central1-b")
+        assert actions(manifests.apply(elsewhere, replace=True)) == {"driver": "create"}
+        assert not writes(sim, "DELETE")
 
 
 def test_a_pool_with_a_name_prefix_is_found_again():

@@ -130,6 +130,7 @@ def test_a_manifest_is_applied_planned_again_exported_and_deleted(cloud_for, nam
     assert {(each.action, each.conditions[0].status) for each in results} == {("create", "True")}
     assert len(everything(cloud)) == len(results)
     before = len(writes(cloud))
+    assert "It keeps" not in repr(manifests.plan(text))
     assert {each.action for each in manifests.apply(text)} == {"unchanged"}
     assert len(writes(cloud)) == before
 
@@ -142,7 +143,7 @@ def test_a_manifest_is_applied_planned_again_exported_and_deleted(cloud_for, nam
         for export in exports:
             schemas.validate(export)
             assert not secrets[0] or secrets[0] not in export
-        restored = [each.replace("${secret}", secrets[0]) for each in exports]
+        restored = [each.replace("${tpukit-secret}", secrets[0]) for each in exports]
         assert manifests.load(restored[0]) == [spec]
         for export in restored:
             assert manifests.plan(export).empty, manifests.plan(export)

@@ -44,6 +44,10 @@ SPECS = {
     **LIVE,
     "bare tpu": tpukit.tpu("v5e-8"),
     "racing": TPU.zones(A, "us-*").queued().keep_on_error(90.5).pip("jax[tpu]").env(B=1, A="${x}"),
+    "alternatives": TPU.or_else(tpukit.tpu("v5e-4").spot().or_else(TPU.zones("us-*").ttl("1h"))),
+    "logins that are no secret": TPU.pip("git+ssh://git@example.org/r").setup(
+        "curl https://me:${secret}@example.org https://$TOKEN@example.org"
+    ),
     "flex": tpukit.tpu("v5p-128").flex_start().topology("4x4x4").setup("echo 'hi'\n"),
     "reserved": TPU.reserved("mine").runtime("v2-alpha-tpuv6e").metadata({"startup-script": "x"}),
     "via": TPU.via("compute").service_account("a@example.org", ["cloud-platform"]),
@@ -107,10 +111,10 @@ def test_a_handles_export_follows_what_has_changed_since():
 
 
 def test_what_the_kind_cannot_express_is_named():
-    spec = TPU.ttl("8h").queued().or_else(tpukit.tpu("v5e-4")).secrets(TOKEN="hunter2")
+    spec = TPU.ttl("8h").queued().or_else(TPU.ssh(jump="gate")).secrets(TOKEN="hunter2")
     remarks = [line for line in spec.to_manifest().splitlines() if line.startswith("#")]
-    assert remarks[0] == "# A TPUVirtualMachine cannot express: queued, ttl."
-    assert "secrets(), or_else()" in remarks[2]
+    assert remarks[0] == "# A TPUVirtualMachine cannot express: orElse, queued, ttl."
+    assert "secrets(), ssh()" in remarks[2]
     assert not TPU.to_manifest().startswith("#")
     with pytest.raises(ManifestError, match="aggregateReservation"):
         tpukit.reservation("v6e-4").window("2027-02-01", "2027-02-03").to_manifest()
@@ -123,13 +127,17 @@ def test_what_the_kind_cannot_express_is_named():
         VM.fields(disks=[{"source": "data", "diskEncryptionKey": {"rsaEncryptedKey": KEY}}]),
         VM.fields(instanceEncryptionKey={"rawKey": KEY}),
         TPU.pip(f"-i https://me:{KEY}@pkgs.example/simple"),
+        TPU.or_else(TPU.setup(f"git clone https://{KEY}@example.org/r")),
+        TPU.env(DATABASE=f"postgres://me:{KEY}@db.example"),
+        TPU.startup_script("login hunter2"),
+        VM.startup_script("login hunter2"),
     ],
 )
 def test_a_secret_is_a_placeholder_that_must_be_filled(spec):
     export = spec.secrets(TOKEN="hunter2").to_manifest()
     assert KEY not in export
     assert "hunter2" not in export
-    with pytest.raises(ManifestError, match=r"\$\{secret\} is unfilled"):
+    with pytest.raises(ManifestError, match=r"\$\{tpukit-secret\} is unfilled"):
         manifests.load(export)
 
 
@@ -139,6 +147,11 @@ def test_an_edit_to_an_export_wins_over_its_annotations():
     )
     export = edited(export, "runtimeVersion: v2-alpha-tpuv6e", "runtimeVersion: newer")
     assert manifests.load(export) == [TPU.zones("us-east1-d").runtime("newer")]
+
+
+def test_a_plan_says_what_an_annotation_adds():
+    plan = manifests.plan(TPU.ttl("8h").setup("make").to_manifest())
+    assert "tpukit/extra sets: setup, ttl." in repr(plan)
 
 
 @pytest.mark.parametrize("extra", ["[1]", "{", '{"ssh": {"proxy_command": "x"}}', '{"ttl": 5}'])

@@ -171,3 +171,32 @@ def test_a_file_past_a_limit_is_refused(text, limit):
 def test_a_file_of_nothing_but_errors_gets_a_message_that_can_be_read():
     assert len(problems(joined(*[edited(TPU, "location", "locaton")] * 300)).splitlines()) == 102
     assert "Reading stopped" in problems(joined(*["a: [\n"] * 50))
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "words"),
+    [
+        (
+            "metadata:",
+            "metadata:\n  annotations: {deletion-policy: abandon}",
+            ":4: .* Did you mean",
+        ),
+        (
+            "metadata:",
+            "metadata:\n  labels: {cnrm.cloud.google.com/deletion-policy: abandon}",
+            ":4: .* Move it to metadata.annotations",
+        ),
+        ("spec:", "items: []\nspec:", ":5: items: There is no such field"),
+        ("count: 2", "count: 0", ":9: spec.specificReservation.count: .* from 1 to"),
+    ],
+)
+def test_a_slip_that_could_pass_unseen_is_refused_at_its_line(old, new, words):
+    with pytest.raises(ManifestError, match=words):
+        manifests.load(edited(RESERVATION, old, new))
+
+
+def test_a_kustomization_in_a_folder_is_not_taken_for_a_pulumi_program(tmp_path):
+    (tmp_path / "kustomization.yaml").write_text("resources: [tpu.yaml]\n")
+    (tmp_path / "tpu.yaml").write_text(TPU + "  networkConfig: {canIPForward: False}\n")
+    with pytest.warns(UserWarning, match="kustomization.yaml:1: Skipped"):
+        assert manifests.load(tmp_path) == manifests.load(TPU)

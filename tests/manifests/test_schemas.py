@@ -164,7 +164,7 @@ def test_no_field_is_dropped_silently(sim, kind):
             continue
         schemas.validate(after[4])
         assert manifests.load(
-            after[4].replace("${secret}", "a2V5" if "Raw" in path else "word")
+            after[4].replace("${tpukit-secret}", "a2V5" if "Raw" in path else "word")
         ) == [after[3]], path
         if path in NOTED:
             assert path.rpartition(".")[2] in repr(manifests.plan(json.dumps(changed)))

@@ -13,6 +13,8 @@ from tpukit.errors import InvalidSpecError
 T = TypeVar("T")
 
 PREFIX = "cnrm.cloud.google.com/"
+SECRET = "${tpukit-secret}"
+"""Stands in an export where a secret was. No script has a variable of that name."""
 _PLACEHOLDER = re.compile(r"\$\{[^}]{0,200}\}?|\{\{[^}]{0,200}\}\}")
 
 
@@ -49,6 +51,7 @@ class Document:
         self.name = root.text("metadata", "name") or ""
         self.namespace = root.text("metadata", "namespace")
         self.notes: list[str] = []
+        self.emptied: list[str] = []
         self.failed = False
 
     @property
@@ -94,6 +97,8 @@ class Document:
         """`free` text, such as a script, may hold what looks like a placeholder."""
         if not isinstance(node.value, str):
             self.error(node, path, f"This takes one value, not {_shape(node)}.")
+        elif SECRET in node.value:
+            self.error(node, path, f"The placeholder {SECRET} is unfilled. Put in its value.")
         elif not free and (found := _PLACEHOLDER.search(node.value)):
             self.error(node, path, f"The placeholder {found[0]} is unfilled. Put in its value.")
         else:

@@ -201,8 +201,11 @@ class InstanceFormat(Format):
         if tags := json.pop("tags", {}).get("items"):
             json["tags"] = {"items": sorted(set(tags))}
         # A count of 0 is how a manifest says that there are none.
-        if used := [each for each in json.pop("guestAccelerators", ()) if each["acceleratorCount"]]:
+        listed = json.pop("guestAccelerators", None)
+        if used := [each for each in listed or () if each["acceleratorCount"]]:
             json["guestAccelerators"] = used
+        elif listed is not None:
+            document.emptied.append("guestAccelerators")
 
     def from_state(self, json: Json, description: InstanceDescription) -> None:
         json.update(description.completed.json())

@@ -53,7 +53,7 @@ def load(
 def _documents(document: Document, lenient: bool) -> Iterator[Document]:
     root = document.root
     listed = root if isinstance(root.value, list) else root.get("items")
-    if listed and (listed is root or document.kind):
+    if listed and (listed is root or document.kind) and document.kind not in FORMATS:
         for item, path in document.items(listed, "" if listed is root else "items"):
             inner = Document(item, document.file, document.library, f"{document.prefix}{path}.")
             yield from _documents(inner, lenient)
@@ -102,7 +102,10 @@ def _load(document: Document, form: Format) -> Description | None:
     )
     if description is None:
         return None
-    origin = replace(origin, project=project, unset=unset, notes=tuple(document.notes))
+    if extra:  # Few readers of a manifest would look there for a ttl or a setup command.
+        document.notes.append(f"Its annotation {residue.EXTRA} sets: {residue.listed(extra)}.")
+    notes, emptied = tuple(document.notes), tuple(document.emptied)
+    origin = replace(origin, project=project, unset=unset, emptied=emptied, notes=notes)
     return replace(description, origin=origin)
 
 

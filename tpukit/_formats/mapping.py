@@ -44,7 +44,7 @@ class Row:
             its fields in the parent.
         rows: The fields within it, or within each item. By default they are as in Google's JSON.
         also: Fields to add to those defaults, each in place of the one that it goes `to`.
-        check: One of tpukit's rules, for each text value.
+        check: One of tpukit's rules, for each text or whole number.
         renamed: The manifest's words for values that Google spells otherwise.
         free: It may hold ``${...}``, as a script does.
         alias: Another field is written in its place.
@@ -88,7 +88,8 @@ class Refused(Codec):
     reason: str
 
     def read(self, node: Node, path: str, document: Document) -> None:
-        if node.value not in ("false", "0", [], {}):
+        off = isinstance(node.value, str) and _FLAGS.get(node.value.lower()) is False
+        if not (off or node.value in ("0", [], {})):
             document.error(node, path, f"{self.reason} Remove the field.")
 
 
@@ -174,7 +175,9 @@ def _scalar(node: Node, path: str, row: Row, table: Table, document: Document) -
         return float(word)
     # A leading zero is octal to some readers of YAML and decimal to others.
     elif whole := re.fullmatch(r"\+?(0|[1-9][0-9]{0,17})(\.0*)?", word):
-        return whole[1] if table == INT64 else int(whole[1])
+        rule = row.check or int
+        number = document.checked(node, path, lambda: rule(int(whole[1])))
+        return str(number) if table == INT64 and number is not None else number
     else:
         wanted = "a number such as 0.5" if table is float else "a whole number such as 2"
         document.error(node, path, f"This takes {wanted}, not {text!r}.")

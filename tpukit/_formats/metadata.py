@@ -7,7 +7,7 @@ import json
 from functools import partial
 from typing import Any
 
-from tpukit._formats.documents import PREFIX, Document
+from tpukit._formats.documents import PREFIX, SECRET, Document
 from tpukit._formats.mapping import SAME, Json, read_value
 from tpukit._formats.problems import closest
 from tpukit._formats.pulumi import DEPENDS_ON
@@ -20,8 +20,6 @@ from tpukit.errors import InvalidSpecError
 DELETION_POLICY = f"{PREFIX}deletion-policy"
 ALLOW_STOPPING = f"{PREFIX}allow-stopping-for-update"
 PROJECT_ID = f"{PREFIX}project-id"
-SECRET = "${secret}"
-"""Stands in an export where a secret was."""
 
 _FIELDS = (
     *("name", "generateName", "namespace", "labels", "annotations", "generation", "uid"),
@@ -44,7 +42,7 @@ def read_origin(document: Document) -> Origin:
     annotations = document.entries(*fields["annotations"]) if "annotations" in fields else {}
     for key, (node, path) in annotations.items():
         # A misspelt deletion policy would delete what was meant to stay.
-        if key not in _HONOURED and (close := closest(key, _HONOURED, _NEARLY)):
+        if key not in _HONOURED and (close := _meant(key)):
             document.error(node, path, f"There is no such annotation. Did you mean {close!r}?")
 
     def value(held: dict[str, tuple[Node, str]], key: str, table: Any) -> Any:
@@ -65,10 +63,18 @@ def read_origin(document: Document) -> Origin:
     )
 
 
+def _meant(key: str) -> str | None:
+    """The honoured annotation that it is a misspelling of, or that it is without the prefix."""
+    bare = closest(PREFIX + key, (DELETION_POLICY, ALLOW_STOPPING), _NEARLY)
+    return closest(key, _HONOURED, _NEARLY) or bare
+
+
 def read_labels(document: Document) -> dict[str, str]:
     node, found = document.root.get("metadata", "labels"), dict[str, str]()
     for key, (child, path) in (document.entries(node, "metadata.labels") if node else {}).items():
-        if "/" in key or key.startswith(_BOOKKEEPING):
+        if key in _HONOURED:
+            document.error(child, path, "This is an annotation. Move it to metadata.annotations.")
+        elif "/" in key or key.startswith(_BOOKKEEPING):
             document.notes.append(f"Label {key} is its cluster's or tool's own, so it is not sent.")
         elif (text := document.text(child, path)) is not None:
             found |= dict(document.checked(child, path, partial(rules.labels, {key: text})) or ())

@@ -28,6 +28,7 @@ _TABLE: Table = {
     "config": {**POOL_FIELDS["config"], "resourceLabels": COMMON["labels"]},
 }
 
+_SIZE = Row(check=lambda nodes: rules.count(nodes, "It", 0, pool.MOST_NODES))
 _SWITCH = Row(rows={"enabled": REQUIRED})
 _SSDS = {"localSsdCount": REQUIRED}
 _SECRET = Row(rows={"secretRef": refs.SECRET_VERSION.row("gcpSecretManagerSecretUri")})
@@ -131,7 +132,9 @@ _ROWS = {
     "clusterRef": refs.CLUSTER.row("cluster", required=True),
     "location": Row(check=pool.location, required=True),
     "nodeLocations": Row(to="zones", check=rules.zone),
-    **same("initialNodeCount nodeCount version management queuedProvisioning"),
+    "initialNodeCount": _SIZE,
+    "nodeCount": _SIZE,
+    **same("version management queuedProvisioning"),
     "autoscaling": Row(
         rows=same("minNodeCount maxNodeCount totalMinNodeCount totalMaxNodeCount locationPolicy")
     ),

@@ -46,7 +46,9 @@ class PulumiNodeFormat(TpuNodeFormat):
 
 
 def is_program(root: Node) -> bool:
-    return bool(root.get("resources")) and not root.get("kind")
+    """A kustomization has `resources` too, as a list, and need not have a kind."""
+    resources = root.get("resources")
+    return bool(resources and (isinstance(resources.value, dict) or root.get("runtime")))
 
 
 def resources(program: Document) -> Iterator[Document]:

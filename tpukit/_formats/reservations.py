@@ -8,10 +8,11 @@ from tpukit._formats import references as refs
 from tpukit._formats.documents import Document
 from tpukit._formats.format import COMMON, DESCRIPTION, PASSING, RESOURCE_ID, ZONE, Format
 from tpukit._formats.mapping import REQUIRED, SAME, Json, Reported, Row
+from tpukit._model import rules
 from tpukit._model.compute_tables import RESERVATION
 from tpukit._model.fields import Fields, Table
 from tpukit._model.instance import plain_machine_type
-from tpukit._model.reservation import ReservationDescription
+from tpukit._model.reservation import MOST_VMS, ReservationDescription
 from tpukit.errors import ManifestError
 
 _TABLE: Table = {
@@ -36,7 +37,7 @@ _ROWS = {
     "description": DESCRIPTION,
     "specificReservation": Row(
         rows={
-            "count": REQUIRED,
+            "count": Row(check=lambda n: rules.count(n, "It", 1, MOST_VMS), required=True),
             "inUseCount": Row(codec=Reported()),
             "instanceProperties": Row(rows=_PROPERTIES, required=True),
         },

@@ -6,6 +6,7 @@ out a value that is still as it was written. Items of a list are addressed by th
 
 from __future__ import annotations
 
+import json
 from collections.abc import Iterator
 from typing import Any
 
@@ -60,10 +61,14 @@ def fill_in(state: Json, extra: Json) -> None:
             fill_in(inner, value)
 
 
-def names(extra: Any, path: str = "") -> Iterator[str]:
-    """The path of each value in it."""
+def listed(extra: Json) -> str:
+    """The path of each value in it, on one line."""
+    return ", ".join(json.dumps(each)[1:-1] for each in _names(extra))
+
+
+def _names(extra: Any, path: str = "") -> Iterator[str]:
     if isinstance(extra, dict) and extra:
         for key, value in extra.items():
-            yield from names(value, f"{path}[{key}]" if key.isdecimal() else f"{path}.{key}")
+            yield from _names(value, f"{path}[{key}]" if key.isdecimal() else f"{path}.{key}")
     else:
         yield path.lstrip(".")

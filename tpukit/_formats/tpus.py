@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from typing import Any
+from typing import Any, cast
 
 from tpukit._catalog import runtimes
 from tpukit._catalog.accelerators import Accelerator, of_size, parse_accelerator
@@ -45,6 +45,8 @@ _STATE: Table = {
     "tags": [str],
     "via": one_of("tpu-api compute"),
 }
+_ALTERNATIVE: Table = {**COMMON, **_STATE}
+_ALTERNATIVE["orElse"] = _STATE["orElse"] = [_ALTERNATIVE]
 _API_TYPES = {each.api_type: each for each in generations().values() if each.api_type}
 _TABLE: Table = {
     **COMMON,
@@ -194,6 +196,7 @@ class TpuVmFormat(Format):
             queued=state.get("queued", False),
             slices=rules.count(state.get("slices", 1), "slices", 1, _MOST_SLICES),
             via=state.get("via"),
+            alternatives=tuple(map(self._alternative, state.get("orElse", ()))),
             runtime=optional(state, "runtimeVersion", _runtime),
             tensorflow=optional(state, "tensorflow", runtimes.full_tensorflow_version),
             network=Network(
@@ -214,6 +217,9 @@ class TpuVmFormat(Format):
             startup_script=state.get("startupScript"),
         )
 
+    def _alternative(self, state: Json) -> TpuDescription:
+        return cast(TpuDescription, self.described(state))
+
     def flatten(self, description: TpuDescription) -> Json:
         tpu, network = description, description.network
         account = {"email": tpu.service_account, "scope": tpu.scopes}
@@ -227,6 +233,7 @@ class TpuVmFormat(Format):
             "queued": tpu.queued,
             "slices": tpu.slices > 1 and tpu.slices,
             "via": tpu.via,
+            "orElse": [self.state_of(each) for each in tpu.alternatives],
             "networkConfig": {
                 "network": network.name,
                 "subnetwork": network.subnetwork,

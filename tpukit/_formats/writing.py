@@ -10,7 +10,7 @@ from typing import Any
 import yaml
 
 from tpukit._formats import metadata, reader, residue
-from tpukit._formats.documents import Document, Library
+from tpukit._formats.documents import SECRET, Document, Library
 from tpukit._formats.format import Format
 from tpukit._formats.kinds import WRITTEN
 from tpukit._formats.loading import read_state
@@ -18,12 +18,17 @@ from tpukit._formats.mapping import Json, write_object
 from tpukit._formats.problems import Problems
 from tpukit._model.descriptions import Description
 from tpukit._model.fields import SECRET_FIELDS, Fields
-from tpukit._model.software import SshOptions
+from tpukit._model.masking import Mask
+from tpukit._model.software import Software, SshOptions
 from tpukit._model.tpu import TpuDescription
 from tpukit.errors import ManifestError
 
 _HIDDEN = "tpukit-hidden-secret"
-_LOGIN_IN_URL = re.compile(r"(?<=://)[^/@\s]+(?=@)")
+# A password in any URL, or a token in one for the web. A shell variable there is no secret.
+_LOGIN_IN_URL = r"(?:(?<=://)[^/@\s$:]*:|(?<=http://)|(?<=https://))[^/@\s$]+(?=@)"
+_FREE_TEXT = frozenset(
+    {"description", "env", "metadata", "metadataStartupScript", "pip", "setup", "startupScript"}
+)
 # Kubernetes reads these as booleans and numbers, where PyYAML sees no need for quotes.
 _AMBIGUOUS = re.compile(r"[yYnN]|[-+]?[0-9][0-9a-fA-FoOxX_.+-]*[0-9]")
 
@@ -43,7 +48,7 @@ _Dumper.add_representer(str, _Dumper.represent_str)
 def write(description: Description, project: str | None, zone: str | None) -> str:
     """`zone` is where it would go, for a schema that wants exactly one."""
     form = WRITTEN[description.family]
-    state = _hidden(form.state_of(description))
+    state = _hidden(form.state_of(description), _secrets(description))
     manifest = _manifest(form, description, state, project, zone)
     # Reading it back shows exactly what the schema's fields have failed to say.
     extra, implied = residue.residue(state, _read_back(form, manifest))
@@ -52,7 +57,7 @@ def write(description: Description, project: str | None, zone: str | None) -> st
             manifest["metadata"].setdefault("annotations", {})[name] = json.dumps(value)
     text = _dump(manifest)
     remarks = list(_remarks(form, description, extra, has_secret=_HIDDEN in text))
-    return "".join(f"# {each}\n" for each in remarks) + text.replace(_HIDDEN, metadata.SECRET)
+    return "".join(f"# {each}\n" for each in remarks) + text.replace(_HIDDEN, SECRET)
 
 
 def _manifest(
@@ -62,7 +67,8 @@ def _manifest(
     origin = description.origin
     name = told.pop("name", None) or told.get("namePrefix", "").rstrip("-")
     form.from_state(told, description)
-    labels, spec = told.pop("labels", None), write_object(_hidden(told), form.rows, form.table)
+    labels = told.pop("labels", None)
+    spec = write_object(_hidden(told, _secrets(description)), form.rows, form.table)
     annotations = {
         metadata.PROJECT_ID: None if "projectRef" in form.rows else project,
         metadata.DELETION_POLICY: "abandon" if origin.abandon else None,
@@ -96,30 +102,42 @@ def _dump(manifest: Json) -> str:
     return yaml.dump(manifest, Dumper=_Dumper, sort_keys=False, allow_unicode=True, width=2**20)
 
 
-def _hidden(value: Any, path: tuple[str, ...] = ()) -> Any:
-    """A copy without encryption keys, registry headers, and logins in pip's URLs."""
+def _softwares(description: Description) -> Iterator[Software]:
+    yield description.software
+    for other in description.alternatives if isinstance(description, TpuDescription) else ():
+        yield from _softwares(other)
+
+
+def _secrets(description: Description) -> re.Pattern[str]:
+    """What to hide in free text. What is hidden already comes first, so that it stays whole."""
+    known = Mask(value for each in _softwares(description) for _, value in each.secrets).lines
+    return re.compile("|".join([_HIDDEN, _LOGIN_IN_URL, *map(re.escape, known)]))
+
+
+def _hidden(value: Any, secrets: re.Pattern[str], path: tuple[str, ...] = ()) -> Any:
+    """A copy without encryption keys, registry headers, and those secrets."""
     if isinstance(value, dict):
-        return {key: _hidden(item, (*path, key)) for key, item in value.items()}
+        return {key: _hidden(item, secrets, (*path, key)) for key, item in value.items()}
     if isinstance(value, list):
-        return [_hidden(item, path) for item in value]
+        return [_hidden(item, secrets, path) for item in value]
     if path[-1] in SECRET_FIELDS or path[-2:] == ("header", "value"):
         return _HIDDEN
-    return _LOGIN_IN_URL.sub(_HIDDEN, value) if path == ("pip",) else value
+    is_free = isinstance(value, str) and not _FREE_TEXT.isdisjoint(path)
+    return secrets.sub(_HIDDEN, value) if is_free else value
 
 
 def _remarks(
     form: Format, description: Description, extra: Json, *, has_secret: bool
 ) -> Iterator[str]:
     if extra:
-        named = ", ".join(json.dumps(each)[1:-1] for each in residue.names(extra))
-        yield f"A {form.kind} cannot express: {named}."
+        yield f"A {form.kind} cannot express: {residue.listed(extra)}."
         yield f"Those are in the annotation {residue.EXTRA}, which only tpukit reads."
-    software = description.software
+    # Loaded from someone else's file, the last two would upload local files and run commands.
+    softwares = list(_softwares(description))
     lost = {
-        "secrets()": software.secrets,
-        "modules()": software.modules,
-        "ssh()": software.ssh != SshOptions(),
-        "or_else()": isinstance(description, TpuDescription) and description.alternatives,
+        "secrets()": any(each.secrets for each in softwares),
+        "modules()": any(each.modules for each in softwares),
+        "ssh()": any(each.ssh != SshOptions() for each in softwares),
     }
     if verbs := [verb for verb, used in lost.items() if used]:
         yield f"Left out, to add again after loading: {', '.join(verbs)}."

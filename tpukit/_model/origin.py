@@ -17,6 +17,7 @@ class Origin:
         allow_stopping: An update may stop the machine.
         after: The kind and name of each document that it depends on.
         unset: Fields that it leaves out, so that no value of theirs is a difference.
+        emptied: Lists that it says are to have no item.
         notes: What was translated, for the plan to say.
     """
 
@@ -29,4 +30,5 @@ class Origin:
     allow_stopping: bool = False
     after: tuple[tuple[str, str], ...] = ()
     unset: tuple[str, ...] = ()
+    emptied: tuple[str, ...] = ()
     notes: tuple[str, ...] = ()

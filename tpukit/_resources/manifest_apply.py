@@ -15,7 +15,8 @@ from tpukit._model.snapshots import Phase
 from tpukit._render import frames
 from tpukit._render.markup import tag
 from tpukit._resources.exporting import ready_condition
-from tpukit._resources.manifest_changes import dropped_labels
+from tpukit._resources.manifest_changes import changes_of, dropped_labels
+from tpukit._resources.manifest_intent import intended, owing_a_start
 from tpukit._resources.manifest_plan import Plan, Step
 from tpukit.errors import ConflictError
 
@@ -128,10 +129,12 @@ def _bring_about(step: Step, timeout: float | None) -> Handle:
         row = context.row_from_labels(handle._snapshot)
         # A colleague's `with` block or deadline is not for this machine's guard to act on.
         context.ledger.put(replace(row, mode=Mode.KEPT, race=None, expires=None))
-    if step.changes:
-        if dropped := dropped_labels(handle, wanted):
-            handle._kind.relabel(handle._snapshot, dict.fromkeys(dropped))
-        handle._kind.reconcile(wanted, handle._existing())
+    wanted = intended(handle, wanted)
+    with owing_a_start(handle, changes_of(handle, wanted) if step.changes else ()):
+        if step.changes:
+            if dropped := dropped_labels(handle, wanted):
+                handle._kind.relabel(handle._snapshot, dict.fromkeys(dropped))
+            handle._kind.reconcile(wanted, handle._existing())
     if handle.refresh()._snapshot.phase is not Phase.STOPPED:
         _settle(handle, timeout)
     return handle

@@ -23,6 +23,12 @@ from tpukit.errors import PermissionDeniedError
 if TYPE_CHECKING:
     from tpukit._resources.handle import Handle
 
+_FIXED_LISTS = (
+    *("networkInterfaces", "guestAccelerators", "config.accelerators"),
+    "specificReservation.instanceProperties.guestAccelerators",
+    "specificReservation.instanceProperties.localSsds",
+)
+
 
 def changes_of(handle: Handle, wanted: Description) -> list[Change]:
     """Only what the manifest states is compared, so nothing that Google fills in is a change."""
@@ -33,7 +39,7 @@ def changes_of(handle: Handle, wanted: Description) -> list[Change]:
     if isinstance(wanted, TpuDescription) and isinstance(snapshot, TpuSnapshot):
         found = list(_tpu_changes(handle, wanted, snapshot))
     else:
-        found = kind.changes(wanted, snapshot)
+        found = [*kind.changes(wanted, snapshot), *_count_changes(wanted, snapshot)]
     if isinstance(wanted, InstanceDescription):
         found += _boot_disk_changes(handle, wanted, snapshot)
     found += [
@@ -52,16 +58,23 @@ def dropped_labels(handle: Handle, wanted: Description) -> dict[str, str]:
     return {k: v for k, v in users_labels(snapshot).items() if k not in dict(wanted.labels)}
 
 
-def staying(handle: Handle, wanted: Description) -> Iterator[str]:
-    """Tags open firewalls, so one that a manifest no longer has should not stay unnoticed."""
-    snapshot, extra = handle._snapshot, set[str]()
-    if isinstance(wanted, TpuDescription) and isinstance(snapshot, TpuSnapshot):
-        extra = set(machine_settings(handle, snapshot).get("tags", ())) - set(wanted.tags)
-    elif isinstance(wanted, InstanceDescription):
-        has = Fields(snapshot.raw).at("tags.items", ())
-        extra = set(has) - set(wanted.fields.at("tags.items", ()))
-    if extra:
-        yield f"It keeps tags that the manifest does not have: {', '.join(sorted(extra))}."
+def _count_changes(wanted: Description, snapshot: Snapshot) -> Iterator[Change]:
+    """Items of a list are compared one by one, which misses a twin added or an item taken out."""
+    asked, has = getattr(wanted, "fields", Fields()), Fields(snapshot.raw)
+    counts = {
+        path: (len(has.at(path, ())), len(asked.at(path, ())))
+        for path in _FIXED_LISTS
+        if asked.at(path) or path in wanted.origin.emptied
+    }
+    if scratch := _scratch_disks(asked):
+        counts["scratchDisk"] = (_scratch_disks(has), scratch)
+    for path, (old, new) in counts.items():
+        if old != new:
+            yield Change(path, _Shown(f"{old} listed"), _Shown(f"{new} listed"), in_place=False)
+
+
+def _scratch_disks(vm: Fields) -> int:
+    return sum(disk.get("type") == "SCRATCH" for disk in vm.get("disks", ()))
 
 
 def _tpu_changes(handle: Handle, tpu: TpuDescription, snapshot: TpuSnapshot) -> Iterator[Change]:
@@ -77,6 +90,11 @@ def _tpu_changes(handle: Handle, tpu: TpuDescription, snapshot: TpuSnapshot) -> 
     scopes = settings.get("serviceAccount", {}).get("scope", [])
     if not set(tpu.scopes) <= set(scopes):
         yield Change("serviceAccount.scope", scopes, list(tpu.scopes), in_place=False)
+    modes = {short(d.get("sourceDisk")): d.get("mode") for d in settings.get("dataDisks", ())}
+    for disk in (each for each in tpu.disks if short(each.source) in modes):
+        if (modes[short(disk.source)] == "READ_ONLY") != disk.read_only:
+            old, new = ("READ_WRITE", "READ_ONLY")[:: 1 if disk.read_only else -1]
+            yield Change("disks.mode", old, new, in_place=False)
     if tpu.description and tpu.description != snapshot.description:
         by_tpu_api = tpu.route == "tpu-api"
         yield Change("description", snapshot.description, tpu.description, in_place=by_tpu_api)

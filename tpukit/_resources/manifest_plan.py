@@ -8,13 +8,16 @@ from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
 
 from tpukit._formats.kinds import format_of
+from tpukit._model import labels
 from tpukit._model.changes import Change
 from tpukit._model.snapshots import DEAD, Phase, Snapshot
 from tpukit._render import frames
 from tpukit._render.markup import tag
 from tpukit._resources import families, planning
 from tpukit._resources.fleet import gather
-from tpukit._resources.manifest_changes import changes_of, staying
+from tpukit._resources.manifest_changes import changes_of
+from tpukit._resources.manifest_intent import intended
+from tpukit._resources.manifest_remainders import remainders
 from tpukit._resources.manifest_targets import Target
 from tpukit.errors import ConflictError, ManifestError
 
@@ -107,12 +110,13 @@ def plan_apply(targets: Sequence[Target], replace: bool | str | Collection[str])
 
     @functools.cache
     def unclaimed(session: Session, family: str) -> Sequence[Snapshot]:
-        """The caller's own, but for those that a manifest stands for."""
+        """The caller's own, but for those that a manifest or a `with` block stands for."""
         backend = session._backend
         listed, _ = gather(backend.context.poller.survey(families.family(family).kinds))
         peers = [each for each in targets if each.session.project == session.project]
         claimed = {(ref.zone, ref.name) for each in peers for ref in map(each.ref, each.places)}
-        return [each for each in listed if backend.owns(each) and each.ref[1:] not in claimed]
+        own = [each for each in listed if backend.owns(each) and labels.PROCESS not in each.labels]
+        return [each for each in own if each.ref[1:] not in claimed]
 
     return Plan(_apply_step(each, each.name in named, unclaimed) for each in targets)
 
@@ -128,7 +132,9 @@ def plan_delete(targets: Sequence[Target], force: bool) -> Plan:
         for handle in handles:
             obstacles = [] if abandon else _obstacles(handle, force)
             action = "abandon" if abandon else "refused" if obstacles else "delete"
-            steps.append(_step(action, target, handle, (), obstacles))
+            strange = action == "delete" and not handle._backend.owns(handle._snapshot)
+            notes = ["You did not create it with tpukit."] if strange else obstacles
+            steps.append(_step(action, target, handle, (), notes))
     return Plan(steps)
 
 
@@ -154,13 +160,19 @@ def _apply_step(target: Target, may_replace: bool, unclaimed: Others) -> Step:
         moved = [Change("zone", s.ref.zone, ", ".join(wanted.zones), in_place=False) for s in found]
     if len(found) != 1 or _is_spent(target, found[0]):
         zones = planning.choose(session, wanted, ask_google=True)[0][1]
-        notes += [f"It takes over from {each.ref}, which is {each.state}." for each in found]
+        notes += [
+            f"{each.ref} is {each.state}"
+            + (", and is deleted to make way." if _is_spent(target, each) else ".")
+            for each in found
+        ]
         spent = target.handle_on(found[0]) if len(found) == 1 else None
         return _step("create", target, spent, (), notes, zones[0])
     handle = target.handle_on(found[0])
-    changes = moved + changes_of(handle, wanted)
+    meant = intended(handle, wanted)
+    changes = moved + changes_of(handle, meant)
     if all(change.in_place for change in changes):
-        return _in_place_step(target, handle, changes, notes + list(staying(handle, wanted)))
+        notes += remainders(handle, meant, changes)
+        return _in_place_step(target, handle, changes, notes)
     planning.choose(session, wanted, ask_google=True)  # Before anything is deleted for it.
     obstacles = _obstacles(handle, force=False)
     if wanted.origin.abandon:
@@ -191,11 +203,12 @@ def _in_place_step(target: Target, handle: Handle, changes: list[Change], notes:
 
 
 def _is_spent(target: Target, snapshot: Snapshot) -> bool:
-    """Whether `create` would clear it away by itself."""
+    """Whether `create` would clear it away by itself, and may."""
     backend = target.session._backend
     context = backend.context
     expired = snapshot.expires is not None and snapshot.expires <= context.clock.now()
-    over = snapshot.phase in DEAD or expired or context.is_leaving(context.row_for(snapshot))
+    dead = snapshot.phase in DEAD and not target.description.origin.abandon
+    over = dead or expired or context.is_leaving(context.row_for(snapshot))
     return snapshot.phase is Phase.DELETING or (over and backend.owns(snapshot))
 
 

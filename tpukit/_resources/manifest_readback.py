@@ -116,7 +116,7 @@ def _own_state(handle: Handle, snapshot: Snapshot) -> Json:
             "diskSizeGb": disk.get("sizeGb"),
             "diskType": short(disk.get("type")) or None,
         }
-    metadata = _users_metadata(handle, metadata_of(snapshot.raw))
+    metadata = users_metadata(handle, metadata_of(snapshot.raw))
     return reports.instance_state(snapshot, project, metadata, made)
 
 
@@ -127,7 +127,7 @@ def _tpu_state(handle: Handle, snapshot: TpuSnapshot) -> Json:
 
     settings, accelerator = machine_settings(handle, snapshot), parse_accelerator(snapshot.type)
     generation, network = accelerator.generation, settings["networkConfig"]
-    metadata = _users_metadata(handle, settings.get("metadata", {}))
+    metadata = users_metadata(handle, settings.get("metadata", {}))
     account, scopes = snapshot.service_account, settings.get("serviceAccount", {}).get("scope", [])
     by_tpu_api, reservation = snapshot.ref.kind in ("node", "queued"), name(settings["reservation"])
     implies_queue = reservation or snapshot.slices > 1 or snapshot.tier == "flex-start"
@@ -169,7 +169,7 @@ def _users_scopes(scopes: list[str]) -> list[str]:
     return [] if granted_unasked else scopes
 
 
-def _users_metadata(handle: Handle, metadata: Mapping[str, str]) -> dict[str, str]:
+def users_metadata(handle: Handle, metadata: Mapping[str, str]) -> dict[str, str]:
     """Without the key, the setting and the watchdog that tpukit adds."""
     own = {key: value for key, value in metadata.items() if key not in _GROUPS_METADATA}
     keys = own.pop(ssh_keys.KEY, "").splitlines()
