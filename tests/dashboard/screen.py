@@ -1,5 +1,7 @@
 """Reads and works a widget as a person would, without a browser."""
 
+import contextlib
+import threading
 import time
 from html.parser import HTMLParser
 
@@ -33,6 +35,22 @@ class Markup(HTMLParser):
             self._words.append(data)
         if "td" in self._open and "tbody" in self._open:
             self.rows[-1][-1] = f"{self.rows[-1][-1]} {data}".strip()
+
+
+@contextlib.contextmanager
+def held(monkeypatch, owner, name):
+    """Calls of that method wait until the block ends, as they would on a slow cloud."""
+    release, method = threading.Event(), getattr(owner, name)
+
+    def slow(*arguments, **options):
+        release.wait(PATIENCE_SECONDS)
+        return method(*arguments, **options)
+
+    monkeypatch.setattr(owner, name, slow)
+    try:
+        yield
+    finally:
+        release.set()
 
 
 def visible(widget):

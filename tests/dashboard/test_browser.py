@@ -86,16 +86,22 @@ def test_a_tpu_is_launched_watched_and_deleted(page, panel, cloud):
     expect(panel).to_contain_text(f"Custom endpoint: {cloud.endpoint}")
     button(panel, "TPUs").click()
     button(panel, "Launch a TPU").click()
+    # A choice can rebuild the controls after it, and a click on one that is replaced is lost.
+    code = panel.locator("pre").filter(visible=True)
     button(panel, "v5e").click()
+    expect(code).to_contain_text("v5e-8")
     field(panel, "Size").select_option(label="v5e-16 (16 chips, 4 hosts, 4x4)")
+    expect(code).to_contain_text("v5e-16")
     button(panel, "spot").click()
+    expect(code).to_contain_text(".spot()")
     panel.get_by_label("us-west4-a").check()
     field(panel, "Delete after (ttl)").select_option(label="2h")
-    field(panel, "Name").fill("sweep")
-    expect(panel.locator("pre").filter(visible=True)).to_have_text(
+    expect(code).to_have_text(
         'tpu = ( tpukit.tpu("v5e-16") .zones("us-central1-a", "us-west4-a") '
-        '.spot() .ttl("2h") .name("sweep") .create() )'
+        '.spot() .ttl("2h") .create() )'
     )
+    # With no pause for the kernel, the whole name must still arrive before the click.
+    field(panel, "Name").press_sequentially("sweep")
     button(panel, "Launch").click()
     row = panel.locator(".tk-table tbody tr")
     expect(row).to_contain_text("READY")
@@ -145,8 +151,8 @@ def test_a_reservation_is_created_used_and_deleted(panel, cloud):
     field(panel, "VMs").fill("3")
     field(panel, "Zone").fill("us-east5-a")
     field(panel, "Only for VMs that name it").check()
+    expect(panel).to_contain_text('("n2-standard-4", 3) .zones("us-east5-a") .specific_only()')
     field(panel, "Name").fill("block")
-    expect(panel).to_contain_text('.name("block")')
     button(panel, "Reserve").click()
     row = panel.locator(".tk-table tbody tr")
     expect(row).to_contain_text(re.compile("READY.*0 of 3 VMs"))
@@ -154,6 +160,7 @@ def test_a_reservation_is_created_used_and_deleted(panel, cloud):
     block = tpukit.attach("block", kind="reservation")
     with tpukit.instance("n2-standard-4").reserved(block).name("driver").ttl("1h"):
         expect(row).to_contain_text("1 of 3 VMs")
+    expect(row).to_contain_text("0 of 3 VMs")
     button(panel, "Delete").click()
     field(panel, "Type its name").fill("block")
     button(panel, "Confirm delete").click()

@@ -3,6 +3,7 @@ from datetime import timedelta
 import pytest
 
 import tpukit
+from tests.dashboard.screen import held
 from tests.dashboard.test_fleet import COLLEAGUE
 from tests.emulator.wire import Api
 
@@ -91,6 +92,56 @@ def test_extend_stop_and_start(opened, cloud):
     screen.click("Start")
     screen.wait_for("Started run")
     assert cloud.nodes()[0]["state"] == "READY"
+    assert "an hour So far unknown" in screen.text
+
+
+def test_opening_a_row_again_does_not_offer_what_is_under_way(opened, monkeypatch):
+    tpu = SPEC.create()
+    screen = opened()
+    with held(monkeypatch, type(tpu), "stop"):
+        screen.click("Stop")
+        screen.click("Close")
+        screen.click("Open run")
+        assert "Stop" not in screen.buttons
+    screen.wait_for("Stopped run")
+
+
+def test_a_namesake_does_not_inherit_the_selection_or_the_typed_name(opened, cloud):
+    first = SPEC.create()
+    screen = opened()
+    screen.click("Delete")
+    screen.set("Type its name", "run")
+    confirm = screen.control("Confirm delete")
+    first.delete()
+    SPEC.create()
+    screen.widget.refresh()
+    confirm.click()
+    assert "run ■ DELETED" in screen.text
+    assert "Deleting" not in screen.text
+    assert "tk-selected" not in screen.control("Open run")._dom_classes
+    assert len(cloud.nodes()) == 1
+
+
+def test_starting_what_is_someone_elses_asks_for_the_name(opened, cloud):
+    Api(cloud).create("run", labels=COLLEAGUE)
+    tpukit.attach("run").stop()
+    screen = opened()
+    screen.click("Start")
+    assert "Start run in us-east5-a? This is someone else's" in screen.text
+    assert cloud.nodes()[0]["state"] == "STOPPED"
+    screen.confirm("start", "run")
+    screen.wait_for("Started run")
+
+
+def test_many_failures_all_stay_until_dismissed(opened, cloud):
+    SPEC.create()
+    screen = opened()
+    for number in range(8):
+        cloud.fail(403, f"Refusal {number}.", method="POST")
+        screen.click("Stop")
+        screen.wait_for(f"Refusal {number}.")
+        screen.until(lambda: "Stop" in screen.buttons)
+    assert "Refusal 0." in screen.text
 
 
 def test_delete_waits_for_the_name(opened, cloud):

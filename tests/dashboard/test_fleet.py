@@ -1,6 +1,7 @@
 import tpukit
 from tests.dashboard.screen import Markup
 from tests.emulator.wire import Api
+from tests.teardown.test_ledger import as_process, dead_process
 
 SPEC = tpukit.tpu("v6e-8").zones("us-east5-a")
 COLLEAGUE = {"tpukit-owner": "colleague__example_org", "tpukit-id": "0123"}
@@ -24,7 +25,10 @@ def test_a_row_has_state_health_owner_age_time_left_and_cost(show, cloud):
 def test_an_unknown_price_is_not_counted_as_zero(show, cloud):
     SPEC.create()
     Api(cloud, zone="southamerica-west1-a").create("unpriced")
-    assert "Per hour $21.60+ estimate, without 1 unknown" in show().text
+    screen = show()
+    assert "Per hour $21.60+ estimate, without 1 unknown" in screen.text
+    screen.click("Open unpriced")
+    assert "Price unknown" in screen.text
 
 
 def test_filtering_sorting_and_paging(show, cloud):
@@ -71,6 +75,7 @@ def test_dead_requests_stand_out_and_only_ones_own_are_reaped(show, cloud):
         "alive",
     ]
     screen.click("Reap 1 leftover")
+    screen.click("Confirm reap")
     screen.until(lambda: "Reaped 1 leftover" in screen.text and "mine" not in screen.names)
     assert [each["name"].rpartition("/")[2] for each in cloud.queued_resources()] == ["theirs"]
     assert len(cloud.nodes()) == 1
@@ -80,9 +85,41 @@ def test_reaping_spares_what_has_stopped_being_a_leftover(show, cloud):
     tpu = SPEC.ttl("1h").create()
     cloud.clock.advance(3700)
     screen = show()
+    screen.click("Reap 1 leftover")
+    confirm = screen.control("Confirm reap")
     tpu.extend("1h")
-    screen.control("Reap 1 leftover").click()
-    screen.wait_for("Reaped 0 leftovers")
+    confirm.click()
+    screen.until(lambda: "leftover of yours" not in screen.text and "Reaping" not in screen.text)
+    assert len(cloud.nodes()) == 1
+
+
+def test_reaping_takes_only_what_its_question_named(show, cloud):
+    for name in ("first", "second"):
+        SPEC.name(name).spot().create()
+    cloud.preempt("first")
+    screen = show()
+    screen.click("Reap 1 leftover")
+    screen.click("Reap 1 leftover")
+    assert "Reaping" not in screen.text
+    cloud.preempt("second")
+    screen.wait_for("2 leftovers of yours")
+    assert "Delete 1 leftover? This cannot be undone. first in us-east5-a" in screen.text
+    screen.click("Confirm reap")
+    screen.wait_for("Reaped 1 leftover")
+    assert [each["name"].rpartition("/")[2] for each in cloud.nodes()] == ["second"]
+
+
+def test_the_loser_of_an_abandoned_race_is_reaped(show, cloud, monkeypatch):
+    cloud.stockout(duration=100)
+    race = SPEC.zones("us-east5-a", "us-east5-b").queued().ttl("9h")
+    with as_process(monkeypatch, dead_process()):
+        race.create(wait=False)._acquisition.cancel()
+    cloud.clock.advance(200)
+    screen = show()
+    screen.wait_for("another zone won its race")
+    screen.click("Reap 1 leftover")
+    screen.click("Confirm reap")
+    screen.wait_for("Reaped 1 leftover")
     assert len(cloud.nodes()) == 1
 
 

@@ -1,6 +1,7 @@
 import pytest
 
 import tpukit
+from tests.dashboard.screen import held
 from tests.emulator.wire import Api
 
 
@@ -149,6 +150,43 @@ def test_launching_returns_at_once_and_a_double_click_launches_once(form, cloud)
     form.wait_for(f"{tpu.zone} is ready")
     assert tpu.state == "READY"
     assert len(cloud.history()) == 1
+
+
+def test_a_slow_launch_leaves_the_open_detail_alone(form, cloud, monkeypatch):
+    spec = tpukit.tpu("v6e-8").zones("us-east5-a")
+    spec.name("old").create()
+    form.widget.refresh()
+    form.set("Name", "new")
+    with held(monkeypatch, type(spec), "create"):
+        form.click("Launch")
+        form.click("Open old")
+    form.wait_for("is ready")
+    form.click("Stop")
+    form.wait_for("Stopped old")
+
+
+def test_a_tick_that_arrives_late_never_picks_another_zone(form):
+    box = form.control("us-east5-b")
+    form.set("Generation", "v5e")
+    code = form.code
+    box.value = True
+    assert form.code == code
+
+
+def test_launching_a_name_again_says_that_nothing_new_was_made(form, cloud):
+    tpukit.tpu("v6e-8").zones("us-east5-a").ttl("4h").name("run").create()
+    only(form, "us-east5-a")
+    form.set("Name", "run")
+    form.click("Launch")
+    form.wait_for("run in us-east5-a was already there")
+    assert len(cloud.history()) == 1
+
+
+def test_configure_keeps_the_dashboard_and_narrows_its_form(form):
+    tpukit.configure(tiers=["spot"])
+    assert tpukit.dashboard() is form.widget
+    assert form.options("Tier") == ["spot"]
+    assert "tpukit.tpu(" in form.code
 
 
 def test_a_race_shows_zone_by_zone_and_leaves_one_request(form, cloud):

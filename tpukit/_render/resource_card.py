@@ -68,6 +68,8 @@ def _facts(portrait: Portrait) -> Iterator[tuple[str, str]]:
     if cost.per_hour is not None:
         yield "Price", f"{dollars(cost.per_hour)} an hour"
         yield "So far", dollars(cost.total)
+    elif isinstance(snapshot, TpuSnapshot):
+        yield "Price", dollars(None)
 
 
 def _time_left(portrait: Portrait) -> str:

@@ -37,10 +37,11 @@ def figures(description: Description, estimate: Estimate | None) -> Iterator[Fig
     every = (estimate, *estimate.alternatives)
     source = f"list price, {estimate.as_of}" if estimate.as_of else "your own price"
     rates = [each.per_hour for each in every]
-    yield "Per hour", _spread(rates), "not known for every zone" if None in rates else source
+    gap = "not known for every zone" if None in rates else None
+    yield "Per hour", _spread(rates), gap or source
     if estimate.seconds:
         span = f"For {format_duration(estimate.seconds)}"
-        yield span, _spread([each.total for each in every]), "chips only"
+        yield span, _spread([each.total for each in every]), gap or "chips only"
 
 
 def _spread(amounts: list[float | None]) -> str:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
 from typing import TYPE_CHECKING, Any, cast
 
 from tpukit.errors import TpukitError
@@ -71,6 +72,7 @@ def portrait_of(handle: Handle, now: float | None = None) -> Portrait:
     now = handle._context.clock.now() if now is None else now
     until = tracker.seen_at if snapshot.phase is Phase.GONE else now
     standings = list(handle._acquisition.standings.values()) if handle._acquisition else []
+    cost = cost_so_far(snapshot, until, handle._session._profile.prices)
     return Portrait(
         snapshot=snapshot,
         now=now,
@@ -78,7 +80,7 @@ def portrait_of(handle: Handle, now: float | None = None) -> Portrait:
         owner=handle.owner,
         deadline=expires_at.timestamp() if expires_at else None,
         protection=handle.protection,
-        cost=cost_so_far(snapshot, until, handle._session._profile.prices),
+        cost=cost if tracker.ran_throughout else replace(cost, total=None, seconds=None),
         history=list(tracker.history),
         standings=standings if len(standings) > 1 else [],
     )

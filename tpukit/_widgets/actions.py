@@ -14,6 +14,7 @@ from tpukit._render.markup import Html, callout, tag
 from tpukit._render.resource_card import Portrait
 from tpukit._widgets.activity import Activity
 from tpukit._widgets.canvas import Canvas
+from tpukit._widgets.feed import Identity, identity
 
 if TYPE_CHECKING:
     from tpukit._lifecycle.kind import Kind
@@ -32,6 +33,7 @@ _VERBS = {
 }
 _CONSEQUENCES = {
     "stop": "Whatever runs on it ends.",
+    "start": "It is billed again.",
     "delete": "Whatever runs on it ends, its local files go, and this cannot be undone.",
 }
 _RELEASE = "The capacity is given back, and may not be there when you next ask."
@@ -59,7 +61,7 @@ def _why_undeletable(kind: Kind, snapshot: Snapshot) -> str | None:
 
 
 class Actions:
-    """Deleting, and stopping what is someone else's, ask for the name first."""
+    """Deleting, and stopping or starting what is someone else's, ask for the name first."""
 
     def __init__(self, canvas: Canvas, activity: Activity, is_mine: Callable[[], bool]) -> None:
         self._canvas = canvas
@@ -67,7 +69,7 @@ class Actions:
         self._is_mine = is_mine
         self._handle: Handle | None = None
         self._asking: str | None = None
-        self._busy: set[tuple[int, str]] = set()
+        self._busy: set[tuple[Identity, str]] = set()
         self._by = canvas.field(
             ipywidgets.Dropdown,
             None,
@@ -108,7 +110,7 @@ class Actions:
             self._ask(None)
         for verb, button in self._buttons.items():
             canvas.show(button, verb in offered)
-            canvas.set(button, disabled=(id(handle), verb) in self._busy)
+            canvas.set(button, disabled=(identity(portrait.snapshot), verb) in self._busy)
         canvas.show(self._by, "extend" in offered)
         reasons = [f"No {verb}: {why}." for verb, why in obstacles.items() if why]
         canvas.write(self._reasons, tag("span.tk-sub", " ".join(reasons)))
@@ -143,7 +145,7 @@ class Actions:
         return self._handle is not None and self._typed.value.strip() == self._handle.name
 
     def _clicked(self, verb: str) -> None:
-        if verb == "delete" or (verb == "stop" and not self._is_mine()):
+        if verb == "delete" or (verb in _CONSEQUENCES and not self._is_mine()):
             self._ask(verb)
         else:
             self._perform(verb)
@@ -155,17 +157,19 @@ class Actions:
 
     def _perform(self, verb: str) -> None:
         handle, (doing, done) = self._handle, _VERBS[verb]
-        if handle is None or (task := (id(handle), verb)) in self._busy:
+        if handle is None or (task := (identity(handle._snapshot), verb)) in self._busy:
             return
         # The question has said whose it is, and the name was the answer.
         options = {"extend": {"duration": self._by.value}, "delete": {"force": True}}.get(verb, {})
         ref = handle._snapshot.ref
 
-        def work() -> str:
+        def work() -> str | None:
             try:
                 getattr(handle, verb)(**options)
             finally:
                 self._busy.discard(task)
+            if verb == "delete" and handle._snapshot.phase is not Phase.GONE:
+                return None  # A warning has said what remains.
             until = handle.expires_at if verb == "extend" else None
             return f"{done} {ref}" + (f" until {format_moment(until)}" if until else "")
 

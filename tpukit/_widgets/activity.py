@@ -11,7 +11,7 @@ from tpukit._render.markup import Html, Tone, callout, tag
 from tpukit._render.status import failure
 from tpukit._widgets.canvas import Canvas
 
-_MOST_NOTES = 6
+_MOST_NOTES = 100
 
 
 @dataclass(eq=False)
@@ -57,11 +57,14 @@ class Activity:
         self.start(perform)
 
     def start(self, work: Callable[[], object]) -> threading.Thread:
-        """A thread whose warnings come here, and not under whichever cell ran last."""
+        """A thread whose warnings and faults come here, and not under whichever cell ran last."""
 
         def listened() -> None:
             notices.listener.set(self._warn)
-            work()
+            try:
+                work()
+            except Exception as error:
+                self.fail("That did not work", error)
 
         thread = threading.Thread(target=listened, name="tpukit-widget", daemon=True)
         thread.start()
@@ -71,8 +74,8 @@ class Activity:
         self._add(_Note("bad", failure(title, error)))
 
     def draw(self) -> None:
-        notes = [note.markup for note in (*self._running, *self._notes)]
-        self._canvas.set(self._text, value=str(tag("div.tk-stack", *notes)))
+        notes = [note.markup for note in (*self._running, *reversed(self._notes))]
+        self._canvas.set(self._text, value=str(tag("div.tk-stack.tk-notes", *notes)))
         self._canvas.show(self._dismiss, self._notes)
         self._canvas.show(self.widget, notes)
 

@@ -17,7 +17,7 @@ _log = logging.getLogger("tpukit")
 
 
 class Canvas:
-    """Owns a panel's widgets. All are made at the start, and drawing only changes their values.
+    """Owns a panel's widgets. Each is made once, and drawing only changes their values.
 
     Some front ends drop what a thread sends. So each such change is remembered, and sent again
     in reply to the user's next click.

@@ -10,12 +10,13 @@ from typing import TYPE_CHECKING, Any
 from tpukit._lifecycle import reaping
 from tpukit._model import labels
 from tpukit._model.events import Progress
+from tpukit._model.notices import warn
 from tpukit._model.snapshots import Phase, Snapshot
 from tpukit._render import resource_card
 from tpukit._render.fleet_table import Entry
 from tpukit._render.fleet_views import view_of
 from tpukit._render.markup import callout, counted, tag
-from tpukit._resources import attaching, families, fleet
+from tpukit._resources import attaching, defaults, families, fleet
 from tpukit._widgets import reuse
 from tpukit._widgets.detail import Detail
 from tpukit._widgets.feed import Feed, identity
@@ -93,6 +94,14 @@ class Dashboard(Panel):
         wired = self._session._wired
         return wired.context.project if wired else self._session._target.project or "your project"
 
+    def _adopt(self, session: Session) -> None:
+        """Take on the profile of a session that shares this one's connection."""
+        self._session = self._feed.session = session
+        for form in self._forms.values():
+            form.session = session
+        if self._is_composing:
+            self._forms[self._feed.family].revise()
+
     def _fetch(self) -> None:
         self._feed.fetch()
         # A listing can lag, so only the resource's own answer shows that it is gone.
@@ -125,7 +134,7 @@ class Dashboard(Panel):
         handle = self._detail.handle
         canvas.show(self._listing.widget, not self._is_composing)
         canvas.show(self._drawer, handle and not self._is_composing)
-        selected = handle._snapshot.ref if handle else None
+        selected = identity(handle._snapshot) if handle else None
         self._listing.draw(family, inventory, selected, self._is_reaping)
         if handle:
             canvas.write(self._heading, resource_card.heading(handle._snapshot))
@@ -197,6 +206,7 @@ class Dashboard(Panel):
         if not self._is_composing:  # The second half of a double click.
             return
         self._is_composing = False
+        self._select(None)
         description = spec._description
         form, what = self._forms[description.family], description.name or description.title
 
@@ -204,9 +214,13 @@ class Dashboard(Panel):
             handle: Handle = spec.create(wait=False)
             with self._canvas.lock:
                 self.launched.append(handle)
-                if self._feed.family == description.family and self._canvas.live:
+                # Taking over an open detail would put this under a click meant for that one.
+                is_free = self._detail.handle is None and self._canvas.live
+                if is_free and self._feed.family == description.family:
                     self._select(handle)
             self._fetch()
+            if not handle._created:
+                warn(f"{handle._snapshot.ref} was already there, so no second one was created.")
             return f"{handle._snapshot.ref} is ready" if self._see_through(handle) else None
 
         self._activity.run(f"{form.doing} {what}", f"Could not {form.verb.lower()} {what}", work)
@@ -230,7 +244,7 @@ class Dashboard(Panel):
         return True
 
     def _reap(self, shown: Sequence[Entry]) -> None:
-        """Only those that were on show, and that a fresh look still finds to be leftovers."""
+        """Only those that were confirmed, and that a fresh look still finds to be leftovers."""
         if self._is_reaping or not shown:
             return
         wanted = {identity(entry.snapshot) for entry in shown}
@@ -239,8 +253,10 @@ class Dashboard(Panel):
         def work() -> str | None:
             try:
                 backend = self._session._backend
-                present = [s for s in fleet.surveyed(backend, kinds) if identity(s) in wanted]
-                found = reaping.find_leftovers(backend.context, present, backend.owner_label)
+                # Among everything, since only its winner shows that a race's loser is one.
+                present = fleet.surveyed(backend, kinds)
+                every = reaping.find_leftovers(backend.context, present, backend.owner_label)
+                found = [each for each in every if identity(each.snapshot) in wanted]
                 gone = fleet.remove(self._session, found)
             finally:
                 self._is_reaping = False
@@ -259,6 +275,13 @@ def _rivals(snapshot: Snapshot, entries: Sequence[Entry]) -> list[Progress]:
 
 def dashboard_of(session: Session) -> Dashboard:
     """The session's dashboard, which is made only once."""
-    found = reuse.reused(Dashboard, lambda d: d._session is session, lambda: Dashboard(session))
-    found._canvas.respond()
+
+    def fits(dashboard: Dashboard) -> bool:
+        # On the emulator, `configure` replaces the default session with a twin.
+        own = dashboard._session
+        is_twin = own._wired is not None and own._wired is session._wired
+        return own is session or (is_twin and session is defaults.current())
+
+    found = reuse.reused(Dashboard, fits, lambda: Dashboard(session))
+    found._canvas.respond(lambda: found._adopt(session))
     return found

@@ -54,7 +54,7 @@ class Feed:
     """Only the kind on view is polled."""
 
     def __init__(self, session: Session, family: str, changed: Callable[[], None]) -> None:
-        self._session = session
+        self.session = session
         self._changed = changed
         self._lock = threading.Lock()
         self._turn = threading.Lock()
@@ -80,7 +80,7 @@ class Feed:
             return
         family = family or self.family
         try:
-            self._poller = self._session._backend.context.poller
+            self._poller = self.session._backend.context.poller
             try:
                 self._take(family, self._poller.survey(families.family(family).kinds))
             finally:
@@ -115,7 +115,7 @@ class Feed:
 
     def _take(self, family: str, survey: Survey) -> None:
         snapshots, silent = fleet.gather(survey)
-        backend, now = self._session._backend, self._session._clock.now()
+        backend, now = self.session._backend, self.session._clock.now()
         with self._turn:
             last = self.inventory_of(family)
             before = {identity(each.snapshot): each.snapshot for each in last.entries}
@@ -140,7 +140,7 @@ class Feed:
             if unchanged:
                 self._inventories[family] = replace(last, seen_at=now, error=None, closed=closed)
                 return
-            rows, histories = fleet.fleet_rows(self._session, snapshots), {}
+            rows, histories = fleet.fleet_rows(self.session, snapshots), {}
             for each in snapshots:
                 key = identity(each)
                 histories[key] = last.histories.get(key) or deque(maxlen=_LONGEST_HISTORY)

@@ -1,4 +1,4 @@
-"""What the forms share: fields on the left; figures, code and the button on the right."""
+"""What the forms share: fields and buttons on the left, figures and code on the right."""
 
 from __future__ import annotations
 
@@ -48,19 +48,24 @@ class Form:
     ) -> None:
         """`listed` gives what is known of a kind, and revises the form once it knows more."""
         self._canvas = canvas
-        self._session = session
+        self.session = session
         self._submit = submit
         self._listed = listed
         self._spec: Spec[Any, Any] | None = None
         self._ttl = self._field(ipywidgets.Dropdown, "Delete after (ttl)")
-        self._name = self._field(ipywidgets.Text, "Name", placeholder="optional")
+        # The browser holds keystrokes back while the kernel is busy, and a click overtakes them.
+        # Sent whole on leaving the field, the name arrives first.
+        self._name = self._field(
+            ipywidgets.Text, "Name", placeholder="optional", continuous_update=False
+        )
         self._figures, self._code, self._problem = canvas.html(), canvas.html(), canvas.html()
         self._go = canvas.button(self.verb, self._send, "tk-primary")
         buttons = canvas.box("tk-row", self._go, canvas.button("Cancel", cancel))
         self.widget = canvas.box(
             "tk-columns tk-form",
-            canvas.box("tk-column", *self._fields()),
-            canvas.box("tk-column", self._figures, self._code, self._problem, buttons),
+            # Under the code, the buttons would move in mid-click, as it gains the name's line.
+            canvas.box("tk-column", *self._fields(), buttons),
+            canvas.box("tk-column", self._figures, self._code, self._problem),
         )
 
     def revise(self) -> None:
@@ -72,12 +77,12 @@ class Form:
         canvas, self._spec = self._canvas, None
         figures = code = problem = Html()
         try:
-            recipe = self._compose(self._session._profile)
+            recipe = self._compose(self.session._profile)
             recipe = recipe.then("ttl", self._ttl.value, when=self._ttl.value)
             figures = self._summarise(recipe.spec())
             recipe = recipe.then("name", name := self._name.value.strip(), when=name)
             spec = recipe.spec()
-            planning.choose(self._session, spec._description, ask_google=False)
+            planning.choose(self.session, spec._description, ask_google=False)
             self._spec, code = spec, section("The same in Python", recipe.code())
         except TpukitError as error:
             problem = callout("warn", error.message, error.hint)

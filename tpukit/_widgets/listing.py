@@ -9,15 +9,14 @@ from typing import Any
 
 import ipywidgets
 
-from tpukit._model.snapshots import Ref
 from tpukit._render.fleet_table import Entry, table
 from tpukit._render.fleet_views import View, view_of
-from tpukit._render.markup import Html, callout, counted, join, tag
+from tpukit._render.markup import Html, join, tag
 from tpukit._widgets.canvas import Canvas
-from tpukit._widgets.feed import Inventory
+from tpukit._widgets.feed import Identity, Inventory, identity
+from tpukit._widgets.leftovers import Leftovers
 
 PAGE = 10
-_NAMED_LEFTOVERS = 5
 _SEARCHED = ("name", "kind", "zone", "type", "tier", "state", "health", "owner")
 
 _SCOPES: dict[str, Callable[[Entry], object]] = {
@@ -54,13 +53,10 @@ class Listing:
         self._pick = pick
         self._page = 0
         self._shown: Sequence[Entry] = ()
-        self._leftovers: Sequence[Entry] = ()
         self._drawn: tuple[object, ...] = ()
         self._tiles, self._table, self._range = canvas.html(), canvas.html(), canvas.html()
         self._gaps = canvas.html()
-        self._waste = canvas.html("tk-grow")
-        self._reap = canvas.button("Reap", lambda: reap(self._leftovers), "tk-danger")
-        self._strip = canvas.box("tk-row tk-strip tk-bad", self._waste, self._reap)
+        self._leftovers = Leftovers(canvas, reap)
         self._filter = canvas.field(
             ipywidgets.Text,
             self.rewind,
@@ -84,7 +80,7 @@ class Listing:
         self.widget = canvas.box(
             "tk-column",
             self._tiles,
-            self._strip,
+            self._leftovers.widget,
             self._tools,
             canvas.box("tk-slider", sheet),
             self._pager,
@@ -94,7 +90,9 @@ class Listing:
     def rewind(self) -> None:
         self._page = 0
 
-    def draw(self, family: str, inventory: Inventory, selected: Ref | None, reaping: bool) -> None:
+    def draw(
+        self, family: str, inventory: Inventory, selected: Identity | None, reaping: bool
+    ) -> None:
         canvas, view = self._canvas, view_of(family)
         choices = (self._filter.value, self._scope.value, self._order.value, self._page)
         # Comparing a list with itself is quick, so an unchanged listing costs nothing here.
@@ -106,22 +104,15 @@ class Listing:
         canvas.write(
             self._gaps, join(tag("div.tk-sub", f"Left out: {e}") for e in inventory.closed)
         )
-        canvas.set(self._reap, disabled=reaping)
+        self._leftovers.draw(reaping)
         for button, entry in zip(self._rows, self._shown, strict=False):
-            canvas.mark(button, "tk-selected", entry.snapshot.ref == selected)
+            canvas.mark(button, "tk-selected", identity(entry.snapshot) == selected)
 
     def _draw_figures(self, view: View, entries: Sequence[Entry]) -> None:
         canvas = self._canvas
         tiles = tag("div.tk-tiles", *(tile(entries) for tile in view.tiles))
         canvas.write(self._tiles, tiles if entries else "")
-        self._leftovers = leftovers = [entry for entry in entries if entry.leftover]
-        lines = [f"{each.snapshot.ref}: {each.leftover}." for each in leftovers[:_NAMED_LEFTOVERS]]
-        if (more := len(leftovers) - len(lines)) > 0:
-            lines.append(f"And {more:,} more, each marked in the table.")
-        how_many = counted(len(leftovers), "leftover")
-        canvas.write(self._waste, callout("bad", f"{how_many} of yours", *lines) if lines else "")
-        canvas.set(self._reap, description=f"Reap {how_many}", tooltip="Delete them")
-        canvas.show(self._strip, leftovers)
+        self._leftovers.take(entries)
         canvas.show(self._tools, entries)
 
     def _draw_table(self, view: View, inventory: Inventory) -> None:

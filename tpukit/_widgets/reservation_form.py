@@ -53,7 +53,7 @@ class ReservationForm(Form):
 
     def _compose(self, profile: Profile) -> Recipe:
         call = ("reservation", (self._machine.value.strip(), self._count.value))
-        recipe, now = Recipe(self._session, (call,)), self._session._clock.now()
+        recipe, now = Recipe(self.session, (call,)), self.session._clock.now()
         wanted = recipe.spec()._description
         if wanted.booked:
             raise booking_only()

@@ -23,7 +23,6 @@ from tpukit.errors import InvalidSpecError
 
 _USUAL_GENERATION = "v6e"
 _USUAL_SIZE = 8
-_MOST_ZONES = 12
 
 
 class TpuForm(Form):
@@ -39,12 +38,8 @@ class TpuForm(Form):
         self._size = self._field(ipywidgets.Dropdown, "Size")
         self._tier = self._field(ipywidgets.ToggleButtons, "Tier")
         self._reservation = self._field(ipywidgets.Combobox, "Reservation")
-        self._zones = [
-            canvas.field(
-                ipywidgets.Checkbox, functools.partial(self._tick, index), "tk-check", indent=False
-            )
-            for index in range(_MOST_ZONES)
-        ]
+        self._checks: dict[str, Widget] = {}
+        self._zones = canvas.box("tk-zones")
         self._queued = canvas.field(
             ipywidgets.Checkbox,
             self.revise,
@@ -58,13 +53,13 @@ class TpuForm(Form):
             self._size,
             self._tier,
             self._reservation,
-            canvas.box("tk-column tk-tight", label, canvas.box("tk-zones", *self._zones)),
+            canvas.box("tk-column tk-tight", label, self._zones),
             self._queued,
             canvas.box("tk-pair", self._ttl, self._name),
         ]
 
     def _compose(self, profile: Profile) -> Recipe:
-        canvas, now = self._canvas, self._session._clock.now()
+        canvas, now = self._canvas, self.session._clock.now()
 
         def zones(wanted: TpuDescription) -> list[str]:
             return _zones(wanted, profile) if is_allowed(wanted, profile, now) else []
@@ -97,7 +92,7 @@ class TpuForm(Form):
         if not chosen:
             raise InvalidSpecError("Tick at least one zone.")
         return (
-            Recipe(self._session, (("tpu", (f"{generation.name}-{kind.size}",)),))
+            Recipe(self.session, (("tpu", (f"{generation.name}-{kind.size}",)),))
             .then("zones", *chosen)
             .then(tier.replace("-", "_"), *reservation, when=tier != ON_DEMAND)
             .then("queued", when=optional and self._queued.value)
@@ -106,18 +101,24 @@ class TpuForm(Form):
     def _offer_zones(
         self, wanted: TpuDescription, zones: Sequence[str], profile: Profile
     ) -> list[str]:
-        zones = zones[:_MOST_ZONES]
         prices = {zone: cost.estimate(wanted, zone, profile.prices).per_hour for zone in zones}
         ticked = [zone for zone in self._ticked if zone in zones]
         if not ticked and zones != self._offered:
             ticked = list(zones[:1])
         self._ticked, self._offered = ticked, zones
-        for box, (zone, price) in zip(self._zones, prices.items(), strict=False):
+        for zone, price in prices.items():
             figure = "" if price is None else f" · {cost.dollars(price)}/h"
-            self._canvas.set(box, description=zone + figure, value=zone in ticked)
-        for index, box in enumerate(self._zones):
-            self._canvas.show(box, index < len(zones))
+            self._canvas.set(self._check(zone), description=zone + figure, value=zone in ticked)
+        self._canvas.set(self._zones, children=tuple(map(self._check, zones)))
         return ticked
+
+    def _check(self, zone: str) -> Widget:
+        """A box stays with its zone, since a tick can arrive after the offer has changed."""
+        if zone not in self._checks:
+            self._checks[zone] = self._canvas.field(
+                ipywidgets.Checkbox, functools.partial(self._tick, zone), "tk-check", indent=False
+            )
+        return self._checks[zone]
 
     def _offer_reservations(self, wanted: TpuDescription, zones: Sequence[str]) -> list[str]:
         """Any name can still be typed, since what another project shares is not listed here."""
@@ -133,10 +134,9 @@ class TpuForm(Form):
         self._canvas.set(self._reservation, options=tuple(fitting), placeholder=placeholder)
         return list(filter(None, [self._reservation.value.strip()]))
 
-    def _tick(self, index: int) -> None:
-        for zone in self._offered[index : index + 1]:
-            others = [each for each in self._ticked if each != zone]
-            self._ticked = [*others, zone] if self._zones[index].value else others
+    def _tick(self, zone: str) -> None:
+        others = [each for each in self._ticked if each != zone]
+        self._ticked = [*others, zone] if self._checks[zone].value else others
         self.revise()
 
 
