@@ -218,8 +218,7 @@ def _obstacles(handle: Handle, force: bool) -> list[str]:
         handle._backend.require_own(handle._snapshot, force)
     except ConflictError as error:
         return [f"{error.message} Only a delete with force removes it."]
-    ask = getattr(handle._kind, "why_undeletable", None)
-    objection = ask and ask(handle._snapshot)
+    objection = handle._kind.why_undeletable(handle._snapshot)
     return [f"{objection.message} {objection.hint}"] if objection else []
 
 
