@@ -232,3 +232,18 @@ def test_a_preemption_during_set_up_does_not_restart_the_ttl(cloud, tmp_path):
     preemption.join()
     first, second = (node.labels["tpukit-expires"] for node in cloud.history())
     assert first == second
+
+
+def test_googles_own_deadline_for_a_replacement_is_the_first_ones(sim):
+    deadlines = []
+
+    def job(tpu):
+        deadlines.append(tpu.expires_at)
+        if tpu.attempt == 1:
+            sim.delay(create=240)
+            preempted(sim, tpu)
+        sim.clock.advance(tpu.expires_at.timestamp() - sim.clock.now() + 5)
+        return tpu.protection, everything(sim)
+
+    assert tpukit.supervise(spot.via("compute").ttl("1h"), job) == ("google", [])
+    assert deadlines == [deadlines[0]] * 2

@@ -313,3 +313,10 @@ def test_a_key_that_a_failed_operation_quotes_is_masked(sim):
     with pytest.raises(tpukit.TpukitError, match="Invalid key") as caught:
         encrypted().create()
     assert RAW_KEY not in "".join(traceback.format_exception(caught.value))
+
+
+def test_the_same_cell_starts_a_stopped_vm_with_its_keys(sim):
+    spec = encrypted().name("locked")
+    spec.create().stop()
+    assert spec.create().state == "RUNNING"
+    assert [call for call in sim.calls if call.path.endswith("/startWithEncryptionKey")]

@@ -39,7 +39,21 @@ def test_the_public_names_are_these():
         "ApiDisabled Authentication Capacity Cloud Conflict InvalidSpec Ledger Manifest NotFound "
         "PermissionDenied Preempted Quota Remote Teardown Tpukit WaitTimeout ZoneUnavailable"
     )
-    functions = ["accelerators", "attach", "dashboard", "doctor", "fleet", "instance", "manifests", "node_pool", "reap", "reservation", "reservations", "supervise", "tpu"]
+    functions = [
+        "accelerators",
+        "attach",
+        "dashboard",
+        "doctor",
+        "fleet",
+        "instance",
+        "manifests",
+        "node_pool",
+        "reap",
+        "reservation",
+        "reservations",
+        "supervise",
+        "tpu",
+    ]
     others = ["Session", "Tpu", "TpuSpec", "TpukitWarning", "configure", "emulator"]
     assert sorted(tpukit.__all__) == sorted(
         [*(f"{e}Error" for e in errors.split()), *functions, *others]

@@ -12,8 +12,9 @@ from tpukit._cloud import compute
 from tpukit._cloud.compute import ComputeApi, Insert
 from tpukit._cloud.connection import Json
 from tpukit._kinds import ssh_keys, startup
-from tpukit._model import compute_tpu
+from tpukit._model import compute_tpu, labels
 from tpukit._model import instance_fields as write
+from tpukit._model.durations import moment
 from tpukit._model.fields import Fields
 from tpukit._model.instance import InstanceDescription
 from tpukit._model.marks import marked
@@ -167,7 +168,15 @@ def _tpu_fields(api: ComputeApi, order: Order) -> Fields:
         fields = fields.merged(
             {"reservationAffinity": tpu.reserved.affinity(api.connection.project)}
         )
-    if tpu.tier == FLEX_START or compute_tpu.google_ends(tpu):
+    expires = labels.seconds(order.marks, labels.EXPIRES)
+    if expires and tpu.tier != FLEX_START and compute_tpu.google_ends(tpu):
+        # A replacement keeps the deadline of the TPU that it replaces, however long it waits.
+        ending = {
+            "terminationTime": moment(expires).isoformat(),
+            "instanceTerminationAction": "DELETE",
+        }
+        fields = fields.merged({"scheduling": ending})
+    elif tpu.tier == FLEX_START or compute_tpu.google_ends(tpu):
         fields = _with_deadline(fields, tpu.ttl or LONGEST_FLEX_START)
     elif tpu.ttl:
         whole = compute.GROUPS if tpu.kind == "slice" else compute.INSTANCES

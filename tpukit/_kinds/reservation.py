@@ -100,12 +100,13 @@ class ReservationKind(ComputeKind):
     def share(self, snapshot: Snapshot, projects: Sequence[str]) -> None:
         """With just those. The client names one path a call, and one left out of the body goes."""
         added, removed, unknown = self._resharing(snapshot, projects)
-        if removed and unknown:
+        # Only one that Google reports by its number can be a project whose number is unknown.
+        if unknown and (doubtful := [project for project in removed if project.isdecimal()]):
             warn(
-                f"{snapshot.ref} stays shared with {', '.join(removed)}: you may not look up "
+                f"{snapshot.ref} stays shared with {', '.join(doubtful)}: you may not look up "
                 f"the number of {', '.join(unknown)}, which could be among them. Give numbers."
             )
-            removed = []
+            removed = [project for project in removed if project not in doubtful]
         for project in (*added, *removed):
             entry = {project: {"projectId": project}} if project in added else {}
             settings = {"shareType": "SPECIFIC_PROJECTS", "projectMap": entry}

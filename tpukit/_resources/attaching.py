@@ -9,6 +9,7 @@ from tpukit._lifecycle.acquisition import Acquisition
 from tpukit._lifecycle.teardown import tear_down
 from tpukit._lifecycle.tracker import Tracker
 from tpukit._model import labels, rules
+from tpukit._model.descriptions import Description
 from tpukit._model.snapshots import DEAD, Phase, Ref, Snapshot, TpuSnapshot
 from tpukit._resources import families
 from tpukit._resources.backend import Backend
@@ -69,10 +70,13 @@ def delete_named(
         raise TeardownError(" ".join(notices))
 
 
-def handle_on(session: Session, snapshot: Snapshot) -> Handle:
+def handle_on(
+    session: Session, snapshot: Snapshot, description: Description | None = None
+) -> Handle:
     context = session._backend.context
     handle_class = families.family(context.kinds(snapshot.ref.kind).family).handle_class
-    return handle_class(session, Tracker(context.poller, context.clock, snapshot))
+    tracker = Tracker(context.poller, context.clock, snapshot)
+    return handle_class(session, tracker, description=description)
 
 
 def find(session: Session, name: str, zone: str | None, family: str) -> list[Snapshot]:

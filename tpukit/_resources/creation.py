@@ -179,9 +179,9 @@ def _claim_name(session: Session, waves: Waves, scoped: bool) -> Found:
             raise ConflictError(
                 " ".join(notices), hint="Use another name, or wait until it is gone."
             )
-    for snapshot in live:
+    for order, snapshot in found:
         if snapshot.phase is Phase.STOPPED:
-            attaching.handle_on(session, snapshot)._resume()
+            attaching.handle_on(session, snapshot, order.description)._resume()
     return found
 
 
