@@ -155,7 +155,9 @@ def _is_settled(owners):
 
 
 def _assert_no_duplicates(cloud):
-    made = [(n.zone, n.name, n.labels.get("tpukit-id")) for n in cloud.history() if n.labels]
+    # The repeat of an unanswered create that has already failed is a new try, not a duplicate.
+    billed = [node for node in cloud.history() if node.ready and node.labels]
+    made = [(node.zone, node.name, node.labels.get("tpukit-id")) for node in billed]
     assert len(made) == len(set(made)), "one create made two"
 
 
