@@ -2,6 +2,7 @@
 
 import ipaddress
 import os
+import signal
 import sys
 
 import pytest
@@ -45,6 +46,8 @@ def _refuse_beyond_loopback(event, args):
 
 
 sys.addaudithook(_refuse_beyond_loopback)
+# A background job starts with Ctrl-C ignored, and hands that down to what it runs.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 def pytest_runtest_setup(item):

@@ -13,9 +13,7 @@ from jupyter_client import KernelManager
 from tpukit._lifecycle.process import Process
 
 PRELUDE = """
-import os, signal, sys, time, warnings
-signal.signal(signal.SIGINT, signal.default_int_handler)  # A background job starts ignoring it.
-import tpukit
+import os, sys, time, warnings, tpukit
 warnings.filterwarnings("ignore", ".*guard can die together")
 A, B = "us-east5-a", "us-east5-b"
 small = tpukit.tpu("v6e-4").zones(A)
