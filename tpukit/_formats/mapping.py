@@ -7,6 +7,7 @@ as `tpukit._model.fields` defines one, so no type or enum is stated twice.
 from __future__ import annotations
 
 import re
+from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -24,11 +25,11 @@ _FLAGS = {
 }
 
 
-class Codec:
+class Codec(ABC):
     """A field whose value has another form in Google's JSON."""
 
-    def read(self, node: Node, path: str, document: Document) -> Any:
-        raise NotImplementedError
+    @abstractmethod
+    def read(self, node: Node, path: str, document: Document) -> Any: ...
 
     def write(self, value: Any) -> Any:
         """None if the manifest cannot say it."""

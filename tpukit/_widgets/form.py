@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any, ClassVar
 
@@ -26,7 +27,7 @@ _TTLS = ("30m", "1h", "2h", "4h", "8h", "12h", "1d", "3d", "7d", "14d")
 _USUAL_TTL = "4h"
 
 
-class Form:
+class Form(ABC):
     """A subclass narrows its choices and gives the recipe in `_compose`.
 
     Attributes:
@@ -96,11 +97,11 @@ class Form:
             if self._spec:
                 self._submit(self._spec)
 
-    def _fields(self) -> list[Widget]:
-        raise NotImplementedError
+    @abstractmethod
+    def _fields(self) -> list[Widget]: ...
 
-    def _compose(self, profile: Profile) -> Recipe:
-        raise NotImplementedError
+    @abstractmethod
+    def _compose(self, profile: Profile) -> Recipe: ...
 
     def _summarise(self, spec: Spec[Any, Any]) -> Html:
         return tiles(spec._description, spec.estimate())

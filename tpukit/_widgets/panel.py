@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import threading
+from abc import abstractmethod
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -53,12 +54,12 @@ class Panel(ipywidgets.Box):  # type: ignore[misc]
         self._canvas.live = True
         self._canvas.respond(self._fetch_soon)
 
+    @abstractmethod
     def _fetch(self) -> None:
         """Ask Google, and draw. It blocks, and shows any failure."""
-        raise NotImplementedError
 
-    def _paint(self) -> None:
-        raise NotImplementedError
+    @abstractmethod
+    def _paint(self) -> None: ...
 
     def _paint_all(self) -> None:
         self._activity.draw()
