@@ -44,6 +44,7 @@ class Activity:
                     outcome = _Note("good", callout("good", done))
             except Exception as error:
                 outcome = _Note("bad", failure(failed, error))
+            self._canvas.draw()  # Its buttons are right by the time that its outcome shows.
             with self._canvas.lock:
                 self._running.remove(note)
                 if outcome:
