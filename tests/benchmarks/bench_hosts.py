@@ -132,6 +132,7 @@ def main():
         floods()
         cells(folder)
         fan_out(folder)
+        time.sleep(5)  # The guard retires once it has seen its ledger empty.
 
 
 if __name__ == "__main__":

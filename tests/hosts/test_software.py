@@ -88,7 +88,6 @@ def test_pip_installs_on_the_host_alone_and_only_once(cloud, tmp_path):
 
 
 def test_a_bare_host_gets_uv_and_an_environment_with_this_python(cloud, tmp_path):
-    pytest.importorskip("uv")
     gather(tmp_path, "uv", "pip", "ipyparallel", "cloudpickle")
     tiny_wheel(tmp_path, "only_there", "VALUE = 7")
     # The image's own Python comes first, and this version is left for uv to find.
