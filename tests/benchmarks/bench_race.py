@@ -4,20 +4,24 @@ The model: each of six zones is by turns out of stock and in stock, for exponent
 of 4 hours and 20 minutes, independently. A queue takes 30 s to grant even when there is stock.
 Provisioning takes from 2 to 5 minutes, drawn for each zone and trace, and a direct create takes as
 long to fail. Failover starts over a minute after every zone has failed. A delete takes 2 minutes.
+Failover suffers from that slow failure, so it is also computed for one that takes 15 s.
 
 The real client runs against the emulator. The clock skips polls during which nothing can change.
 """
 
 import contextlib
+import os
 import random
 import sys
+import tempfile
+from concurrent.futures import ProcessPoolExecutor
 from unittest import mock
 
 import tpukit
 from tests.benchmarks.reporting import against, percentile
 from tests.scenes import everything
 from tpukit._lifecycle.guard import ThreadGuard
-from tpukit._lifecycle.poller import FAST, SLOW
+from tpukit._lifecycle.poller import SLOW, STEADY
 from tpukit._lifecycle.process import Process
 from tpukit._lifecycle.sweeper import Sweeper
 
@@ -52,6 +56,17 @@ def earliest(trace):
         next((until for since, until in stockouts if since <= QUEUE < until), QUEUE) + provisioning
         for provisioning, stockouts in trace.values()
     )
+
+
+def quick_failover(trace):
+    """Computed, not run: failover in order, if a stockout were reported in 15 s."""
+    time = 0
+    while True:
+        for provisioning, stockouts in trace.values():
+            if not any(since <= time < until for since, until in stockouts):
+                return time + provisioning
+            time += 15
+        time += 60
 
 
 class TraceClock(tpukit.emulator.SimulatedClock):
@@ -102,7 +117,7 @@ def run(strategy, trace):
         for zone, (provisioning, _) in trace.items():
             cloud.delay(create=provisioning, queue=QUEUE, delete=DELETE, zone=zone)
         zones = ZONES[:1] if strategy is one_zone else ZONES
-        clock.play(cloud, trace, zones, FAST if strategy is failover else SLOW)
+        clock.play(cloud, trace, zones, STEADY if strategy is failover else SLOW)
         tpu = strategy(clock)
         waited = clock.now() - START
         if strategy is not race:
@@ -117,23 +132,37 @@ def run(strategy, trace):
         return waited, billed / 3600, len(losers)
 
 
-def main(traces=1000):
-    drawn = [draw(seed) for seed in range(traces)]
-    times = {"earliest possible": [earliest(trace) for trace in drawn]}
+def play(seed):
     # The guard's loop is stepped in `run`, in place of its thread, so that a run repeats.
     with (
         mock.patch.object(ThreadGuard, "arm", return_value=None),
         mock.patch("tpukit._render.progress.say"),
     ):
-        for strategy in (one_zone, failover, race):
-            results = [run(strategy, trace) for trace in drawn]
-            times[strategy.__name__] = [result[0] for result in results]
+        return [run(strategy, draw(seed)) for strategy in (one_zone, failover, race)]
+
+
+def main(traces=1000):
+    if os.path.isdir("/dev/shm"):  # On a disk, most of the time goes into syncing ledgers.
+        tempfile.tempdir = os.environ["TMPDIR"] = "/dev/shm"
+    with ProcessPoolExecutor() as pool:
+        alone, in_order, results = zip(*pool.map(play, range(traces)), strict=True)
+    drawn = [draw(seed) for seed in range(traces)]
+    times = {
+        "earliest possible": [earliest(trace) for trace in drawn],
+        "one zone": [result[0] for result in alone],
+        "failover": [result[0] for result in in_order],
+        "failover with 15 s failures (computed)": [quick_failover(trace) for trace in drawn],
+        "race": [result[0] for result in results],
+    }
     for name, each in times.items():
         median, p95 = (percentile(each, share) / 60 for share in (0.5, 0.95))
         print(f"{name}: median {median:.1f} min, p95 {p95:.1f} min")
     for name, share in (("median", 0.5), ("p95", 0.95)):
         ratio = percentile(times["race"], share) / percentile(times["earliest possible"], share)
         against(f"Race beside the earliest possible, {name} of {traces}", ratio, 1.1)
+    ratios = [a / b for a, b in zip(times["race"], times["earliest possible"], strict=True)]
+    median, p95 = percentile(ratios, 0.5), percentile(ratios, 0.95)
+    print(f"Trace by trace: median {median:.2f}x, p95 {p95:.2f}x, worst {max(ratios):.2f}x")
     doubles = sum(result[2] > 0 for result in results)
     lost = sum(result[1] for result in results)
     print(f"Double grants in {doubles} races: {lost:.0f} chip-hours from READY until gone")

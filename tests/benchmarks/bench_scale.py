@@ -69,17 +69,20 @@ def footprint():
 def deleting(count):
     with tempfile.TemporaryDirectory() as home, tpukit.emulator.Emulator() as cloud:
         names = [f"n{index}" for index in range(count)]
-        for name in names:
-            foreign_node(cloud, name)
-        cloud.delay(delete=DELETE_SECONDS)
         environment = os.environ | cloud.environment() | {"TPUKIT_HOME": home}
-        began = time.time()
-        subprocess.run(
-            [sys.executable, "-m", "tpukit", "down", *names],
-            env=environment,
-            check=True,
-            capture_output=True,
+
+        def python(*words):
+            subprocess.run(
+                [sys.executable, *words], env=environment, check=True, capture_output=True
+            )
+
+        python(
+            "-c",
+            f"import tpukit\nfor n in {names}: tpukit.tpu('v6e-4').zones({A!r}).name(n).create()",
         )
+        cloud.delay(delete=DELETE_SECONDS)
+        began = time.time()
+        python("-m", "tpukit", "down", *names)
         assert cloud.nodes() == []
         return time.time() - began
 

@@ -95,11 +95,11 @@ def test_nothing_is_polled_while_nobody_watches(sim):
     assert len(sim.calls) == before
 
 
-def test_a_waiter_looks_about_once_a_second(sim):
+def test_a_waiter_looks_more_often_than_every_two_seconds(sim):
     sim.delay(create=100)
     small().create()
-    assert 95 <= len(reads(sim, 0)) <= 105
-    assert sim.clock.now() - sim.history()[0].ready <= 1.01
+    assert 55 <= len(reads(sim, 0)) <= 65
+    assert sim.clock.now() - sim.history()[0].ready < 2
 
 
 def test_many_watchers_share_one_listing(sim):

@@ -14,7 +14,7 @@ from tpukit._lifecycle.attempt import Attempt, deleted_early, is_stalled, rank
 from tpukit._lifecycle.context import Context, Report
 from tpukit._lifecycle.expiry import start_ttl
 from tpukit._lifecycle.ledger import LEAVING, Mode, Row
-from tpukit._lifecycle.poller import FAST, SLOW, gone
+from tpukit._lifecycle.poller import FAST, SLOW, STEADY, gone
 from tpukit._lifecycle.process import Process
 from tpukit._lifecycle.removal import Removal
 from tpukit._lifecycle.teardown import hand_over
@@ -36,7 +36,8 @@ _TRIES: dict[type[TpukitError], int] = {
     errors.PreemptedError: 3,
     errors.CloudError: 3,
 }
-_EAGER_SECONDS = 60
+_EAGER_SECONDS = 5
+_LONG_QUEUE_SECONDS = 60
 
 Found = Sequence[tuple[Order | None, Snapshot]]
 
@@ -95,9 +96,11 @@ class Acquisition:
     @property
     def interval(self) -> float:
         """How soon the next step is due."""
+        waited = self._context.clock.now() - self._started
+        if self._leaving or not self._live or waited <= _EAGER_SECONDS:
+            return FAST
         queued = all(attempt.snapshot.phase is Phase.WAITING for attempt in self._live)
-        patient = self._context.clock.now() - self._started > _EAGER_SECONDS
-        return SLOW if self._live and queued and patient and not self._leaving else FAST
+        return SLOW if queued and waited > _LONG_QUEUE_SECONDS else STEADY
 
     @property
     def failed(self) -> bool:

@@ -16,7 +16,10 @@ from tpukit._lifecycle.kind import Kind
 from tpukit._model.snapshots import DELETED, Listing, Phase, Ref, Snapshot
 from tpukit.errors import CloudError, TpukitError
 
+# Seconds between reads: for a delete and a create's first moments; while Google provisions, which
+# takes minutes; and in a long queue or for a resource that is merely watched.
 FAST = 1.0
+STEADY = 1.75
 SLOW = 5.0
 
 Answer = Snapshot | TpukitError | None
@@ -263,5 +266,7 @@ class Poller:
                 except Exception:
                     _log.exception("A watcher failed, and polling goes on")
         seen += self.read(refs, interval).values()
-        moving = (Phase.PROVISIONING, Phase.DELETING)
-        return FAST if any(isinstance(s, Snapshot) and s.phase in moving for s in seen) else SLOW
+        phases = {each.phase for each in seen if isinstance(each, Snapshot)}
+        return (
+            FAST if Phase.DELETING in phases else STEADY if Phase.PROVISIONING in phases else SLOW
+        )

@@ -37,13 +37,16 @@ class Removal:
         self.obstacle: TpukitError | None = None
         self.blocked_at = 0.0
 
-    def step(self) -> None:
-        """Do what is due. Raises only for what waiting will not mend."""
+    def step(self, *, in_company: bool = False) -> None:
+        """Do what is due. Raises only for what waiting will not mend.
+
+        Deletes sent `in_company` are confirmed by the next step, where all share one listing.
+        """
         now = self._context.clock.now()
         if self.finished or now < self._next:
             return
         try:
-            self._advance()
+            self._advance(in_company)
             self.obstacle = None
         except (ConflictError, CloudError) as error:
             if self.obstacle is None:
@@ -52,7 +55,7 @@ class Removal:
         waiting_long = self.gone or (self.obstacle and now - self.blocked_at > 2 * SLOW)
         self._next = now + SLOW if waiting_long else 0
 
-    def _advance(self) -> None:
+    def _advance(self, in_company: bool) -> None:
         snapshot = self._look(fresh=self._operation is None)
         if snapshot and snapshot.phase is not Phase.DELETING and self._operation is not None:
             if not self._last_delete_is_over():
@@ -70,7 +73,7 @@ class Removal:
             except NotFoundError:
                 self._operation = ""
             self._context.poller.changed(self.row.ref)
-            snapshot = self._look(fresh=False)
+            snapshot = snapshot if in_company else self._look(fresh=False)
         if snapshot is None:
             self._absent()
         else:

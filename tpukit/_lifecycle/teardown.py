@@ -33,7 +33,7 @@ def tear_down(context: Context, rows: Sequence[Row], report: Report) -> list[str
         while pending:
             for removal in list(pending):
                 try:
-                    over = _step(context, removal, started, notices)
+                    over = _step(context, removal, started, notices, in_company=len(pending) > 1)
                 except TpukitError as error:
                     over = True
                     failures.append((removal.row, error))
@@ -72,10 +72,12 @@ def finishing_command(context: Context, row: Row) -> str:
     return shlex.join(words if family == "tpu" else [*words, "--kind", family])
 
 
-def _step(context: Context, removal: Removal, started: float, notices: list[str]) -> bool:
+def _step(
+    context: Context, removal: Removal, started: float, notices: list[str], *, in_company: bool
+) -> bool:
     """Whether the caller is done with it."""
     unobstructed = removal.obstacle is None
-    removal.step()
+    removal.step(in_company=in_company)
     row, obstacle, now = removal.row, removal.obstacle, context.clock.now()
     if obstacle and unobstructed:  # This may take a while, in which this process may be killed.
         with contextlib.suppress(LedgerError):

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+import functools
+from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING
 
 from tpukit._lifecycle.acquisition import Acquisition
@@ -27,10 +28,12 @@ if TYPE_CHECKING:
     from tpukit._resources.handle import Handle
     from tpukit._resources.session import Session
 
+_Lister = Callable[[], tuple[list[Snapshot], list[str]]]
+
 
 def attach(session: Session, name: str, zone: str | None, family: str) -> Handle:
     backend = session._backend
-    context, found = backend.context, find(session, name, zone, family)
+    context, found = backend.context, _find(session, name, zone, family, _lister(backend, family))
     staying = [each for each in found if not context.is_leaving(context.row_for(each))]
     if not staying:
         raise ConflictError(
@@ -56,8 +59,9 @@ def delete_named(
 ) -> None:
     """Delete them together, in any state. If one name is at fault, none is deleted."""
     backend, rows = session._backend, []
+    lister = _lister(backend, family)
     for name in dict.fromkeys(names):
-        found = find(session, name, zone, family)
+        found = _find(session, name, zone, family, lister)
         require_one_race(backend, found)
         for snapshot in found:
             backend.require_own(snapshot, force)
@@ -79,11 +83,19 @@ def handle_on(
     return handle_class(session, tracker, description=description)
 
 
-def find(session: Session, name: str, zone: str | None, family: str) -> list[Snapshot]:
+def _lister(backend: Backend, family: str) -> _Lister:
+    """Lists the family when first called, and gives that same listing from then on."""
+    kinds = families.family(family).kinds
+    return functools.cache(lambda: gather(backend.context.poller.survey(kinds)))
+
+
+def _find(
+    session: Session, name: str, zone: str | None, family: str, lister: _Lister
+) -> list[Snapshot]:
     """Everything of that name, of which there is at least one."""
     kinds, backend, silent = families.family(family).kinds, session._backend, list[str]()
     if backend.context.kinds(kinds[0]).nested:
-        everything, silent = gather(backend.context.poller.survey(kinds))
+        everything, silent = lister()
         found = [
             each
             for each in everything
@@ -96,7 +108,7 @@ def find(session: Session, name: str, zone: str | None, family: str) -> list[Sna
         )
     else:
         rules.existing_name(name)
-        everything, silent = gather(backend.context.poller.survey(kinds))
+        everything, silent = lister()
         found = [each for each in everything if each.ref.name == name]
         # A request made with gcloud can name its node otherwise.
         found = found or [
