@@ -2,13 +2,17 @@ PYTHON ?= python3
 EXTRAS ?= dev
 BIN := .venv/bin
 
-.PHONY: demo test lint lab bench
+.PHONY: demo test test-live lint lab bench
 
 demo: .venv/installed-demo
 	$(BIN)/tpukit demo
 
 test: .venv/installed-$(EXTRAS)
 	$(BIN)/pytest --numprocesses=auto --maxprocesses=4 --dist=loadscope --nbval-lax $(ARGS)
+
+# Spends money: see docs/fidelity.md.
+test-live: .venv/installed-$(EXTRAS)
+	$(BIN)/python -m tests.contract.live $(ARGS)
 
 lint: .venv/installed-$(EXTRAS)
 	$(BIN)/ruff check .

@@ -49,6 +49,11 @@ def everything(cloud):
     return cloud.nodes() + cloud.queued_resources() + cloud.resources()
 
 
+def remains(cloud):
+    """Everything but reservations, which are the scene and not the caller's."""
+    return [each for each in everything(cloud) if each.get("kind") != "compute#reservation"]
+
+
 def creates(cloud):
     posts = [call for call in cloud.calls if call.method == "POST"]
     return [call for call in posts if call.path.endswith(("/nodes", "/queuedResources"))]

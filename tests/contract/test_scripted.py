@@ -1,22 +1,10 @@
-"""What a TPU promises, whichever API made it and however many hosts it has."""
+"""The promises that take a scripted cloud: stockouts, faults, preemptions and colleagues."""
 
 import pytest
 
 import tpukit
-from tests.scenes import A, B, after, colleague, eventually, press_ctrl_c
+from tests.scenes import A, B, after, colleague, eventually, press_ctrl_c, remains
 from tpukit import CapacityError, ConflictError, NotFoundError, PreemptedError, QuotaError
-
-HOSTS = {"v6e-4": 1, "v6e-16": 4}
-
-
-@pytest.fixture(params=["tpu-api", "compute"])
-def route(request):
-    return request.param
-
-
-@pytest.fixture(params=HOSTS)
-def type(request):
-    return request.param
 
 
 @pytest.fixture
@@ -24,29 +12,7 @@ def spec(route, type):
     return tpukit.tpu(type).via(route).zones(A)
 
 
-def remains(cloud):
-    found = cloud.nodes() + cloud.queued_resources() + cloud.resources()
-    return [each for each in found if each.get("kind") != "compute#reservation"]
-
-
-def test_a_block_gives_a_ready_tpu_and_leaves_nothing(sim, spec, type):
-    sim.delay(create=5, delete=3)
-    with spec.description("mine").labels(team="a") as tpu:
-        assert (tpu.state, tpu.health, tpu.accelerator_type) == ("READY", "HEALTHY", type)
-        assert (tpu.zone, tpu.description, tpu.labels["team"]) == (A, "mine", "a")
-        assert len(tpu.network_endpoints) == HOSTS[type]
-        assert all(each.ip_address and each.external_ip for each in tpu.network_endpoints)
-        assert tpu.jax_config(0)["num_processes"] == HOSTS[type]
-        assert tpu.network == f"projects/{sim.project}/global/networks/default"
-        assert tpu.service_account.endswith("-compute@developer.gserviceaccount.com")
-        assert tpu.conditions[0].status == "True"
-        assert tpu.cost().per_hour == spec.estimate().per_hour > 0
-    assert (tpu.state, remains(sim)) == ("DELETED", [])
-
-
-def test_an_exception_or_ctrl_c_in_mid_creation_leaves_nothing(sim, spec):
-    with pytest.raises(ZeroDivisionError), spec:
-        raise ZeroDivisionError
+def test_ctrl_c_in_mid_creation_leaves_nothing(sim, spec):
     sim.delay(create=90)
     after(sim, 3, press_ctrl_c)
     with pytest.raises(KeyboardInterrupt):
@@ -81,15 +47,10 @@ def test_lost_replies_neither_duplicate_nor_orphan(sim, spec):
     assert (len(sim.history()), remains(sim)) == (1, [])
 
 
-def test_it_is_one_row_of_the_fleet_and_the_same_cell_attaches(sim, spec, type):
-    first = spec.name("sweep").create()
-    (row,) = tpukit.fleet().itertuples()
-    assert (row.name, row.type, row.hosts, row.owner) == ("sweep", type, HOSTS[type], first.owner)
-    again = spec.name("sweep").labels(run="2").metadata(a="b").tags("t").create()
-    assert (again.labels["run"], len(sim.history())) == ("2", 1)
-    assert tpukit.attach("sweep").labels == again.labels
-    with pytest.raises(ConflictError, match="tier is 'on-demand', not 'spot'"):
-        spec.name("sweep").spot().create()
+def test_the_default_network_and_service_account_are_reported(sim, spec):
+    tpu = spec.create()
+    assert tpu.network == f"projects/{sim.project}/global/networks/default"
+    assert tpu.service_account.endswith("-compute@developer.gserviceaccount.com")
 
 
 def test_a_name_is_one_tpu_across_both_routes(sim, spec, route):
@@ -105,11 +66,6 @@ def test_a_colleagues_tpu_is_deleted_only_by_force(sim, route, type):
         tpukit.attach("theirs", A).delete()
     tpukit.attach("theirs").delete(force=True)
     assert remains(sim) == []
-
-
-def test_labels_can_be_set_and_removed(sim, spec):
-    tpu = spec.labels(a="1", b="2").create().update(labels={"a": None, "c": "3"})
-    assert {k: v for k, v in tpu.labels.items() if len(k) == 1} == {"b": "2", "c": "3"}
 
 
 @pytest.mark.parametrize("tier", ["spot", "flex_start", "reserved"])
@@ -178,17 +134,15 @@ def test_supervise_never_undoes_a_deliberate_delete(sim, spec):
     assert len(sim.history()) == 1
 
 
-def test_check_passes_a_good_spec_and_fails_a_zone_without_the_type(sim, spec):
-    assert spec.ttl("1h").check().ok
+def test_check_fails_a_zone_without_the_type(sim, spec):
     failed = [f.check for f in spec.zones("us-west4-a").check() if f.status == "failed"]
     assert failed == ["type in us-west4-a"]
 
 
-def test_commands_and_calls_reach_every_host_until_a_preemption(cloud, route):
-    with tpukit.tpu("v6e-16").via(route).zones(A).spot().env(WORD="hi") as tpu:
+def test_each_worker_is_its_own_host_until_a_preemption(cloud, route):
+    with tpukit.tpu("v6e-16").via(route).zones(A).spot() as tpu:
         homes = [each.stdout.strip() for each in tpu.run("echo $HOME", stream=False)]
         assert homes == [str(cloud.host_folder(tpu.name, worker)) for worker in range(4)]
-        assert tpu.call(lambda: __import__("os").environ["WORD"]) == ["hi"] * 4
         cloud.preempt(tpu.name)
         with pytest.raises(PreemptedError):
             tpu.run("true")
