@@ -4,7 +4,7 @@ import pytest
 
 from tests.emulator.gce import BOUND, Compute, affinity, refusal
 from tests.emulator.wire import ZONE
-from tpukit._emulator.rest import timestamp
+from tpukit._emulator.times import timestamp
 from tpukit.errors import ConflictError, InvalidSpecError, NotFoundError
 
 DAY = 86400

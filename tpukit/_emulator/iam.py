@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from tpukit._emulator.rest import Request, Route, fingerprint
+from tpukit._emulator.ids import fingerprint
+from tpukit._emulator.rest import Request, Route
 from tpukit._emulator.status import Json
 from tpukit._emulator.world import World
 

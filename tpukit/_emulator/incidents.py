@@ -8,7 +8,7 @@ from tpukit._emulator import arguments as check
 from tpukit._emulator.compute.service import ComputeService
 from tpukit._emulator.compute.vms import Vm
 from tpukit._emulator.hosts.group import HostGroup
-from tpukit._emulator.rest import timestamp
+from tpukit._emulator.times import timestamp
 from tpukit._emulator.tpu.records import Name, Node, QueuedRequest
 from tpukit._emulator.tpu.schema import SCHEMAS
 from tpukit._emulator.tpu.service import TpuService

@@ -8,8 +8,9 @@ from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from tpukit._emulator.rest import camel_case, read_duration, read_timestamp
+from tpukit._emulator.rest import camel_case
 from tpukit._emulator.status import ApiError, Code, Json, detail
+from tpukit._emulator.times import read_duration, read_timestamp
 
 
 def _exactly(kind: type, check: Callable[[Any], object] = bool) -> Callable[[Any], Any]:

@@ -1,15 +1,12 @@
-"""What Google's REST services share: requests, routes, pages and the spelling of times."""
+"""What Google's REST services share: requests, routes and pages."""
 
 from __future__ import annotations
 
 import base64
-import hashlib
-import json
+import functools
 import re
-import uuid
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
-from datetime import UTC, datetime
 from typing import Any, TypeVar
 
 from tpukit._emulator.status import Json, invalid
@@ -55,20 +52,18 @@ class Route:
     def match(self, request: Request) -> dict[str, str] | None:
         if request.method != self.method:
             return None
-        match = re.fullmatch(_PATTERNS.get(self.path) or _compile(self.path), request.path)
+        match = _compile(self.path).fullmatch(request.path)
         return match.groupdict() if match else None
 
 
-_PATTERNS: dict[str, str] = {}
-
-
-def _compile(path: str) -> str:
+@functools.cache
+def _compile(path: str) -> re.Pattern[str]:
     # A project id can hold a colon (example.com:project); elsewhere one starts a custom verb.
     def variable(match: re.Match[str]) -> str:
         anything = "[^/]+" if match[1] == "project" else "[^/:]+"
         return f"(?P<{match[1]}>{match[2] or anything})"
 
-    return _PATTERNS.setdefault(path, re.sub(r"\{(\w+)(?:=([^}]+))?\}", variable, path))
+    return re.compile(re.sub(r"\{(\w+)(?:=([^}]+))?\}", variable, path))
 
 
 def page(
@@ -98,48 +93,3 @@ def page(
 
 def camel_case(name: str) -> str:
     return re.sub(r"_([a-z0-9])", lambda match: match[1].upper(), name)
-
-
-def timestamp(seconds: float) -> str:
-    return datetime.fromtimestamp(seconds, UTC).strftime("%Y-%m-%dT%H:%M:%S.%fZ")
-
-
-def read_timestamp(text: str) -> float:
-    moment = datetime.fromisoformat(text)
-    if moment.tzinfo is None:
-        raise ValueError(f"{text!r} has no time zone")
-    return moment.timestamp()
-
-
-def read_duration(text: str) -> float:
-    if not re.fullmatch(r"-?[0-9]{1,11}(\.[0-9]{1,9})?s", text):
-        raise ValueError(f"{text!r} is not a number of seconds")
-    return float(text[:-1])
-
-
-def is_request_id(text: str) -> bool:
-    try:
-        return uuid.UUID(text).int != 0
-    except ValueError:
-        return False
-
-
-def is_label(key: str, value: str) -> bool:
-    return key[:1].isalpha() and all(
-        re.fullmatch(r"[-\w]{0,63}", text) and text == text.lower() for text in (key, value)
-    )
-
-
-def fingerprint(value: object) -> str:
-    digest = hashlib.sha256(json.dumps(value, sort_keys=True).encode()).digest()
-    return base64.urlsafe_b64encode(digest[:8]).decode()
-
-
-def maintenance_notice(start: float, duration: float) -> Json:
-    return {
-        "type": "SCHEDULED",
-        "maintenanceStatus": "PENDING",
-        "windowStartTime": timestamp(start),
-        "latestWindowStartTime": timestamp(start),
-        "windowEndTime": timestamp(start + duration),
-    }

@@ -10,9 +10,10 @@ from tpukit._emulator.compute.operations import Operations
 from tpukit._emulator.compute.reading import path_of
 from tpukit._emulator.compute.reservations import ReservationService
 from tpukit._emulator.compute.schema import body_of
-from tpukit._emulator.compute.store import Path, Resource, Store, pacific, seconds_in
-from tpukit._emulator.rest import Request, read_timestamp, timestamp
+from tpukit._emulator.compute.store import Path, Resource, Store
+from tpukit._emulator.rest import Request
 from tpukit._emulator.status import Json
+from tpukit._emulator.times import pacific, read_timestamp, seconds_in, timestamp
 from tpukit._emulator.world import World
 
 _DAY = 86400

@@ -8,9 +8,10 @@ from tpukit._emulator.compute import errors
 from tpukit._emulator.compute.machine_types import MachineType
 from tpukit._emulator.compute.store import Path, Resource
 from tpukit._emulator.compute.vms import Unit, Vm
-from tpukit._emulator.rest import fingerprint, timestamp
+from tpukit._emulator.ids import fingerprint
 from tpukit._emulator.status import ApiError, Json
 from tpukit._emulator.timeline import Event
+from tpukit._emulator.times import timestamp
 
 _ACTIONS = """
     none creating creatingWithoutRetries verifying recreating deleting abandoning restarting

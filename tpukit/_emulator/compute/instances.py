@@ -12,20 +12,13 @@ from tpukit._emulator.compute.machine_types import MachineType, machine_type
 from tpukit._emulator.compute.operations import Operations
 from tpukit._emulator.compute.reading import path_of
 from tpukit._emulator.compute.schema import body_of
-from tpukit._emulator.compute.store import (
-    ZONAL,
-    Path,
-    Resource,
-    Store,
-    check_scope,
-    last,
-    seconds_in,
-    shown,
-)
+from tpukit._emulator.compute.store import ZONAL, Path, Resource, Store, check_scope, last, shown
 from tpukit._emulator.compute.vms import Vm, Vms
 from tpukit._emulator.hosts.logins import is_on
-from tpukit._emulator.rest import Request, Route, fingerprint, read_timestamp
+from tpukit._emulator.ids import fingerprint
+from tpukit._emulator.rest import Request, Route
 from tpukit._emulator.status import Json
+from tpukit._emulator.times import read_timestamp, seconds_in
 from tpukit._emulator.world import World
 
 

@@ -6,10 +6,12 @@ import secrets
 from collections.abc import Callable
 
 from tpukit._emulator.compute import errors
-from tpukit._emulator.compute.store import Path, Resource, Store, check_scope, pacific, shown
-from tpukit._emulator.rest import Request, Route, is_request_id
+from tpukit._emulator.compute.store import Path, Resource, Store, check_scope, shown
+from tpukit._emulator.ids import is_request_id
+from tpukit._emulator.rest import Request, Route
 from tpukit._emulator.status import ApiError, Json
 from tpukit._emulator.timeline import Event
+from tpukit._emulator.times import pacific
 from tpukit._emulator.world import World
 
 

@@ -3,15 +3,15 @@
 from __future__ import annotations
 
 import re
-import secrets
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
-from datetime import datetime, timedelta, timezone
 from typing import Any, NamedTuple
 
 from tpukit._emulator.compute import errors
+from tpukit._emulator.ids import new_id
 from tpukit._emulator.rest import Request
 from tpukit._emulator.status import Json
+from tpukit._emulator.times import pacific
 from tpukit._emulator.world import World
 
 LINKS = "https://www.googleapis.com/compute/v1/"
@@ -23,7 +23,6 @@ NAME = re.compile(r"[a-z](?:[-a-z0-9]{0,61}[a-z0-9])?")
 _REFERENCE = re.compile(
     r"(?:(?:https?://.+/|/)?projects/([^/]+)/)?(global|(?:zones|regions)/[^/]+)/(\w+)/([^/]+)"
 )
-_PACIFIC = timezone(timedelta(hours=-7))
 _USERS_TEXT = {"metadata", "description", "labels"}
 _ONLY_IN_BETA = {"maintenanceInterval"}
 
@@ -156,15 +155,3 @@ def check_scope(world: World, request: Request) -> None:
 
 def last(reference: str) -> str:
     return reference.rpartition("/")[2]
-
-
-def new_id() -> str:
-    return str(10**18 + secrets.randbelow(8 * 10**18))
-
-
-def pacific(seconds: float) -> str:
-    return datetime.fromtimestamp(seconds, _PACIFIC).isoformat(timespec="milliseconds")
-
-
-def seconds_in(duration: Json) -> float:
-    return int(duration.get("seconds", 0)) + int(duration.get("nanos", 0)) / 1e9

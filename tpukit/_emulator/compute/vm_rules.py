@@ -2,21 +2,18 @@
 
 from __future__ import annotations
 
-import re
-
 from tpukit._emulator.compute.capacity import Claim
 from tpukit._emulator.compute.errors import bad_field
 from tpukit._emulator.compute.machine_types import MachineType
-from tpukit._emulator.compute.store import NAME, Path, last, seconds_in
-from tpukit._emulator.rest import is_label
+from tpukit._emulator.compute.store import NAME, Path, last
+from tpukit._emulator.labels import MOST_LABELS, fits_in_metadata, is_label, is_metadata_key
 from tpukit._emulator.status import Json
+from tpukit._emulator.times import seconds_in
 
 _DAY = 86400
 _LONGEST_RUN = {"FLEX_START": 7 * _DAY}
 _RUN_LIMITS = (30, 120 * _DAY)
 _LONGEST_WAIT = 2 * 3600
-_MOST_LABELS = 64
-_LONGEST_METADATA_VALUE = 256 * 1024
 _TPU_DISKS = {
     "v5p": ("pd-balanced", "hyperdisk-ml"),
     "v6e": ("hyperdisk-balanced", "hyperdisk-ml"),
@@ -68,8 +65,8 @@ def check_vm(vm: Json, machine: MachineType) -> None:
 
 
 def check_labels(labels: Json) -> None:
-    if len(labels) > _MOST_LABELS:
-        raise bad_field("resource.labels", "", f"At most {_MOST_LABELS} labels are allowed.")
+    if len(labels) > MOST_LABELS:
+        raise bad_field("resource.labels", "", f"At most {MOST_LABELS} labels are allowed.")
     for key, value in labels.items():
         if not is_label(key, value):
             raise bad_field("resource.labels", "", f"Label '{key}' violates format constraints.")
@@ -78,9 +75,9 @@ def check_labels(labels: Json) -> None:
 def check_metadata(metadata: Json) -> None:
     keys = [item.get("key", "") for item in metadata.get("items", ())]
     for key, item in zip(keys, metadata.get("items", ()), strict=True):
-        if not re.fullmatch(r"[-\w]{1,128}", key, re.ASCII) or keys.count(key) > 1:
+        if not is_metadata_key(key) or keys.count(key) > 1:
             raise bad_field("resource.metadata", key, "Keys must be well formed and unique.")
-        if len(item.get("value", "").encode(errors="replace")) > _LONGEST_METADATA_VALUE:
+        if not fits_in_metadata(item.get("value", "")):
             raise bad_field("resource.metadata", key, "The value is larger than 256 KiB.")
 
 

@@ -13,13 +13,14 @@ from tpukit._emulator.compute.capacity import Capacity, Claim
 from tpukit._emulator.compute.machine_types import MachineType
 from tpukit._emulator.compute.operations import Operations
 from tpukit._emulator.compute.permits import check_permit
-from tpukit._emulator.compute.store import Path, Resource, Store, pacific, seconds_in
+from tpukit._emulator.compute.store import Path, Resource, Store
 from tpukit._emulator.hosts.farm import Farm
 from tpukit._emulator.hosts.group import HostGroup
 from tpukit._emulator.hosts.machine import Cluster, Machine
-from tpukit._emulator.rest import maintenance_notice, read_timestamp
+from tpukit._emulator.maintenance import Maintenance
 from tpukit._emulator.status import ApiError, Json
 from tpukit._emulator.timeline import Event
+from tpukit._emulator.times import pacific, read_timestamp, seconds_in
 from tpukit._emulator.world import NodeHistory, World
 
 _PREEMPTIBLE_LIFETIME = 24 * 3600
@@ -53,7 +54,7 @@ class Vm:
     disks: dict[str, Json] = field(default_factory=dict)
     operation: Resource | None = None
     plans: list[Event] = field(default_factory=list)
-    maintenance: list[Event] = field(default_factory=list)
+    maintenance: Maintenance | None = None
 
     @property
     def path(self) -> Path:
@@ -192,11 +193,13 @@ class Vms:
         if vm.operation:
             message = f"The operation was cancelled because '{vm.path}' was shut down."
             self._operations.end(vm.operation, errors.ComputeError(409, "aborted", message))
-        for event in (*vm.plans, *vm.maintenance):
+        for event in vm.plans:
             event.cancel()
+        if vm.maintenance:
+            vm.maintenance.cancel()
         if vm in self._pending:
             self._pending.remove(vm)
-        vm.operation, vm.plans, vm.maintenance = None, [], []
+        vm.operation, vm.plans = None, []
         vm.fields.update(status="STOPPING", resourceStatus={"scheduling": {}})
         vm.hosts.halt()
 
@@ -213,12 +216,7 @@ class Vms:
         self._release_if_idle(vm.unit)
 
     def plan_maintenance(self, vm: Vm, start_in: float, duration: float) -> None:
-        start = self._timeline.now + start_in
-        notice = maintenance_notice(start, duration)
-        vm.fields["resourceStatus"]["upcomingMaintenance"] = notice
-
         def begin() -> None:
-            notice["maintenanceStatus"] = "ONGOING"
             migrates = vm.fields["scheduling"]["onHostMaintenance"] == "MIGRATE"
             if vm.status == "RUNNING" and not migrates:
                 vm.fields["status"] = "REPAIRING"
@@ -230,9 +228,10 @@ class Vms:
                 vm.fields["status"] = "RUNNING"
                 vm.hosts.boot()
 
-        for event in vm.maintenance:
-            event.cancel()
-        vm.maintenance = [self._timeline.at(start, begin), self._timeline.at(start + duration, end)]
+        if vm.maintenance:
+            vm.maintenance.cancel()
+        vm.maintenance = Maintenance(self._timeline, start_in, duration, begin, end)
+        vm.fields["resourceStatus"]["upcomingMaintenance"] = vm.maintenance.notice
 
     def _bind(self, unit: Unit, claim: Claim) -> None:
         def expire_all() -> None:

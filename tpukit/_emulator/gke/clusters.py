@@ -8,8 +8,10 @@ from collections.abc import Callable
 from tpukit._emulator.compute import errors as compute_errors
 from tpukit._emulator.gke.records import VERSION, Cluster, GkeError, Pool, missing
 from tpukit._emulator.gke.schema import SCHEMA
-from tpukit._emulator.rest import Request, Route, fingerprint, timestamp
+from tpukit._emulator.ids import fingerprint
+from tpukit._emulator.rest import Request, Route
 from tpukit._emulator.status import ApiError, Code, Json, detail
+from tpukit._emulator.times import timestamp
 from tpukit._emulator.world import World
 
 LOCATION = "/v1/projects/{project}/{style=locations|zones}/{location}"

@@ -10,7 +10,7 @@ from tpukit._emulator.compute.machine_types import MachineType, machine_type
 from tpukit._emulator.compute.store import Path, Store
 from tpukit._emulator.compute.templates import TOPOLOGY
 from tpukit._emulator.gke.records import VERSION, Cluster, invalid
-from tpukit._emulator.rest import is_label
+from tpukit._emulator.labels import is_label
 from tpukit._emulator.status import ApiError, Json
 from tpukit._emulator.zones import Zones
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import json
 from collections.abc import Mapping
 
-from tpukit._emulator.rest import read_timestamp
+from tpukit._emulator.times import read_timestamp
 from tpukit._emulator.world import World
 
 

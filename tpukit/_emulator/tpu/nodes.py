@@ -9,18 +9,13 @@ from collections.abc import Callable
 from tpukit._emulator.hosts.farm import Farm
 from tpukit._emulator.hosts.group import HostGroup
 from tpukit._emulator.hosts.machine import Cluster, Machine
-from tpukit._emulator.rest import Request, maintenance_notice, timestamp
+from tpukit._emulator.maintenance import Maintenance
+from tpukit._emulator.rest import Request
 from tpukit._emulator.status import ApiError, Code, Json, invalid, with_eid
+from tpukit._emulator.times import timestamp
 from tpukit._emulator.tpu import rules
 from tpukit._emulator.tpu.operations import Operations
-from tpukit._emulator.tpu.records import (
-    Change,
-    Name,
-    Node,
-    Operation,
-    Order,
-    QueuedRequest,
-)
+from tpukit._emulator.tpu.records import Change, Name, Node, Operation, Order, QueuedRequest
 from tpukit._emulator.world import NodeHistory, World
 
 _PREEMPTIBLE_LIFETIME = 24 * 3600
@@ -115,9 +110,10 @@ class Nodes:
             self._operations.fail(change.operation, ApiError(Code.ABORTED, with_eid(message)))
         if node.expiry:
             node.expiry.cancel()
+        if node.maintenance:
+            node.maintenance.cancel()
         node.change = None
-        self._cancel_maintenance(node)
-        node.fields.update(state=state, health=None)
+        node.fields.update(state=state, health=None, upcomingMaintenance=None)
         if erase:
             node.hosts.erase()
         else:
@@ -167,14 +163,9 @@ class Nodes:
         return self._begin(node, "update", "update", version, finish)
 
     def plan_maintenance(self, node: Node, start_in: float, duration: float) -> None:
-        self._cancel_maintenance(node)
-        start = self._timeline.now + start_in
-        notice = node.fields["upcomingMaintenance"] = maintenance_notice(start, duration)
-        description = f"The TPU had a maintenance event at {timestamp(start)}"
-
         def begin() -> None:
-            notice["maintenanceStatus"] = "ONGOING"
             if node.state == "READY":
+                description = f"The TPU had a maintenance event at {timestamp(self._timeline.now)}"
                 node.fields.update(health="UNHEALTHY_MAINTENANCE", healthDescription=description)
                 node.hosts.halt()
 
@@ -185,15 +176,10 @@ class Nodes:
             if node.state == "READY":
                 node.hosts.boot()
 
-        node.maintenance = [
-            self._timeline.at(start, begin),
-            self._timeline.at(start + duration, end),
-        ]
-
-    def _cancel_maintenance(self, node: Node) -> None:
-        for event in node.maintenance:
-            event.cancel()
-        node.fields["upcomingMaintenance"] = None
+        if node.maintenance:
+            node.maintenance.cancel()
+        node.maintenance = Maintenance(self._timeline, start_in, duration, begin, end)
+        node.fields["upcomingMaintenance"] = node.maintenance.notice
 
     def _begin(
         self, node: Node, verb: str, step: str, version: str, finish: Callable[[], object]

@@ -6,8 +6,8 @@ import copy
 from collections.abc import Callable
 
 from tpukit._emulator.hosts.machine import Cluster
-from tpukit._emulator.rest import timestamp
 from tpukit._emulator.status import ApiError, Code, Json, already_exists, with_eid
+from tpukit._emulator.times import timestamp
 from tpukit._emulator.tpu import queue_rules
 from tpukit._emulator.tpu.nodes import Nodes
 from tpukit._emulator.tpu.operations import Operations

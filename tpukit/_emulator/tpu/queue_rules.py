@@ -5,8 +5,8 @@ from __future__ import annotations
 import math
 import re
 
-from tpukit._emulator.rest import read_duration, read_timestamp
 from tpukit._emulator.status import Json, invalid
+from tpukit._emulator.times import read_duration, read_timestamp
 from tpukit._emulator.tpu import rules
 from tpukit._emulator.tpu.records import Name, Order
 from tpukit._emulator.world import World

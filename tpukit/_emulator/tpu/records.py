@@ -5,6 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, NamedTuple
 
+from tpukit._emulator.maintenance import Maintenance
 from tpukit._emulator.status import ApiError, Json
 from tpukit._emulator.timeline import Event
 from tpukit._emulator.tpu.shapes import Shape
@@ -61,7 +62,7 @@ class Node:
     hosts: HostGroup = field(init=False)
     change: Change | None = None
     expiry: Event | None = None
-    maintenance: list[Event] = field(default_factory=list)
+    maintenance: Maintenance | None = None
 
     @property
     def state(self) -> str:

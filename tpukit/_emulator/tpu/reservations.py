@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 from tpukit._catalog.accelerators import Accelerator
-from tpukit._emulator.rest import timestamp
 from tpukit._emulator.status import Json
 from tpukit._emulator.timeline import Timeline
+from tpukit._emulator.times import timestamp
 from tpukit._emulator.tpu.nodes import Nodes
 from tpukit._emulator.tpu.records import Name, Node
 

@@ -8,9 +8,11 @@ import re
 import secrets
 
 from tpukit._catalog.zones import region_of
+from tpukit._emulator.ids import new_id
+from tpukit._emulator.labels import MOST_LABELS, fits_in_metadata, is_label, is_metadata_key
 from tpukit._emulator.loop import LOOPBACK
-from tpukit._emulator.rest import is_label, timestamp
 from tpukit._emulator.status import Json, invalid
+from tpukit._emulator.times import timestamp
 from tpukit._emulator.tpu.records import Name, Order
 from tpukit._emulator.tpu.shapes import shape_of
 from tpukit._emulator.world import World
@@ -29,8 +31,6 @@ _SCOPES = [
     )
 ]
 _LONGEST_DESCRIPTION = 512
-_LONGEST_METADATA_VALUE = 256 * 1024
-_MOST_LABELS = 64
 _TENSORFLOW_PORT = 8470
 
 
@@ -67,15 +67,15 @@ def check_mutable_fields(node: Json) -> None:
     if len(node.get("description", "")) > _LONGEST_DESCRIPTION:
         raise invalid(f"description must be at most {_LONGEST_DESCRIPTION} characters.")
     labels = node.get("labels", {})
-    if len(labels) > _MOST_LABELS:
-        raise invalid(f"A resource can have at most {_MOST_LABELS} labels.")
+    if len(labels) > MOST_LABELS:
+        raise invalid(f"A resource can have at most {MOST_LABELS} labels.")
     for key, value in labels.items():
         if not is_label(key, value):
             raise invalid(f"resource labels are invalid: {key!r}: {value!r}")
     for key, value in node.get("metadata", {}).items():
-        if not re.fullmatch(r"[-\w]{1,128}", key, re.ASCII):
+        if not is_metadata_key(key):
             raise invalid(f"The metadata key {key!r} is invalid.")
-        if len(value.encode(errors="replace")) > _LONGEST_METADATA_VALUE:
+        if not fits_in_metadata(value):
             raise invalid(f"The value of metadata key {key!r} is too large.")
     for tag in node.get("tags", ()):
         if not _ID.fullmatch(tag):
@@ -85,17 +85,16 @@ def check_mutable_fields(node: Json) -> None:
 def new_node(world: World, order: Order, version: str) -> Json:
     """The fields of a node that has just been accepted."""
     node = copy.deepcopy(order.fields)
-    number = world.project_number(order.name.project)
     for network in node.get("networkConfigs") or [node.setdefault("networkConfig", {})]:
         _complete_network(world, order.name, network)
-    account = {"email": f"{number}-compute@developer.gserviceaccount.com", "scope": _SCOPES}
+    account = {"email": world.default_account(order.name.project), "scope": _SCOPES}
     return {
         "cidrBlock": "10.128.0.0/20",
         "schedulingConfig": {},
         "shieldedInstanceConfig": {},
         **node,
         "name": str(order.name),
-        "id": str(10**18 + secrets.randbelow(8 * 10**18)),
+        "id": new_id(),
         "acceleratorType": order.shape.name,
         "acceleratorConfig": order.shape.config,
         "serviceAccount": account | node.get("serviceAccount", {}),

@@ -6,7 +6,8 @@ from collections.abc import Callable, Mapping
 from typing import TypeVar
 
 from tpukit._emulator.hosts.farm import Farm
-from tpukit._emulator.rest import Request, Route, camel_case, is_request_id, page
+from tpukit._emulator.ids import is_request_id
+from tpukit._emulator.rest import Request, Route, camel_case, page
 from tpukit._emulator.status import ApiError, Code, Json, already_exists, invalid, not_found
 from tpukit._emulator.tpu import queue_rules, rules
 from tpukit._emulator.tpu.limits import Limits

@@ -5,8 +5,9 @@ from __future__ import annotations
 from dataclasses import dataclass
 
 from tpukit._catalog.runtimes import tensorflow_version_of
-from tpukit._emulator.rest import Request, timestamp
+from tpukit._emulator.rest import Request
 from tpukit._emulator.status import Json
+from tpukit._emulator.times import timestamp
 from tpukit._emulator.tpu.records import Operation
 from tpukit._emulator.tpu.schema import SCHEMAS
 
