@@ -14,9 +14,9 @@ from typing import Self
 
 from tpukit._clock import Clock
 from tpukit._emulator import arguments as check
-from tpukit._emulator.compute.reading import COLLECTIONS
+from tpukit._emulator.compute.paths import COLLECTIONS
 from tpukit._emulator.compute.service import ComputeService
-from tpukit._emulator.compute.store import shown
+from tpukit._emulator.compute.views import shown
 from tpukit._emulator.conditions import ConditionScripts
 from tpukit._emulator.gateway import Call, Gateway
 from tpukit._emulator.gke.schema import SCHEMA as GKE_SCHEMA

@@ -10,8 +10,8 @@ from typing import Literal
 from tpukit._catalog.accelerators import parse_accelerator
 from tpukit._emulator import arguments as check
 from tpukit._emulator.compute.machine_types import VM_FAMILIES
+from tpukit._emulator.compute.paths import Path
 from tpukit._emulator.compute.service import ComputeService
-from tpukit._emulator.compute.store import Path
 from tpukit._emulator.faults import Chaos, Fault, LostReply, Rule
 from tpukit._emulator.gke.records import Cluster
 from tpukit._emulator.gke.service import GkeService

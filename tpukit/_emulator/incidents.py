@@ -5,8 +5,8 @@ from __future__ import annotations
 from pathlib import Path
 
 from tpukit._emulator import arguments as check
+from tpukit._emulator.compute.records import Vm
 from tpukit._emulator.compute.service import ComputeService
-from tpukit._emulator.compute.vms import Vm
 from tpukit._emulator.hosts.group import HostGroup
 from tpukit._emulator.times import timestamp
 from tpukit._emulator.tpu.records import Name, Node, QueuedRequest

@@ -7,10 +7,10 @@ from tpukit._emulator.compute import errors
 from tpukit._emulator.compute.capacity import size_of
 from tpukit._emulator.compute.machine_types import VM_FAMILIES, machine_type
 from tpukit._emulator.compute.operations import Operations
-from tpukit._emulator.compute.reading import path_of
+from tpukit._emulator.compute.paths import Path, path_of
 from tpukit._emulator.compute.reservations import ReservationService
 from tpukit._emulator.compute.schema import body_of
-from tpukit._emulator.compute.store import Path, Resource, Store
+from tpukit._emulator.compute.store import Resource, Store
 from tpukit._emulator.rest import Request
 from tpukit._emulator.status import Json
 from tpukit._emulator.times import pacific, read_timestamp, seconds_in, timestamp
@@ -40,8 +40,7 @@ class BookingService:
 
     def _insert(self, request: Request) -> Resource:
         given = body_of(request, "FutureReservation")
-        path = Path.of(request, given.get("name", ""))
-        self._store.check_new(path)
+        path = self._store.new_path(request, given)
         for name, value in _REQUIRED.items():
             if given.get(name) != value:
                 why = f"Calendar mode needs {value}."

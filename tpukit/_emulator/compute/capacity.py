@@ -8,7 +8,8 @@ from dataclasses import dataclass, field
 from tpukit._catalog.zones import region_of
 from tpukit._emulator.compute import errors
 from tpukit._emulator.compute.machine_types import VM_FAMILIES, MachineType
-from tpukit._emulator.compute.store import Path, Resource, Store, last
+from tpukit._emulator.compute.paths import Path, last
+from tpukit._emulator.compute.store import Resource, Store
 from tpukit._emulator.status import Json
 from tpukit._emulator.world import World
 

@@ -1,16 +1,12 @@
-"""A managed instance group, and how the API shows it."""
+"""A managed instance group as the API shows it."""
 
 from __future__ import annotations
 
-from dataclasses import dataclass, field
-
 from tpukit._emulator.compute import errors
-from tpukit._emulator.compute.machine_types import MachineType
-from tpukit._emulator.compute.store import Path, Resource
-from tpukit._emulator.compute.vms import Unit, Vm
+from tpukit._emulator.compute.paths import Path
+from tpukit._emulator.compute.records import Group
 from tpukit._emulator.ids import fingerprint
-from tpukit._emulator.status import ApiError, Json
-from tpukit._emulator.timeline import Event
+from tpukit._emulator.status import Json
 from tpukit._emulator.times import timestamp
 
 _ACTIONS = """
@@ -22,35 +18,6 @@ _TOPOLOGY_STATES = {
     "REPAIRING": "REACTIVATING",
     "STOPPING": "DEACTIVATING",
 }
-
-
-@dataclass(eq=False)
-class Group:
-    """A bulk group. `wanted` names the VMs that it is waiting for, and `obstacle` says why."""
-
-    resource: Resource
-    template: Resource
-    policy: Path | None
-    topology: str | None
-    machine: MachineType
-    wanted: list[str] = field(default_factory=list)
-    unit: Unit | None = None
-    obstacle: tuple[ApiError, float] | None = None
-    has_failed: bool = False
-    deletion: Resource | None = None
-    plan: Event | None = None
-
-    @property
-    def path(self) -> Path:
-        return self.resource.path
-
-    @property
-    def vms(self) -> list[Vm]:
-        return list(self.unit.vms) if self.unit else []
-
-    @property
-    def parts(self) -> tuple[Path, ...]:
-        return (self.path, self.template.path, *([self.policy] if self.policy else []))
 
 
 def group_defaults(path: Path, template: str) -> Json:

@@ -10,12 +10,13 @@ from tpukit._catalog.generations import chips_in
 from tpukit._catalog.zones import region_of
 from tpukit._emulator.compute import errors, group_views, vm_defaults, vm_rules
 from tpukit._emulator.compute.capacity import Capacity, Claim
-from tpukit._emulator.compute.group_views import Group
 from tpukit._emulator.compute.machine_types import MachineType, machine_type
 from tpukit._emulator.compute.operations import Operations
-from tpukit._emulator.compute.reading import LISTING, paged, path_of
+from tpukit._emulator.compute.paths import NAME, Path, check_scope, path_of
+from tpukit._emulator.compute.reading import LISTING, paged
+from tpukit._emulator.compute.records import Group
 from tpukit._emulator.compute.schema import body_of
-from tpukit._emulator.compute.store import NAME, Path, Resource, Store, check_scope
+from tpukit._emulator.compute.store import Resource, Store
 from tpukit._emulator.compute.vms import Vms
 from tpukit._emulator.rest import Request, Route
 from tpukit._emulator.status import ApiError, Json
@@ -65,8 +66,7 @@ class GroupService:
 
     def _insert(self, request: Request) -> Resource:
         given = body_of(request, "InstanceGroupManager")
-        path = Path.of(request, given.get("name", ""))
-        self._store.check_new(path)
+        path = self._store.new_path(request, given)
         reference = (given.get("versions") or [given])[0].get("instanceTemplate", "")
         template = self._part(path, reference, "instanceTemplates", "resource.instanceTemplate")
         properties = template.fields["properties"]

@@ -10,10 +10,12 @@ from tpukit._emulator.compute import errors, vm_defaults, vm_rules
 from tpukit._emulator.compute.capacity import Capacity
 from tpukit._emulator.compute.machine_types import MachineType, machine_type
 from tpukit._emulator.compute.operations import Operations
-from tpukit._emulator.compute.reading import path_of
+from tpukit._emulator.compute.paths import ZONAL, Path, check_scope, last, path_of
+from tpukit._emulator.compute.records import Vm
 from tpukit._emulator.compute.schema import body_of
-from tpukit._emulator.compute.store import ZONAL, Path, Resource, Store, check_scope, last, shown
-from tpukit._emulator.compute.vms import Vm, Vms
+from tpukit._emulator.compute.store import Resource, Store
+from tpukit._emulator.compute.views import shown
+from tpukit._emulator.compute.vms import Vms
 from tpukit._emulator.hosts.logins import is_on
 from tpukit._emulator.ids import fingerprint
 from tpukit._emulator.rest import Request, Route
@@ -77,8 +79,7 @@ class InstanceService:
 
     def _insert(self, request: Request) -> Resource:
         given = body_of(request, "Instance")
-        path = Path.of(request, given.get("name", ""))
-        self._store.check_new(path)
+        path = self._store.new_path(request, given)
         if reference := request.query.get("sourceInstanceTemplate"):
             source = Path.parse(
                 reference, path.project, "instanceTemplates", "sourceInstanceTemplate"
@@ -199,7 +200,7 @@ class InstanceService:
         path = Path.of(request)
         for vm in self._vms.by_path.values():
             if disk := vm.disks.get(path.link):
-                return dict(shown(disk, request["version"]))
+                return shown(disk, request["version"])
         raise errors.missing(str(path))
 
     def _guests(self, request: Request) -> Json:

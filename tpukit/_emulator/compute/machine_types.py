@@ -17,6 +17,7 @@ VM_FAMILIES = {
     "v6e": "VM_FAMILY_CLOUD_TPU_LITE_POD_SLICE_CT6E",
     "tpu7x": "VM_FAMILY_CLOUD_TPU_POD_SLICE_TPU7X",
 }
+TOPOLOGY = re.compile(r"[1-9][0-9]{0,2}(x[1-9][0-9]{0,2}){1,2}")
 _ONLY_ON_GKE = {"ct3-hightpu-4t": ("v3", 4), "ct3p-hightpu-4t": ("v3", 4)}
 _SHARED_CORE = {
     "e2-micro": (2, 1024),

@@ -9,17 +9,9 @@ from tpukit._catalog.generations import generations
 from tpukit._catalog.zones import listed_zones, region_of
 from tpukit._emulator.compute import errors
 from tpukit._emulator.compute.machine_types import machine_type
+from tpukit._emulator.compute.paths import LINKS, PROJECT, REGIONAL, ZONAL, Path, check_scope, last
 from tpukit._emulator.compute.reading import AGGREGATING, LISTING, aggregated, listing
-from tpukit._emulator.compute.store import (
-    LINKS,
-    PROJECT,
-    REGIONAL,
-    ZONAL,
-    Path,
-    check_scope,
-    last,
-    shown,
-)
+from tpukit._emulator.compute.views import shown
 from tpukit._emulator.rest import Request, Route
 from tpukit._emulator.status import Json
 from tpukit._emulator.world import World
@@ -97,7 +89,7 @@ class OfferingService:
 
     def _get_place(self, request: Request) -> Json:
         check_scope(self._world, request)
-        return dict(shown(self._place(request["project"], request["scope"]), request["version"]))
+        return shown(self._place(request["project"], request["scope"]), request["version"])
 
     def _zones(self) -> set[str]:
         offers = self._world.zones.offers
@@ -128,7 +120,7 @@ class OfferingService:
     def _get_machine_type(self, request: Request) -> Json:
         check_scope(self._world, request)
         if fields := self._machine_type(Path.of(request)):
-            return dict(shown(fields, request["version"]))
+            return shown(fields, request["version"])
         raise errors.missing(str(Path.of(request)))
 
     def _aggregate_machine_types(self, request: Request) -> Json:
@@ -141,7 +133,7 @@ class OfferingService:
         return aggregated(self._world, request, "machineTypeAggregatedList", items)
 
     def _get_image(self, request: Request) -> Json:
-        return dict(shown(image_at(request["image"], request["project"]), request["version"]))
+        return shown(image_at(request["image"], request["project"]), request["version"])
 
     def _get_family_view(self, request: Request) -> Json:
         image = image_at(f"global/images/family/{request['name']}", request["project"])

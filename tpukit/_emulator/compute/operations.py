@@ -6,7 +6,9 @@ import secrets
 from collections.abc import Callable
 
 from tpukit._emulator.compute import errors
-from tpukit._emulator.compute.store import Path, Resource, Store, check_scope, shown
+from tpukit._emulator.compute.paths import Path, check_scope
+from tpukit._emulator.compute.store import Resource, Store
+from tpukit._emulator.compute.views import shown
 from tpukit._emulator.ids import is_request_id
 from tpukit._emulator.rest import Request, Route
 from tpukit._emulator.status import ApiError, Json
@@ -38,7 +40,7 @@ class Operations:
             if request_id:
                 self._by_request_id[key] = operation
                 operation.fields["clientOperationId"] = request_id
-            return dict(shown(operation.fields, request["version"]))
+            return shown(operation.fields, request["version"])
 
         return Route(method, path, handle, ("requestId", *query))
 

@@ -2,16 +2,12 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING
-
 from tpukit._emulator.compute.errors import ComputeError
 from tpukit._emulator.compute.operations import Operations
-from tpukit._emulator.compute.store import Path, last
+from tpukit._emulator.compute.paths import Path, last
+from tpukit._emulator.compute.records import Vm
 from tpukit._emulator.rest import Request
 from tpukit._emulator.world import World
-
-if TYPE_CHECKING:
-    from tpukit._emulator.compute.vms import Vm
 
 _SCOPES = {"cloud-platform", "compute"}
 _VERBS = {"GET": "get", "DELETE": "delete"}

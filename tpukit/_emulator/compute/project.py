@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from tpukit._emulator.compute import vm_defaults
 from tpukit._emulator.compute.errors import missing
-from tpukit._emulator.compute.store import LINKS, PROJECT
+from tpukit._emulator.compute.paths import LINKS, PROJECT
 from tpukit._emulator.rest import Request, Route
 from tpukit._emulator.status import Json
 from tpukit._emulator.world import World

@@ -6,16 +6,9 @@ from collections.abc import Iterable, Mapping
 
 from tpukit._emulator.compute import errors
 from tpukit._emulator.compute.filters import read_filter
-from tpukit._emulator.compute.store import (
-    ANYWHERE,
-    LINKS,
-    PROJECT,
-    Path,
-    Resource,
-    Store,
-    check_scope,
-    shown,
-)
+from tpukit._emulator.compute.paths import COLLECTIONS, LINKS, PROJECT, Path, check_scope, path_of
+from tpukit._emulator.compute.store import Resource, Store
+from tpukit._emulator.compute.views import shown
 from tpukit._emulator.rest import Request, Route, page
 from tpukit._emulator.status import Json
 from tpukit._emulator.world import World
@@ -23,30 +16,14 @@ from tpukit._emulator.world import World
 LISTING = ("filter", "maxResults", "pageToken", "returnPartialSuccess")
 AGGREGATING = (*LISTING, "includeAllScopes")
 _LARGEST_PAGE = 500
-# Each collection's scopes, and the kinds of its list and its aggregated list.
-COLLECTIONS = {
-    name: (scopes, f"{name[:-1]}List", f"{name[:-1]}AggregatedList")
-    for name, scopes in {
-        "instances": "zones/[^/]+",
-        "instanceTemplates": "global|regions/[^/]+",
-        "resourcePolicies": "regions/[^/]+",
-        "instanceGroupManagers": "zones/[^/]+",
-        "reservations": "zones/[^/]+",
-        "operations": "zones/[^/]+|regions/[^/]+|global",
-    }.items()
-} | {
-    "resourcePolicies": ("regions/[^/]+", "resourcePolicyList", "resourcePolicyAggregatedList"),
+# The kinds of a collection's list and aggregated list, where they do not follow from its name.
+_IRREGULAR_KINDS = {
+    "resourcePolicies": ("resourcePolicyList", "resourcePolicyAggregatedList"),
     "futureReservations": (
-        "zones/[^/]+",
         "futureReservationsListResponse",
         "futureReservationsAggregatedListResponse",
     ),
 }
-
-
-def path_of(collection: str) -> str:
-    """The route of a collection."""
-    return f"{PROJECT}/{{scope={COLLECTIONS[collection][0]}}}/{{collection={collection}}}"
 
 
 def paged(world: World, request: Request, items: Mapping[str, Json]) -> tuple[list[Json], Json]:
@@ -66,8 +43,8 @@ def listing(world: World, request: Request, kind: str, items: Mapping[str, Json]
 
 def _envelope(request: Request, kind: str) -> Json:
     path = request.path.split("/", 3)[3]
-    link = shown(LINKS + path, request["version"])
-    return {"kind": f"compute#{kind}", "id": path, "selfLink": link}
+    envelope = {"kind": f"compute#{kind}", "id": path, "selfLink": LINKS + path}
+    return shown(envelope, request["version"])
 
 
 class Reader:
@@ -82,12 +59,12 @@ class Reader:
             *(Route("GET", path_of(each), self._list, LISTING) for each in COLLECTIONS),
             Route("GET", everywhere, self._aggregate, AGGREGATING),
             # Google's wait is best effort, and may return before the operation is done.
-            Route("POST", ANYWHERE + "/{collection=operations}/{name}/wait", self._get),
+            Route("POST", path_of("operations") + "/{name}/wait", self._get),
         ]
 
     def _get(self, request: Request) -> Json:
         check_scope(self._world, request)
-        return dict(shown(self._store.get(Path.of(request)).current(), request["version"]))
+        return shown(self._store.get(Path.of(request)).current(), request["version"])
 
     def _of_project(self, request: Request) -> Iterable[Resource]:
         everyones = self._store.all(request["collection"])
@@ -97,13 +74,20 @@ class Reader:
         check_scope(self._world, request)
         here = (each for each in self._of_project(request) if each.path.scope == request["scope"])
         items = {each.path.name: each.current() for each in here}
-        return listing(self._world, request, COLLECTIONS[request["collection"]][1], items)
+        kind, _ = _kinds(request["collection"])
+        return listing(self._world, request, kind, items)
 
     def _aggregate(self, request: Request) -> Json:
         collection = request["collection"]
         items = {each.path: each.current() for each in self._of_project(request)}
-        scopes, _, kind = COLLECTIONS[collection]
-        return aggregated(self._world, request, kind, items, zonal="zones" in scopes)
+        _, kind = _kinds(collection)
+        zonal = "zones" in COLLECTIONS[collection]
+        return aggregated(self._world, request, kind, items, zonal=zonal)
+
+
+def _kinds(collection: str) -> tuple[str, str]:
+    one = collection.removesuffix("s")
+    return _IRREGULAR_KINDS.get(collection, (f"{one}List", f"{one}AggregatedList"))
 
 
 def aggregated(

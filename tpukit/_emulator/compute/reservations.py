@@ -6,9 +6,9 @@ from tpukit._emulator.compute import errors
 from tpukit._emulator.compute.capacity import Capacity, Claim, size_of
 from tpukit._emulator.compute.machine_types import MachineType, machine_type
 from tpukit._emulator.compute.operations import Operations
-from tpukit._emulator.compute.reading import path_of
+from tpukit._emulator.compute.paths import Path, path_of
 from tpukit._emulator.compute.schema import body_of
-from tpukit._emulator.compute.store import Path, Resource, Store
+from tpukit._emulator.compute.store import Resource, Store
 from tpukit._emulator.rest import Request
 from tpukit._emulator.status import Json
 from tpukit._emulator.times import read_timestamp, seconds_in, timestamp
@@ -86,8 +86,7 @@ class ReservationService:
 
     def _insert(self, request: Request) -> Resource:
         given = body_of(request, "Reservation")
-        path = Path.of(request, given.get("name", ""))
-        self._store.check_new(path)
+        path = self._store.new_path(request, given)
         machine = self._machine(given, path)
         count = _checked_count(given["specificReservation"].get("count", 0))
         _check_sharing(given.get("shareSettings", {}))

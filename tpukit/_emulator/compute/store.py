@@ -1,69 +1,17 @@
-"""What Compute Engine remembers, and how it spells links and times."""
+"""Compute Engine's resources, by path."""
 
 from __future__ import annotations
 
-import re
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
 
 from tpukit._emulator.compute import errors
+from tpukit._emulator.compute.paths import NAME, Path
 from tpukit._emulator.ids import new_id
 from tpukit._emulator.rest import Request
 from tpukit._emulator.status import Json
 from tpukit._emulator.times import pacific
 from tpukit._emulator.world import World
-
-LINKS = "https://www.googleapis.com/compute/v1/"
-PROJECT = "/compute/{version=v1|beta}/projects/{project}"
-ZONAL = PROJECT + "/{scope=zones/[^/]+}"
-REGIONAL = PROJECT + "/{scope=regions/[^/]+}"
-ANYWHERE = PROJECT + "/{scope=zones/[^/]+|regions/[^/]+|global}"
-NAME = re.compile(r"[a-z](?:[-a-z0-9]{0,61}[a-z0-9])?")
-_REFERENCE = re.compile(
-    r"(?:(?:https?://.+/|/)?projects/([^/]+)/)?(global|(?:zones|regions)/[^/]+)/(\w+)/([^/]+)"
-)
-_USERS_TEXT = {"metadata", "description", "labels"}
-_ONLY_IN_BETA = {"maintenanceInterval"}
-
-
-class Path(NamedTuple):
-    """A resource's full name. `scope` is ``zones/Z``, ``regions/R`` or ``global``."""
-
-    project: str
-    scope: str
-    collection: str
-    name: str
-
-    def __str__(self) -> str:
-        return f"projects/{self.project}/{self.scope}/{self.collection}/{self.name}"
-
-    @classmethod
-    def of(cls, request: Request, name: str | None = None) -> Path:
-        name = request["name"] if name is None else name
-        return cls(request["project"], request["scope"], request["collection"], name)
-
-    @classmethod
-    def parse(cls, reference: str, project: str, collection: str, where: str) -> Path:
-        """Read a URL, whole or partial. A bare name is refused."""
-        match = _REFERENCE.fullmatch(reference)
-        if not match or match[3] != collection:
-            raise errors.bad_field(where, reference, "The URL is malformed.")
-        return cls(match[1] or project, match[2], collection, match[4])
-
-    @property
-    def link(self) -> str:
-        return LINKS + str(self)
-
-    @property
-    def place(self) -> str:
-        """The bare name of its zone or region."""
-        return last(self.scope)
-
-    @property
-    def scope_field(self) -> Json:
-        link = f"{LINKS}projects/{self.project}/{self.scope}"
-        return {} if self.scope == "global" else {self.scope.partition("s/")[0]: link}
 
 
 @dataclass(eq=False)
@@ -85,6 +33,13 @@ class Store:
     def __init__(self, world: World) -> None:
         self._world = world
         self.by_path: dict[Path, Resource] = {}
+
+    def new_path(self, request: Request, given: Json) -> Path:
+        """Where an insert of this body would go. It raises unless the name is valid and free."""
+        name = given.get("name", "")
+        path = Path(request["project"], request["scope"], request["collection"], name)
+        self.check_new(path)
+        return path
 
     def check_new(self, path: Path) -> None:
         if not NAME.fullmatch(path.name):
@@ -122,36 +77,3 @@ class Store:
 
     def all(self, collection: str) -> Iterator[Resource]:
         return (each for each in list(self.by_path.values()) if each.path.collection == collection)
-
-
-def shown(value: Any, version: str = "v1") -> Any:
-    """A fresh copy as that version of the API has it. What users wrote is left as it is."""
-    if isinstance(value, list):
-        return [shown(each, version) for each in value]
-    if isinstance(value, dict):
-        return {
-            key: _copied(each) if key in _USERS_TEXT else shown(each, version)
-            for key, each in value.items()
-            if each is not None and (version == "beta" or key not in _ONLY_IN_BETA)
-        }
-    if isinstance(value, str) and value.startswith(LINKS):
-        return value.replace("/v1/", f"/{version}/", 1)
-    return value
-
-
-def _copied(value: Any) -> Any:
-    if isinstance(value, dict):
-        return {key: _copied(each) for key, each in value.items()}
-    return [_copied(each) for each in value] if isinstance(value, list) else value
-
-
-def check_scope(world: World, request: Request) -> None:
-    kind, _, zone = request["scope"].partition("/")
-    if kind == "zones":
-        world.zones.check_access(zone)
-        if not re.fullmatch(r"[a-z]+-[a-z]+[0-9]+-[a-z0-9]+", zone):
-            raise errors.bad_field("zone", zone, "Unknown zone.")
-
-
-def last(reference: str) -> str:
-    return reference.rpartition("/")[2]

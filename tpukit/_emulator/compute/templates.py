@@ -2,19 +2,17 @@
 
 from __future__ import annotations
 
-import re
 from collections.abc import Callable
 
 from tpukit._emulator.compute import errors, vm_defaults, vm_rules
-from tpukit._emulator.compute.machine_types import machine_type
+from tpukit._emulator.compute.machine_types import TOPOLOGY, machine_type
 from tpukit._emulator.compute.operations import Operations
-from tpukit._emulator.compute.reading import path_of
+from tpukit._emulator.compute.paths import Path, path_of
 from tpukit._emulator.compute.schema import body_of
-from tpukit._emulator.compute.store import Path, Resource, Store
+from tpukit._emulator.compute.store import Resource, Store
 from tpukit._emulator.rest import Request
 from tpukit._emulator.world import World
 
-TOPOLOGY = re.compile(r"[1-9][0-9]{0,2}(x[1-9][0-9]{0,2}){1,2}")
 _KINDS = {"instanceTemplates": "instance_template", "resourcePolicies": "resource_policy"}
 
 
@@ -34,8 +32,7 @@ class TemplateService:
 
     def _insert_template(self, request: Request) -> Resource:
         given = body_of(request, "InstanceTemplate")
-        path = Path.of(request, given.get("name", ""))
-        self._store.check_new(path)
+        path = self._store.new_path(request, given)
         properties = given.get("properties", {})
         name = properties.get("machineType", "")
         if "/" in name:
@@ -49,8 +46,7 @@ class TemplateService:
 
     def _insert_policy(self, request: Request) -> Resource:
         given = body_of(request, "ResourcePolicy")
-        path = Path.of(request, given.get("name", ""))
-        self._store.check_new(path)
+        path = self._store.new_path(request, given)
         if sum(key.endswith("Policy") for key in given) != 1:
             raise errors.bad_field("resource", path.name, "Exactly one policy must be specified.")
         workload = given.get("workloadPolicy", {})

@@ -9,7 +9,7 @@ from typing import Any
 from tpukit._catalog.zones import region_of
 from tpukit._emulator.compute.errors import bad_field
 from tpukit._emulator.compute.offerings import image_at
-from tpukit._emulator.compute.store import LINKS, Path, last
+from tpukit._emulator.compute.paths import LINKS, Path, last
 from tpukit._emulator.compute.vm_rules import model_of
 from tpukit._emulator.ids import fingerprint
 from tpukit._emulator.loop import LOOPBACK

@@ -5,7 +5,7 @@ from __future__ import annotations
 from tpukit._emulator.compute.capacity import Claim
 from tpukit._emulator.compute.errors import bad_field
 from tpukit._emulator.compute.machine_types import MachineType
-from tpukit._emulator.compute.store import NAME, Path, last
+from tpukit._emulator.compute.paths import NAME, Path, last
 from tpukit._emulator.labels import MOST_LABELS, fits_in_metadata, is_label, is_metadata_key
 from tpukit._emulator.status import Json
 from tpukit._emulator.times import seconds_in

@@ -6,74 +6,23 @@ import dataclasses
 import functools
 import secrets
 from collections.abc import Callable
-from dataclasses import dataclass, field
 
 from tpukit._emulator.compute import errors, vm_rules
 from tpukit._emulator.compute.capacity import Capacity, Claim
-from tpukit._emulator.compute.machine_types import MachineType
 from tpukit._emulator.compute.operations import Operations
+from tpukit._emulator.compute.paths import Path
 from tpukit._emulator.compute.permits import check_permit
-from tpukit._emulator.compute.store import Path, Resource, Store
+from tpukit._emulator.compute.records import Unit, Vm
+from tpukit._emulator.compute.store import Resource, Store
 from tpukit._emulator.hosts.farm import Farm
 from tpukit._emulator.hosts.group import HostGroup
-from tpukit._emulator.hosts.machine import Cluster, Machine
+from tpukit._emulator.hosts.machine import Machine
 from tpukit._emulator.maintenance import Maintenance
 from tpukit._emulator.status import ApiError, Json
-from tpukit._emulator.timeline import Event
 from tpukit._emulator.times import pacific, read_timestamp, seconds_in
 from tpukit._emulator.world import NodeHistory, World
 
 _PREEMPTIBLE_LIFETIME = 24 * 3600
-
-
-@dataclass(eq=False)
-class Unit:
-    """The VMs that are granted and recorded together: a lone one, or those of a slice.
-
-    `parts` are the group, template and policy of a slice.
-    """
-
-    claim: Claim
-    history: NodeHistory
-    parts: tuple[Path, ...] = ()
-    vms: list[Vm] = field(default_factory=list)
-    cluster: Cluster = field(init=False)
-
-    def __post_init__(self) -> None:
-        self.cluster = Cluster(self.claim.vms)
-
-
-@dataclass(eq=False)
-class Vm:
-    """`plans` are the events to come, which a shutdown cancels. `disks` were made with it."""
-
-    resource: Resource
-    machine: MachineType
-    unit: Unit
-    hosts: HostGroup = field(init=False)
-    disks: dict[str, Json] = field(default_factory=dict)
-    operation: Resource | None = None
-    plans: list[Event] = field(default_factory=list)
-    maintenance: Maintenance | None = None
-
-    @property
-    def path(self) -> Path:
-        return self.resource.path
-
-    @property
-    def fields(self) -> Json:
-        return self.resource.fields
-
-    @property
-    def status(self) -> str:
-        return str(self.fields["status"])
-
-    @property
-    def is_being_deleted(self) -> bool:
-        return bool(self.operation and self.operation.fields["operationType"] == "delete")
-
-    def metadata(self) -> dict[str, str]:
-        return {e["key"]: e.get("value", "") for e in self.fields["metadata"].get("items", ())}
 
 
 class Vms:

@@ -5,8 +5,8 @@ from __future__ import annotations
 import uuid
 from collections.abc import Callable
 
-from tpukit._emulator.compute import errors as compute_errors
-from tpukit._emulator.gke.records import VERSION, Cluster, GkeError, Pool, missing
+from tpukit._emulator.gke.errors import GkeError, condition_of, missing
+from tpukit._emulator.gke.records import VERSION, Cluster, Pool
 from tpukit._emulator.gke.schema import SCHEMA
 from tpukit._emulator.ids import fingerprint
 from tpukit._emulator.rest import Request, Route
@@ -18,19 +18,10 @@ LOCATION = "/v1/projects/{project}/{style=locations|zones}/{location}"
 CLUSTER = LOCATION + "/clusters/{cluster}"
 # Requests may repeat their path's parts under these deprecated names.
 ADDRESS = ("projectId", "zone", "clusterId", "nodePoolId", "operationId")
-_CONDITIONS = {compute_errors.STOCKOUT: "GCE_STOCKOUT", compute_errors.QUOTA: "GCE_QUOTA_EXCEEDED"}
 
 
 def reply(request: Request, kind: str, fields: Json) -> Json:
     return SCHEMA.write(kind, fields, integer_enums=request.wants_integer_enums)
-
-
-def condition_of(error: ApiError) -> Json:
-    late_code = compute_errors.late_code(error)
-    code = Code.RESOURCE_EXHAUSTED if late_code in _CONDITIONS else error.code
-    name = _CONDITIONS.get(late_code, "UNKNOWN")
-    message = error.message if name == "UNKNOWN" else f"[{name}]: {error.message}"
-    return {"code": name, "canonicalCode": code.name, "message": message}
 
 
 class Clusters:

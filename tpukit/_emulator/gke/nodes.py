@@ -7,10 +7,12 @@ import zlib
 
 from tpukit._emulator.compute.capacity import Claim
 from tpukit._emulator.compute.group_views import group_defaults, sized
+from tpukit._emulator.compute.paths import Path
 from tpukit._emulator.compute.service import ComputeService
-from tpukit._emulator.compute.store import Path, Resource
+from tpukit._emulator.compute.store import Resource
 from tpukit._emulator.gke import rules
-from tpukit._emulator.gke.records import Pool, invalid
+from tpukit._emulator.gke.errors import invalid
+from tpukit._emulator.gke.records import Pool
 from tpukit._emulator.status import ApiError, Json
 from tpukit._emulator.world import World
 

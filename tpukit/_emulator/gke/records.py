@@ -1,4 +1,4 @@
-"""What GKE remembers, and how it words a refusal."""
+"""What GKE remembers."""
 
 from __future__ import annotations
 
@@ -7,34 +7,12 @@ from dataclasses import dataclass, field
 from tpukit._catalog.zones import region_of
 from tpukit._emulator.compute.capacity import Claim
 from tpukit._emulator.compute.offerings import zones_of
-from tpukit._emulator.compute.store import Path, Resource
-from tpukit._emulator.status import ApiError, Code, Json
+from tpukit._emulator.compute.paths import Path
+from tpukit._emulator.compute.store import Resource
+from tpukit._emulator.status import Json
 
 LINKS = "https://container.googleapis.com/v1/"
 VERSION = "1.35.1-gke.1396002"
-_REASONS = {
-    Code.INVALID_ARGUMENT: "badRequest",
-    Code.NOT_FOUND: "notFound",
-    Code.ALREADY_EXISTS: "alreadyExists",
-    Code.FAILED_PRECONDITION: "failedPrecondition",
-    Code.ABORTED: "aborted",
-}
-
-
-class GkeError(ApiError):
-    """It has both a status name and a reason."""
-
-    def as_body(self) -> Json:
-        reason = {"domain": "global", "message": self.message, "reason": _REASONS[self.code]}
-        return {"error": {**super().as_body()["error"], "errors": [reason]}}
-
-
-def invalid(message: str) -> GkeError:
-    return GkeError(Code.INVALID_ARGUMENT, message)
-
-
-def missing(what: str) -> GkeError:
-    return GkeError(Code.NOT_FOUND, f"Not found: {what}.")
 
 
 @dataclass(eq=False)

@@ -6,10 +6,11 @@ import re
 
 from tpukit._catalog.generations import chips_in
 from tpukit._catalog.zones import region_of
-from tpukit._emulator.compute.machine_types import MachineType, machine_type
-from tpukit._emulator.compute.store import Path, Store
-from tpukit._emulator.compute.templates import TOPOLOGY
-from tpukit._emulator.gke.records import VERSION, Cluster, invalid
+from tpukit._emulator.compute.machine_types import TOPOLOGY, MachineType, machine_type
+from tpukit._emulator.compute.paths import Path
+from tpukit._emulator.compute.store import Store
+from tpukit._emulator.gke.errors import invalid
+from tpukit._emulator.gke.records import VERSION, Cluster
 from tpukit._emulator.labels import is_label
 from tpukit._emulator.status import ApiError, Json
 from tpukit._emulator.zones import Zones

@@ -5,12 +5,13 @@ from __future__ import annotations
 import uuid
 from collections.abc import Callable
 
+from tpukit._emulator.compute.paths import Path
 from tpukit._emulator.compute.service import ComputeService
-from tpukit._emulator.compute.store import Path
 from tpukit._emulator.gke import rules
-from tpukit._emulator.gke.clusters import ADDRESS, CLUSTER, Clusters, condition_of, reply
+from tpukit._emulator.gke.clusters import ADDRESS, CLUSTER, Clusters, reply
+from tpukit._emulator.gke.errors import GkeError, condition_of, invalid, missing
 from tpukit._emulator.gke.nodes import PoolNodes
-from tpukit._emulator.gke.records import GkeError, Pool, invalid, missing
+from tpukit._emulator.gke.records import Pool
 from tpukit._emulator.gke.schema import SCHEMA
 from tpukit._emulator.rest import Request, Route
 from tpukit._emulator.status import ApiError, Code, Json

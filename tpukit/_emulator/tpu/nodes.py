@@ -10,18 +10,17 @@ from tpukit._emulator.hosts.farm import Farm
 from tpukit._emulator.hosts.group import HostGroup
 from tpukit._emulator.hosts.machine import Cluster, Machine
 from tpukit._emulator.maintenance import Maintenance
-from tpukit._emulator.rest import Request
 from tpukit._emulator.status import ApiError, Code, Json, invalid, with_eid
 from tpukit._emulator.times import timestamp
 from tpukit._emulator.tpu import rules
 from tpukit._emulator.tpu.operations import Operations
+from tpukit._emulator.tpu.permits import check_permit
 from tpukit._emulator.tpu.records import Change, Name, Node, Operation, Order, QueuedRequest
 from tpukit._emulator.world import NodeHistory, World
 
 _PREEMPTIBLE_LIFETIME = 24 * 3600
 _EXTERNAL_IPS = "networkConfig.enableExternalIps"
 _PATCHABLE = {"description", "tags", "labels", "metadata", _EXTERNAL_IPS}
-_PERMISSIONS = {"GET": "get", "PATCH": "update", "DELETE": "delete"}
 
 
 class Nodes:
@@ -73,7 +72,8 @@ class Nodes:
             metadata=lambda: node.fields.get("metadata") or {},
         )
         node.hosts = HostGroup(self._farm, machine)
-        self._world.permits[machine.token] = functools.partial(self._permit, node)
+        permit = functools.partial(check_permit, self._world, self._operations, node)
+        self._world.permits[machine.token] = permit
         return node
 
     def bring_up(self, node: Node) -> None:
@@ -219,21 +219,6 @@ class Nodes:
         _check_idle(node)
         if node.state not in states:
             raise invalid(with_eid(f"{method} is not supported while in state {node.state}"))
-
-    def _permit(self, node: Node, request: Request) -> None:
-        """A node's service account may read, patch and delete that node and its request."""
-        args = request.args
-        name = Name(*(args.get(part, "") for part in Name._fields))
-        if operation := self._operations.by_name.get(name):
-            name = operation.target
-        own = name == node.name or (node.request is not None and name == node.request.name)
-        ids = {node.name.id, node.request.name.id if node.request else ""}
-        denied = self._world.denies_account(ids, node.name.zone)
-        if denied or not own or request.method not in _PERMISSIONS:
-            permission = f"tpu.nodes.{_PERMISSIONS.get(request.method, 'create')}"
-            resource = request.path.split("/", 2)[-1]
-            message = f"Permission '{permission}' denied on '{resource}'"
-            raise ApiError(Code.PERMISSION_DENIED, message)
 
 
 def _check_idle(node: Node) -> None:

@@ -3,16 +3,14 @@
 from __future__ import annotations
 
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple
 
+from tpukit._emulator.hosts.group import HostGroup
 from tpukit._emulator.maintenance import Maintenance
 from tpukit._emulator.status import ApiError, Json
 from tpukit._emulator.timeline import Event
 from tpukit._emulator.tpu.shapes import Shape
 from tpukit._emulator.world import NodeHistory
-
-if TYPE_CHECKING:
-    from tpukit._emulator.hosts.group import HostGroup
 
 
 class Name(NamedTuple):
