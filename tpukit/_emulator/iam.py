@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from tpukit._emulator.ids import fingerprint
-from tpukit._emulator.rest import Request, Route
+from tpukit._emulator.rest import Request, Route, without_empty
 from tpukit._emulator.status import Json
 from tpukit._emulator.world import World
 
@@ -21,5 +21,4 @@ class IamService:
             account = self._world.default_account(request["project"])
             roles = {"roles/editor": [f"serviceAccount:{account}"]}
         bindings = [{"role": role, "members": each} for role, each in roles.items() if each]
-        listed = {"bindings": bindings} if bindings else {}
-        return {"version": 1, "etag": fingerprint(bindings), **listed}
+        return without_empty({"version": 1, "etag": fingerprint(bindings), "bindings": bindings})

@@ -91,5 +91,10 @@ def page(
     return [items[key] for key in served], token
 
 
+def without_empty(fields: Json) -> Json:
+    """Google leaves an empty list or text out of a reply."""
+    return {name: value for name, value in fields.items() if value}
+
+
 def camel_case(name: str) -> str:
     return re.sub(r"_([a-z0-9])", lambda match: match[1].upper(), name)

@@ -18,7 +18,7 @@ from tpukit._emulator.compute.records import Group
 from tpukit._emulator.compute.schema import body_of
 from tpukit._emulator.compute.store import Resource, Store
 from tpukit._emulator.compute.vms import Vms
-from tpukit._emulator.rest import Request, Route
+from tpukit._emulator.rest import Request, Route, without_empty
 from tpukit._emulator.status import ApiError, Json
 from tpukit._emulator.world import World
 
@@ -110,8 +110,8 @@ class GroupService:
         members = {
             each["name"]: each for each in group_views.managed_instances(self._find(request))
         }
-        served, more = paged(self._world, request, members)
-        return ({"managedInstances": served} if served else {}) | more
+        served, token = paged(self._world, request, members)
+        return without_empty({"managedInstances": served, "nextPageToken": token})
 
     def _delete(self, request: Request) -> Resource:
         group = self._find(request)

@@ -208,16 +208,11 @@ class InstanceService:
         vm = self._find(request)
         key = request.query.get("variableKey")
         path = key or request.query.get("queryPath", "")
-        namespace, _, name = path.partition("/")
-        found = vm.hosts.host(0).guest_attributes() if "lastStartTimestamp" in vm.fields else {}
+        found = vm.hosts.guest_attributes(0, path) if "lastStartTimestamp" in vm.fields else []
         # A real guest publishes its host keys only where guest attributes are switched on.
         switch = (self._world.project_metadata | vm.metadata()).get("enable-guest-attributes")
         published = ("tpukit", "hostkeys") if is_on(switch) else ("tpukit",)
-        items = [
-            {"namespace": space, "key": each, "value": value}
-            for (space, each), value in found.items()
-            if space in published and namespace in ("", space) and name in ("", each)
-        ]
+        items = [each for each in found if each["namespace"] in published]
         if not items:
             message = f"The resource '{path}' of type 'Guest Attribute' was not found."
             raise errors.ComputeError(404, "notFound", message)

@@ -9,7 +9,7 @@ from tpukit._emulator.compute.filters import read_filter
 from tpukit._emulator.compute.paths import COLLECTIONS, LINKS, PROJECT, Path, check_scope, path_of
 from tpukit._emulator.compute.store import Resource, Store
 from tpukit._emulator.compute.views import shown
-from tpukit._emulator.rest import Request, Route, page
+from tpukit._emulator.rest import Request, Route, page, without_empty
 from tpukit._emulator.status import Json
 from tpukit._emulator.world import World
 
@@ -26,19 +26,18 @@ _IRREGULAR_KINDS = {
 }
 
 
-def paged(world: World, request: Request, items: Mapping[str, Json]) -> tuple[list[Json], Json]:
-    """The page of those that pass the filter, and the field that leads to the next."""
+def paged(world: World, request: Request, items: Mapping[str, Json]) -> tuple[list[Json], str]:
+    """The page of those that pass the filter, and the token of the next."""
     passes = read_filter(request.query.get("filter", ""))
     visible = {key: shown(each, request["version"]) for key, each in items.items()}
     kept = {key: each for key, each in visible.items() if passes(each)}
     largest = min(world.largest_page, _LARGEST_PAGE)
-    served, token = page(request, kept, largest, size_name="maxResults", usual=_LARGEST_PAGE)
-    return served, {"nextPageToken": token} if token else {}
+    return page(request, kept, largest, size_name="maxResults", usual=_LARGEST_PAGE)
 
 
 def listing(world: World, request: Request, kind: str, items: Mapping[str, Json]) -> Json:
-    served, more = paged(world, request, items)
-    return _envelope(request, kind) | ({"items": served} if served else {}) | more
+    served, token = paged(world, request, items)
+    return _envelope(request, kind) | without_empty({"items": served, "nextPageToken": token})
 
 
 def _envelope(request: Request, kind: str) -> Json:
@@ -99,7 +98,7 @@ def aggregated(
         raise errors.ComputeError(503, "backendError", f"{silent[0]} is unavailable.")
     hidden = zones.closed | zones.unreachable
     visible = {str(path): each for path, each in items.items() if path.place not in hidden}
-    served, more = paged(world, request, visible)
+    served, token = paged(world, request, visible)
     by_scope: Json = {
         scope: {"warning": {"code": "UNREACHABLE", "message": f"{scope} is unreachable."}}
         for scope in silent
@@ -107,5 +106,5 @@ def aggregated(
     for each in served:
         scope = Path.parse(each["selfLink"], "", collection, "selfLink").scope
         by_scope.setdefault(scope, {collection: []})[collection].append(each)
-    reply = _envelope(request, kind) | {"items": by_scope} | more
-    return reply | ({"unreachables": silent} if silent else {})
+    reply = _envelope(request, kind) | {"items": by_scope}
+    return reply | without_empty({"nextPageToken": token, "unreachables": silent})

@@ -9,7 +9,7 @@ from tpukit._emulator.gke.errors import GkeError, condition_of, missing
 from tpukit._emulator.gke.records import VERSION, Cluster, Pool
 from tpukit._emulator.gke.schema import SCHEMA
 from tpukit._emulator.ids import fingerprint
-from tpukit._emulator.rest import Request, Route
+from tpukit._emulator.rest import Request, Route, without_empty
 from tpukit._emulator.status import ApiError, Code, Json, detail
 from tpukit._emulator.times import timestamp
 from tpukit._emulator.world import World
@@ -105,7 +105,7 @@ class Clusters:
 
     def _listing(self, request: Request, key: str, items: list[Json]) -> Json:
         silent = sorted(self._world.zones.unreachable) if request["location"] == "-" else []
-        return {name: each for name, each in ((key, items), ("missingZones", silent)) if each}
+        return without_empty({key: items, "missingZones": silent})
 
     def _list(self, request: Request) -> Json:
         clusters = [self._show(request, each) for each in self._visible(request)]

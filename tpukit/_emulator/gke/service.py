@@ -13,7 +13,7 @@ from tpukit._emulator.gke.errors import GkeError, condition_of, invalid, missing
 from tpukit._emulator.gke.nodes import PoolNodes
 from tpukit._emulator.gke.records import Pool
 from tpukit._emulator.gke.schema import SCHEMA
-from tpukit._emulator.rest import Request, Route
+from tpukit._emulator.rest import Request, Route, without_empty
 from tpukit._emulator.status import ApiError, Code, Json
 from tpukit._emulator.world import World
 
@@ -57,7 +57,7 @@ class GkeService:
 
     def _list(self, request: Request) -> Json:
         pools = self.clusters.find(request).pools.values()
-        return {"nodePools": [reply(request, "NodePool", p.fields) for p in pools]} if pools else {}
+        return without_empty({"nodePools": [reply(request, "NodePool", p.fields) for p in pools]})
 
     def _create(self, request: Request) -> Json:
         given = SCHEMA.read("Create", request.body).get("nodePool", {})

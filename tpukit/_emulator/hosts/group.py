@@ -8,6 +8,7 @@ from tpukit._emulator.hosts.farm import Farm
 from tpukit._emulator.hosts.host import Host
 from tpukit._emulator.hosts.machine import Machine
 from tpukit._emulator.hosts.processes import end_processes
+from tpukit._emulator.status import Json
 from tpukit.errors import TpukitError
 
 
@@ -30,6 +31,15 @@ class HostGroup:
             self._hosts[worker] = Host(self, worker)
             self.farm.in_use.add(self)
         return self._hosts[worker]
+
+    def guest_attributes(self, worker: int, path: str) -> list[Json]:
+        """Those that `path` selects: ``namespace/key``, a whole namespace, or all if empty."""
+        wanted_namespace, _, wanted_key = path.partition("/")
+        return [
+            {"namespace": namespace, "key": key, "value": value}
+            for (namespace, key), value in self.host(worker).guest_attributes().items()
+            if wanted_namespace in ("", namespace) and wanted_key in ("", key)
+        ]
 
     def boot(self) -> None:
         if self.running or self.erased:

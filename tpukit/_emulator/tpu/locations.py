@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from tpukit._catalog.runtimes import listed_runtimes
 from tpukit._catalog.zones import listed_zones
-from tpukit._emulator.rest import Request, Route, page
+from tpukit._emulator.rest import Request, Route, page, without_empty
 from tpukit._emulator.status import ApiError, Code, Json, not_found
 from tpukit._emulator.tpu.shapes import shapes_in
 from tpukit._emulator.tpu.views import View
@@ -75,4 +75,4 @@ class LocationService:
 
     def _page(self, request: Request, key: str, entries: dict[str, Json]) -> Json:
         items, token = page(request, entries, self._world.largest_page)
-        return {name: value for name, value in ((key, items), ("nextPageToken", token)) if value}
+        return without_empty({key: items, "nextPageToken": token})

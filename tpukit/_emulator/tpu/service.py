@@ -7,7 +7,7 @@ from typing import TypeVar
 
 from tpukit._emulator.hosts.farm import Farm
 from tpukit._emulator.ids import is_request_id
-from tpukit._emulator.rest import Request, Route, camel_case, page
+from tpukit._emulator.rest import Request, Route, camel_case, page, without_empty
 from tpukit._emulator.status import ApiError, Code, Json, already_exists, invalid, not_found
 from tpukit._emulator.tpu import queue_rules, rules
 from tpukit._emulator.tpu.limits import Limits
@@ -105,7 +105,7 @@ class TpuService:
             "nextPageToken": token,
             "unreachable": sorted(zones.unreachable) if zone == "-" else [],
         }
-        return {key: value for key, value in reply.items() if value}
+        return without_empty(reply)
 
     def _get_node(self, request: Request) -> Json:
         return View.of(request).message("Node", self._find(request, self.nodes.by_name).fields)
@@ -178,12 +178,13 @@ class TpuService:
         if unknown := set(given.get("workerIds", ())) - set(workers):
             raise invalid(f"The node has no worker {min(unknown)!r}.")
         path = given.get("queryPath", "")
-        return {
-            "guestAttributes": [
-                _guest_attributes(node.hosts.host(int(worker)).guest_attributes(), path)
-                for worker in given.get("workerIds", workers)
-            ]
-        }
+
+        def show(worker: str) -> Json:
+            items = node.hosts.guest_attributes(int(worker), path)
+            value = without_empty({"items": items})
+            return without_empty({"queryPath": path}) | {"queryValue": value}
+
+        return {"guestAttributes": [show(worker) for worker in given.get("workerIds", workers)]}
 
     def _create_request(self, request: Request) -> Operation:
         given = _body(request, "QueuedResource", "queued_resource")
@@ -214,16 +215,3 @@ def _name(request: Request, resource_id: str) -> Name:
 
 def _body(request: Request, kind: str, where: str = "") -> Json:
     return SCHEMAS[request["version"]].read(kind, request.body, where)
-
-
-def _guest_attributes(attributes: Mapping[tuple[str, str], str], path: str) -> Json:
-    wanted_namespace, _, wanted_key = path.partition("/")
-    items = [
-        {"namespace": namespace, "key": key, "value": value}
-        for (namespace, key), value in attributes.items()
-        if wanted_namespace in ("", namespace) and wanted_key in ("", key)
-    ]
-    return {
-        **({"queryPath": path} if path else {}),
-        "queryValue": {"items": items} if items else {},
-    }
