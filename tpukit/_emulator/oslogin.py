@@ -11,8 +11,8 @@ from tpukit._emulator.rest import Request, Route
 from tpukit._emulator.status import Json, invalid
 from tpukit._emulator.world import LoginKey, World
 
-_KEY = {"key": "string", "expirationTimeUsec": "int64", "fingerprint": "string", "name": "string"}
-_SCHEMA = Schema({"SshPublicKey": _KEY}, {})
+_MESSAGES = {"SshPublicKey": "key expirationTimeUsec:int64 fingerprint name"}
+_SCHEMA = Schema.from_tables([_MESSAGES], {})
 
 
 class OsLoginService:

@@ -38,7 +38,7 @@ class ReservationService:
             operations.route("DELETE", one, self._delete),
         ]
 
-    def add_for_tpus(self, path: Path, family: str, chips: int, **more: object) -> Resource:
+    def add_for_tpus(self, path: Path, family: str, chips: int, **more: object) -> None:
         """A reservation in the aggregate form, which counts chips."""
         kind = family.rpartition("_")[2].lower()
         link = str(path._replace(collection="acceleratorTypes", name=kind))
@@ -63,7 +63,6 @@ class ReservationService:
 
         reservation.refresh = refresh
         self._world.zones.announce_stock()
-        return reservation
 
     def _add(self, path: Path, fields: Json) -> Resource:
         usual = {

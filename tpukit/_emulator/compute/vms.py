@@ -86,8 +86,9 @@ class Vms:
         failure = self._world.zones.take_late_failure(path.place)
         if claim.model == "FLEX_START" and not failure:
             vm.fields["status"] = "PENDING"
+            shortest_wait = self._world.zones.delay("queue", path.place)
             vm.plans += [
-                self._timeline.after(self._world.zones.delay("queue", path.place), self._queue(vm)),
+                self._timeline.after(shortest_wait, lambda: self._join_queue(vm)),
                 self._timeline.after(longest_wait, lambda: self._give_up(vm)),
             ]
         else:
@@ -102,7 +103,7 @@ class Vms:
             vm.unit.history.ready = now
         if (end := _deadline(scheduling, now)) is not None:
             vm.fields["resourceStatus"]["scheduling"] = {"terminationTimestamp": pacific(end)}
-            vm.plans.append(self._timeline.at(end, lambda: self.expire(vm)))
+            vm.plans.append(self._timeline.at(end, lambda: self._expire(vm)))
         if scheduling.get("preemptible") and scheduling.get("provisioningModel") != "SPOT":
             vm.plans.append(self._timeline.after(_PREEMPTIBLE_LIFETIME, lambda: self.preempt(vm)))
         vm.hosts.machine = dataclasses.replace(
@@ -132,10 +133,6 @@ class Vms:
 
     def preempt(self, vm: Vm) -> None:
         self._terminate(vm, "compute.instances.preempted", "Instance was preempted.")
-
-    def expire(self, vm: Vm) -> None:
-        kind = f"compute.instances.deferred{_termination_action(vm).title()}"
-        self._terminate(vm, kind, "Instance reached the end of its run time.")
 
     def shut_down(self, vm: Vm) -> None:
         """End whatever is under way or planned, and every process on the host."""
@@ -185,7 +182,7 @@ class Vms:
     def _bind(self, unit: Unit, claim: Claim) -> None:
         def expire_all() -> None:
             for vm in list(unit.vms):
-                self.expire(vm)
+                self._expire(vm)
 
         unit.claim, claim.on_expiry = claim, expire_all
 
@@ -196,12 +193,9 @@ class Vms:
             return error
         return None
 
-    def _queue(self, vm: Vm) -> Callable[[], None]:
-        def join() -> None:
-            self._pending.append(vm)
-            self._grant_pending()
-
-        return join
+    def _join_queue(self, vm: Vm) -> None:
+        self._pending.append(vm)
+        self._grant_pending()
 
     def _grant_pending(self) -> None:
         for vm in list(self._pending):
@@ -240,6 +234,10 @@ class Vms:
 
         if vm.operation:
             vm.plans.append(self._operations.end_after(vm.operation, step, end))
+
+    def _expire(self, vm: Vm) -> None:
+        kind = f"compute.instances.deferred{_termination_action(vm).title()}"
+        self._terminate(vm, kind, "Instance reached the end of its run time.")
 
     def _terminate(self, vm: Vm, kind: str, message: str) -> None:
         if vm.status in ("STOPPING", "TERMINATED"):

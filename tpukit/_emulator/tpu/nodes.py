@@ -86,7 +86,7 @@ class Nodes:
         node.hosts.boot()
 
     def delete(self, node: Node, version: str) -> Operation:
-        if node.change and node.change.verb == "delete":
+        if node.change and node.change.operation.verb == "delete":
             return node.change.operation
         self.shut_down(node, "DELETING", erase=True)
         return self._begin(node, "delete", "delete", version, lambda: self.remove(node))
@@ -106,7 +106,7 @@ class Nodes:
         """End whatever is under way or planned, and every process on the hosts."""
         if change := node.change:
             change.end.cancel()
-            message = f"The {change.verb} was aborted because the node became {state}."
+            message = f"The {change.operation.verb} was aborted because the node became {state}."
             self._operations.fail(change.operation, ApiError(Code.ABORTED, with_eid(message)))
         if node.expiry:
             node.expiry.cancel()
@@ -199,7 +199,7 @@ class Nodes:
             self._operations.succeed(operation, None if verb == "delete" else ("Node", fields))
 
         seconds = self._world.zones.delay(step, node.name.zone)
-        node.change = Change(verb, self._timeline.after(seconds, end), operation)
+        node.change = Change(self._timeline.after(seconds, end), operation)
         return operation
 
     def _shortage(self, node: Node) -> ApiError | None:

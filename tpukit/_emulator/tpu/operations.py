@@ -29,10 +29,8 @@ class Operations:
             del self.by_name[next(iter(self.by_name))]
         return self.by_name[name]
 
-    def succeed(self, operation: Operation | None, result: tuple[str, Json] | None = None) -> None:
-        if operation and operation.ended is None:
-            operation.ended, operation.result = self._timeline.now, copy.deepcopy(result)
+    def succeed(self, operation: Operation, result: tuple[str, Json] | None = None) -> None:
+        operation.ended, operation.result = self._timeline.now, copy.deepcopy(result)
 
-    def fail(self, operation: Operation | None, error: ApiError) -> None:
-        if operation and operation.ended is None:
-            operation.ended, operation.error = self._timeline.now, error
+    def fail(self, operation: Operation, error: ApiError) -> None:
+        operation.ended, operation.error = self._timeline.now, error

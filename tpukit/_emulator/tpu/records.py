@@ -5,6 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
+from tpukit._catalog.accelerators import Accelerator
 from tpukit._emulator.hosts.group import HostGroup
 from tpukit._emulator.maintenance import Maintenance
 from tpukit._emulator.status import ApiError, Json
@@ -43,7 +44,6 @@ class Operation:
 class Change:
     """The operation under way on a node, and the event that ends it."""
 
-    verb: str
     end: Event
     operation: Operation
 
@@ -74,6 +74,15 @@ class Order:
     name: Name
     shape: Shape
     fields: Json = field(repr=False)
+
+
+@dataclass(frozen=True)
+class Reservation:
+    """It holds as many chips as `accelerator` has."""
+
+    name: Name
+    accelerator: Accelerator
+    start: float
 
 
 @dataclass(eq=False)

@@ -7,7 +7,7 @@ from tpukit._emulator.status import Json
 from tpukit._emulator.timeline import Timeline
 from tpukit._emulator.times import timestamp
 from tpukit._emulator.tpu.nodes import Nodes
-from tpukit._emulator.tpu.records import Name, Node
+from tpukit._emulator.tpu.records import Name, Node, Reservation
 
 _YEAR = 365 * 86400
 _ANY = "-"
@@ -19,18 +19,18 @@ class Reservations:
     def __init__(self, timeline: Timeline, nodes: Nodes) -> None:
         self._timeline = timeline
         self._nodes = nodes
-        self.by_name: dict[Name, tuple[Name, Accelerator, float]] = {}
+        self.by_name: dict[Name, Reservation] = {}
 
     def add(self, name: Name, accelerator: Accelerator) -> None:
-        self.by_name[name] = (name, accelerator, self._timeline.now)
+        self.by_name[name] = Reservation(name, accelerator, self._timeline.now)
 
     def chips_used(self, zone: str, reservation: str) -> int:
         """By the nodes that name a reservation, be it Compute Engine's."""
         here = (node for node in self._nodes.by_name.values() if node.name.zone == zone)
         return sum(node.shape.chips for node in here if _wanted(node) == reservation)
 
-    def show(self, entry: tuple[Name, Accelerator, float]) -> Json:
-        name, accelerator, start = entry
+    def show(self, reservation: Reservation) -> Json:
+        name, accelerator, start = reservation.name, reservation.accelerator, reservation.start
         nodes = (node for node in self._nodes.by_name.values() if self._used_by(node) == name)
         used = sum(node.shape.accelerator.size for node in nodes)
         generation = accelerator.generation
@@ -44,8 +44,8 @@ class Reservations:
         return {"name": str(name), "state": "ACTIVE", "standard": standard}
 
     def _used_by(self, node: Node) -> Name | None:
-        for name, accelerator, _ in self.by_name.values():
-            suits = accelerator.generation is node.shape.accelerator.generation
+        for name, reservation in self.by_name.items():
+            suits = reservation.accelerator.generation is node.shape.accelerator.generation
             if suits and name[:2] == node.name[:2] and _wanted(node) in (name.id, _ANY):
                 return name
         return None
@@ -56,5 +56,4 @@ def _wanted(node: Node) -> str | None:
     scheduling = node.fields["schedulingConfig"]
     if named := request.get("reservationName") or scheduling.get("reservationName"):
         return str(named).rpartition("/")[2]
-    is_reserved = scheduling.get("reserved") or request.get("guaranteed", {}).get("reserved")
-    return _ANY if is_reserved else None
+    return _ANY if scheduling.get("reserved") else None
