@@ -86,7 +86,7 @@ class ReservationService:
     def _insert(self, request: Request) -> Resource:
         given = body_of(request, "Reservation")
         path = self._store.new_path(request, given)
-        machine = self._machine(given, path)
+        machine = self._machine(given)
         count = _checked_count(given["specificReservation"].get("count", 0))
         _check_sharing(given.get("shareSettings", {}))
         if duration := given.pop("deleteAfterDuration", None):
@@ -113,7 +113,7 @@ class ReservationService:
 
         return self._operations.run(reservation, "insert", "create", finish)
 
-    def _machine(self, given: Json, path: Path) -> MachineType:
+    def _machine(self, given: Json) -> MachineType:
         if "aggregateReservation" in given or "specificReservation" not in given:
             why = "Only a specificReservation can be created on demand."
             raise errors.bad_field("resource.specificReservation", "", why)
