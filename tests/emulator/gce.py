@@ -1,6 +1,6 @@
 """Plain HTTP clients for the emulator's Compute Engine, which share nothing with tpukit's own."""
 
-from tests.emulator.wire import PUBLIC_KEY, USER, ZONE, Api
+from tests.emulator.wire import PUBLIC_KEY, USER, ZONE, Api, accepted
 
 IMAGE = "projects/debian-cloud/global/images/family/debian-12"
 CLOUD_PLATFORM = "https://www.googleapis.com/auth/cloud-platform"
@@ -139,8 +139,3 @@ class Compute(Api):
     def members(self, name="s"):
         listed = self.ok("POST", f"instanceGroupManagers/{name}/listManagedInstances")
         return listed.get("managedInstances", [])
-
-
-def accepted(reply):
-    assert reply.status_code == 200, reply.text
-    return reply.json()

@@ -1,7 +1,7 @@
 """A plain HTTP client for the emulator's GKE, which shares nothing with tpukit's own."""
 
-from tests.emulator.gce import Compute, accepted
-from tests.emulator.wire import ZONE, Api
+from tests.emulator.gce import Compute
+from tests.emulator.wire import ZONE, Api, accepted
 
 
 class Gke(Api):

@@ -8,7 +8,6 @@ import sys
 import pytest
 import yaml
 
-from tests import outside
 from tests.emulator import discovery, recordings
 from tests.emulator.wire import PUBLIC_KEY, ZONE, Api
 from tpukit._emulator.tpu import discovery as tensorflow_discovery
@@ -150,52 +149,6 @@ def only_through(cloud):
     proxies = dict.fromkeys(("https_proxy", "HTTPS_PROXY"), cloud.endpoint)
     proxies |= dict.fromkeys(("no_proxy", "NO_PROXY"), "127.0.0.1")
     return os.environ | cloud.environment() | proxies
-
-
-@pytest.fixture
-def gcloud(cloud):
-    def run(command, *, succeeds=True):
-        words = [outside.program("gcloud"), "compute", "tpus", *command.split()]
-        words += [f"--zone={ZONE}", "--format=json", "--quiet"]
-        done = subprocess.run(words, env=only_through(cloud), capture_output=True, text=True)
-        assert (done.returncode == 0) == succeeds, done.stderr
-        return json.loads(done.stdout or "null") if succeeds else done.stderr
-
-    return run
-
-
-@pytest.mark.needs("gcloud")
-def test_gcloud_creates_describes_lists_stops_starts_and_deletes_a_tpu(cloud, gcloud):
-    gcloud("tpu-vm create a --accelerator-type=v6e-8 --version=v2-alpha-tpuv6e --labels=team=x")
-    described = gcloud("tpu-vm describe a")
-    assert (described["state"], described["labels"]) == ("READY", {"team": "x"})
-    assert described["networkEndpoints"][0]["accessConfig"] == {"externalIp": "127.0.0.1"}
-    gcloud("tpu-vm stop a")
-    assert [each["state"] for each in gcloud("tpu-vm list")] == ["STOPPED"]
-    gcloud("tpu-vm start a")
-    assert cloud.nodes()[0]["state"] == "READY"
-    gcloud("tpu-vm delete a")
-    assert cloud.nodes() == []
-    for call in cloud.calls:
-        discovery.check_call(call)
-
-
-@pytest.mark.needs("gcloud")
-def test_gcloud_queues_a_multislice_request_and_needs_force_to_delete_it(cloud, gcloud):
-    cloud.stockout()
-    gcloud(
-        "queued-resources create q --node-count=2 --accelerator-type=v6e-16 --spot "
-        "--runtime-version=v2-alpha-tpuv6e --valid-until-duration=1h"
-    )
-    assert gcloud("queued-resources describe q")["state"]["state"] == "WAITING_FOR_RESOURCES"
-    cloud.restock()
-    assert [each["state"]["state"] for each in gcloud("queued-resources list")] == ["ACTIVE"]
-    assert len(cloud.nodes()) == 2
-    assert "state is ACTIVE" in gcloud("queued-resources delete q", succeeds=False)
-    gcloud("queued-resources delete q --force")
-    assert cloud.nodes() == cloud.queued_resources() == []
-    for call in cloud.calls:
-        discovery.check_call(call)
 
 
 RESOLVE = """

@@ -130,6 +130,20 @@ def test_maintenance_is_announced_happens_and_is_remembered(cloud, api, clock):
     assert "maintenance" in node["healthDescription"]
 
 
+def test_maintenance_that_is_announced_again_replaces_the_first(cloud, api, gce, clock):
+    api.create("node")
+    gce.create("vm", scheduling={"onHostMaintenance": "TERMINATE"})
+    for name in ("node", "vm"):
+        cloud.maintenance(name, start_in=10, duration=20)
+        cloud.maintenance(name, start_in=20, duration=20)
+    seen = []
+    for _ in range(4):
+        clock.advance(10)
+        seen.append((api.get("nodes/node")["health"], gce.state("vm")))
+    up, down = ("HEALTHY", "RUNNING"), ("UNHEALTHY_MAINTENANCE", "REPAIRING")
+    assert seen == [up, down, down, up]
+
+
 def test_symptoms_and_unknown_states_are_reported_as_given(cloud, api):
     api.queue("q", "v6e-16", slices=2)
     cloud.symptom("q", "HBM_OUT_OF_MEMORY", worker=5, details="step 7")

@@ -36,9 +36,7 @@ class Api:
             )
 
     def ok(self, method, path, body=None, **query):
-        reply = self.send(method, path, body, **query)
-        assert reply.status_code == 200, reply.text
-        return reply.json()
+        return accepted(self.send(method, path, body, **query))
 
     def get(self, path, **query):
         return self.ok("GET", path, **query)
@@ -53,7 +51,7 @@ class Api:
         return self.send("POST", "nodes", node(accelerator_type, **fields), nodeId=name)
 
     def create(self, name="a", accelerator_type="v6e-8", **fields):
-        return self.ok("POST", "nodes", node(accelerator_type, **fields), nodeId=name)
+        return accepted(self.try_create(name, accelerator_type, **fields))
 
     def request(self, name="q", accelerator_type="v6e-8", *, slices=None, of=None, **fields):
         spec = {"parent": self.parent, "node": node(accelerator_type, **(of or {}))}
@@ -66,8 +64,7 @@ class Api:
         return self.send("POST", "queuedResources", body, queuedResourceId=name)
 
     def queue(self, name="q", *args, **kwargs):
-        body = self.request(name, *args, **kwargs)
-        return self.ok("POST", "queuedResources", body, queuedResourceId=name)
+        return accepted(self.try_queue(name, *args, **kwargs))
 
     def state(self, name="a"):
         return self.get(f"nodes/{name}")["state"]
@@ -84,6 +81,11 @@ class Api:
         keys = {"ssh-keys": f"{USER}:{PUBLIC_KEY}"}
         self.create(name, accelerator_type, metadata=keys | (metadata or {}))
         return self.guests(name)
+
+
+def accepted(reply):
+    assert reply.status_code == 200, reply.text
+    return reply.json()
 
 
 def error_of(reply):
