@@ -143,6 +143,29 @@ def test_a_fault_is_named_where_it_is(text, words):
     assert words in problems(text)
 
 
+@pytest.mark.parametrize(
+    ("old", "new"),
+    [
+        ("name: workers", "name: ${name}"),
+        ("name: workers", "name: Workers"),
+        ("metadata:", "metadata:\n  labels: {team: Vision}"),
+        ("metadata:", "metadata:\n  annotations: {deletion-policy: abandon}"),
+        ("container.cnrm", "containers.cnrm"),
+    ],
+)
+def test_a_fault_outside_the_spec_does_not_hide_fields_that_disagree(old, new):
+    text = edited(POOL, old, new) + "  autoscaling: {minNodeCount: 3, maxNodeCount: 1}\n"
+    heading, _, last = problems(text).splitlines()
+    assert heading == "2 problems:"
+    assert "spec: Autoscaling needs" in last
+
+
+def test_a_field_that_cannot_be_read_is_not_also_said_to_disagree():
+    text = POOL + "  autoscaling: {minNodeCount: 3, maxNodeCount: many}\n"
+    [line] = problems(text).splitlines()
+    assert "maxNodeCount: This takes a whole number" in line
+
+
 def test_loading_runs_no_code(tmp_path):
     mark = tmp_path / "ran"
     text = TPU + f"  description: !!python/object/apply:os.mkdir ['{mark}']\n"

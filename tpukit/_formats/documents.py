@@ -39,7 +39,7 @@ class Library:
 
 
 class Document:
-    """Reports each problem at its line, and remembers whether there was one."""
+    """Reports each problem at its line, and counts them."""
 
     def __init__(self, root: Node, file: str, library: Library, prefix: str = "") -> None:
         """`prefix` is the path to it, where it is part of a list or a program."""
@@ -52,7 +52,7 @@ class Document:
         self.namespace = root.text("metadata", "namespace")
         self.notes: list[str] = []
         self.emptied: list[str] = []
-        self.failed = False
+        self.errors = 0
 
     @property
     def resource_id(self) -> str:
@@ -77,7 +77,7 @@ class Document:
         return Place(self.file, node.line, f"{self.prefix}{path}".rstrip("."))
 
     def error(self, node: Node, path: str, message: str) -> None:
-        self.failed = True
+        self.errors += 1
         self.library.problems.error(self.place(node, path), message)
 
     def error_at(self, path: str, message: str) -> None:
@@ -90,7 +90,7 @@ class Document:
     def misspelt(
         self, node: Node, path: str, message: str, word: str, known: Iterable[str]
     ) -> None:
-        self.failed = True
+        self.errors += 1
         self.library.problems.misspelt(self.place(node, path), message, word, known)
 
     def text(self, node: Node, path: str, *, free: bool = False) -> str | None:

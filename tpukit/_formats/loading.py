@@ -19,6 +19,7 @@ from tpukit._model.descriptions import Description
 from tpukit._model.fields import checked
 
 _TOP = ("apiVersion", "kind", "metadata", "spec", "status")
+_NAMING = (("spec", "resourceID"), ("spec", "namePrefix"), ("properties", "nodeId"))
 _NEARLY = 0.88
 
 
@@ -83,10 +84,11 @@ def _format(document: Document) -> Format | None:
 
 
 def _load(document: Document, form: Format) -> Description | None:
+    """The rules that span fields run unless a value that they read is lost, which could mislead."""
     origin = metadata.read_origin(document)
     extra, implied = (metadata.read_json(document, n) for n in (residue.EXTRA, residue.IMPLIED))
     read = read_state(document, form)
-    if read is None:
+    if read is None or extra is None or implied is None:
         return None
     state, project, unset = read
 
@@ -110,18 +112,20 @@ def _load(document: Document, form: Format) -> Description | None:
 
 
 def read_state(document: Document, form: Format) -> tuple[Json, str | None, tuple[str, ...]] | None:
-    """What its fields say, its project, and the differences to pass over. None after an error."""
+    """Its state, its project, and the differences to pass over. None after an error in its body."""
     root, labels = document.root, metadata.read_labels(document)
     if form.body == "spec":
         document.entries(root, "", _TOP)
         group = (root.text("apiVersion") or "").partition("/")[0]
         if group != form.api_version.partition("/")[0]:
             document.error_at("apiVersion", f"A {form.kind} has apiVersion {form.api_version}.")
-    body = root.get(form.body) or Node({}, root.line)
+    name = _default_name(document)
+    body, outside = root.get(form.body) or Node({}, root.line), document.errors
     json: Json = read_value(body, form.body, Row(rows=form.rows), form.table, document)
-    _name(document, json)
-    if document.failed:
+    if document.errors > outside:
         return None
+    if name:
+        json["name"] = name
     if labels and form.has_labels:
         json["labels"] = labels | json.get("labels", {})
     elif labels:
@@ -133,11 +137,12 @@ def read_state(document: Document, form: Format) -> tuple[Json, str | None, tupl
     unset = form.unset(json)
     document.checked(body, form.body, lambda: form.to_state(json, document))
     project = json.pop("project", None)
-    return None if document.failed else (json, project, unset)
+    return None if document.errors > outside else (json, project, unset)
 
 
-def _name(document: Document, json: Json) -> None:
+def _default_name(document: Document) -> str | None:
+    """``metadata.name``, unless the body names the resource. A placeholder is reported already."""
     node = document.root.get("metadata", "name")
-    named = document.root.get("spec", "resourceID") or document.root.get("properties", "nodeId")
-    if node and not named and "namePrefix" not in json and "{" not in document.name:
-        json["name"] = document.checked(node, "metadata.name", lambda: rules.name(node.value))
+    if node is None or "{" in document.name or any(document.root.get(*each) for each in _NAMING):
+        return None
+    return document.checked(node, "metadata.name", lambda: rules.name(node.value))

@@ -81,8 +81,8 @@ def read_labels(document: Document) -> dict[str, str]:
     return found
 
 
-def read_json(document: Document, annotation: str) -> Json:
-    """One of tpukit's own annotations."""
+def read_json(document: Document, annotation: str) -> Json | None:
+    """One of tpukit's own annotations. None after an error."""
     node = document.root.get("metadata", "annotations", annotation)
 
     def parse() -> Json:
@@ -97,7 +97,7 @@ def read_json(document: Document, annotation: str) -> Json:
         )
 
     path = f"metadata.annotations.{annotation}"
-    return (document.checked(node, path, parse) if node else None) or {}
+    return document.checked(node, path, parse) if node else {}
 
 
 def _depth(value: Any) -> int:
