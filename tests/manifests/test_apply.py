@@ -274,6 +274,7 @@ def test_specs_built_by_hand_are_applied_too(sim):
         ([TPU, TPU], {}, "described twice: <text>:1 and <text>:1"),
         (tpukit.tpu("v6e-4"), {}, "has no name"),
         (TPU, {"replace": "chip"}, "no manifest here"),
+        (TPU, {"replace": None}, "replace takes names"),
         ([TPU, edited(POOL, "train", "missing")], {}, "no GKE cluster missing"),
     ],
 )

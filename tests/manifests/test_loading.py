@@ -59,7 +59,13 @@ def test_a_folder_loads_its_manifests_and_passes_over_other_files(tmp_path):
 
 @pytest.mark.parametrize(
     ("source", "words"),
-    [("missing.yaml", "cannot be read"), (3, "not int"), ("replicas: 3\n", "no manifest")],
+    [
+        ("missing.yaml", "cannot be read"),
+        ("~$draft.yaml", "cannot be read"),
+        (3, "not int"),
+        ({"kind": "TPUNode"}, "not dict"),
+        ("replicas: 3\n", "no manifest"),
+    ],
 )
 def test_what_is_no_manifest_is_refused(source, words):
     with pytest.raises(ManifestError, match=words):

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
 
@@ -142,6 +142,8 @@ def _names(replace: bool | str | Collection[str], targets: Sequence[Target]) -> 
     known = {target.name for target in targets}
     if isinstance(replace, bool):
         return known if replace else set()
+    if not isinstance(replace, Iterable):
+        raise ManifestError(f"replace takes names, True or False, not {replace!r}.")
     names = {replace} if isinstance(replace, str) else set(replace)
     if unknown := sorted(map(repr, names - known)):
         raise ManifestError(

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeAlias
 
@@ -35,7 +35,7 @@ _SUFFIXES = (".yaml", ".yml", ".json")
 
 def specs_in(sources: Sources, session: Session | None) -> tuple[list[AnySpec], list[str]]:
     """With the notices of their loading. All files load together, so references can cross them."""
-    single = isinstance(sources, str | bytes) or not isinstance(sources, Iterable)
+    single = isinstance(sources, str | bytes | Mapping) or not isinstance(sources, Iterable)
     given: list[Any] = [sources] if single else list(sources)  # type: ignore[arg-type]
 
     files = [file for each in given if not isinstance(each, Spec) for file in _files(each)]
@@ -54,7 +54,7 @@ def _files(source: object) -> Iterator[loading.Source]:
         raise ManifestError(
             f"Give a path, a manifest's text or specs, not {type(source).__name__}."
         )
-    path = Path(source).expanduser()
+    path = Path(os.path.expanduser(source))  # Path's own raises for a user that is unknown.
     try:
         if not path.is_dir():
             yield _read(path, lenient=False)
