@@ -13,6 +13,7 @@ from tpukit.errors import InvalidSpecError
 T = TypeVar("T")
 
 PREFIX = "cnrm.cloud.google.com/"
+PROJECT_ID = f"{PREFIX}project-id"
 SECRET = "${tpukit-secret}"
 """Stands in an export where a secret was. No script has a variable of that name."""
 _PLACEHOLDER = re.compile(r"\$\{[^}]{0,200}\}?|\{\{[^}]{0,200}\}\}")
@@ -67,7 +68,7 @@ class Document:
             namespace = self.root.text("spec", "projectRef", "namespace") or self.namespace
             other = self.library.find("Project", name, namespace)
             return other.resource_id if other else name
-        return self.root.text("metadata", "annotations", f"{PREFIX}project-id")
+        return self.root.text("metadata", "annotations", PROJECT_ID)
 
     @property
     def project(self) -> str:

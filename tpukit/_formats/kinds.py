@@ -5,9 +5,9 @@ from __future__ import annotations
 from tpukit._formats.format import Format
 from tpukit._formats.instances import InstanceFormat
 from tpukit._formats.pools import PoolFormat
-from tpukit._formats.pulumi import PulumiNodeFormat
 from tpukit._formats.reservations import ReservationFormat
-from tpukit._formats.tpus import TpuNodeFormat, TpuVmFormat
+from tpukit._formats.tpu_nodes import PulumiNodeFormat, TpuNodeFormat
+from tpukit._formats.tpus import TpuVmFormat
 from tpukit._model.descriptions import Description
 
 WRITTEN: dict[str, Format] = {

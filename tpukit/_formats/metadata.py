@@ -7,10 +7,9 @@ import json
 from functools import partial
 from typing import Any
 
-from tpukit._formats.documents import PREFIX, SECRET, Document
+from tpukit._formats.documents import PREFIX, PROJECT_ID, SECRET, Document
 from tpukit._formats.mapping import SAME, Json, read_value
 from tpukit._formats.problems import closest
-from tpukit._formats.pulumi import DEPENDS_ON
 from tpukit._formats.reader import DEEPEST, Node
 from tpukit._model import labels, rules
 from tpukit._model.fields import one_of
@@ -19,7 +18,7 @@ from tpukit.errors import InvalidSpecError
 
 DELETION_POLICY = f"{PREFIX}deletion-policy"
 ALLOW_STOPPING = f"{PREFIX}allow-stopping-for-update"
-PROJECT_ID = f"{PREFIX}project-id"
+DEPENDS_ON = "config.kubernetes.io/depends-on"
 
 _FIELDS = (
     *("name", "generateName", "namespace", "labels", "annotations", "generation", "uid"),

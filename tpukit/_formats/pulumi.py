@@ -5,15 +5,10 @@ from __future__ import annotations
 import re
 from collections.abc import Iterator
 
-from tpukit._formats.documents import PREFIX, Document
-from tpukit._formats.format import DESCRIPTION, RESOURCE_ID
-from tpukit._formats.mapping import SAME, Reported, Row, same
+from tpukit._formats.documents import Document
+from tpukit._formats.metadata import DELETION_POLICY, DEPENDS_ON
 from tpukit._formats.reader import Node
-from tpukit._formats.tpus import NODE_ROWS, TpuNodeFormat
-from tpukit._model import rules
-
-NODE = "google-native:tpu/v1:Node"
-DEPENDS_ON = "config.kubernetes.io/depends-on"
+from tpukit._formats.tpu_nodes import PULUMI_NODE
 
 _KEPT = ("retainOnDelete", "protect")
 _OPTIONS = (*_KEPT, "dependsOn", "deleteBeforeReplace", "version")
@@ -21,28 +16,6 @@ _PROVIDER_SETTINGS = {"project": "google-native:project", "location": "google-na
 _VARIABLE = re.compile(r"\$\$|\$\{([\w:-]+)\}")
 _DEEPEST_VARIABLE = 8
 _LONGEST_VALUE = 4096
-
-
-class PulumiNodeFormat(TpuNodeFormat):
-    kind = NODE
-    body = "properties"
-    rows = {  # noqa: RUF012
-        **{name: NODE_ROWS[name] for name in ("acceleratorType", "tensorflowVersion")},
-        **{name: NODE_ROWS[name] for name in ("cidrBlock", "network", "useServiceNetworking")},
-        "nodeId": RESOURCE_ID,
-        "project": Row(check=rules.project),
-        "location": NODE_ROWS["zone"],
-        "description": Row(check=DESCRIPTION.check),
-        "labels": SAME,
-        "schedulingConfig": Row(rows=same("preemptible reserved")),
-        "health": Row(codec=Reported()),
-    }
-    renames = {  # noqa: RUF012
-        **{
-            key: path.replace("spec.", "properties.") for key, path in TpuNodeFormat.renames.items()
-        },
-        "labels": "properties.labels",
-    }
 
 
 def is_program(root: Node) -> bool:
@@ -60,7 +33,7 @@ def resources(program: Document) -> Iterator[Document]:
             continue
         name = _hyphenated(node.text("name") or key)
         root = {"kind": kind, "metadata": Node({"name": Node(name, node.line)}, node.line)}
-        if kind.value == NODE:
+        if kind.value == PULUMI_NODE:
             program.entries(node, path, ("type", "name", "properties", "options"))
             root["properties"] = variables.filled(node.get("properties") or Node({}, node.line))
             annotations = Node(_annotations(program, node, path), node.line)
@@ -80,7 +53,7 @@ def _annotations(program: Document, resource: Node, path: str) -> dict[str, Node
     options = program.entries(node, f"{path}.options", _OPTIONS) if node else {}
     for child, where in (options[name] for name in _KEPT if name in options):
         if (program.text(child, where) or "").lower() not in ("false", "no", "off"):
-            annotations[f"{PREFIX}deletion-policy"] = Node("abandon", child.line)
+            annotations[DELETION_POLICY] = Node("abandon", child.line)
     if "dependsOn" in options:
         named = [str(item.value).strip("${}") for item, _ in program.items(*options["dependsOn"])]
         after = ",".join(f"Node/{_hyphenated(name)}" for name in named)

@@ -1,4 +1,4 @@
-"""TPUVirtualMachine, and the TPU Node that it succeeds."""
+"""TPUVirtualMachine."""
 
 from __future__ import annotations
 
@@ -6,7 +6,7 @@ import re
 from typing import Any, cast
 
 from tpukit._catalog import runtimes
-from tpukit._catalog.accelerators import Accelerator, of_size, parse_accelerator
+from tpukit._catalog.accelerators import of_size, parse_accelerator
 from tpukit._catalog.generations import chips_in, generations
 from tpukit._formats import references as refs
 from tpukit._formats.documents import Document
@@ -71,11 +71,14 @@ def _runtime(value: str) -> str:
     return _matching(r"[\w.-]+", value, "a runtime such as 'v2-alpha-tpuv6e'")
 
 
-def _path(value: str) -> str:
+def name_or_path(value: str) -> str:
     return rules.resource_path(value, "name or path")
 
 
-_TYPE = Row(check=lambda value: parse_accelerator(value).name)
+def accelerator_type(value: str) -> str:
+    return parse_accelerator(value).name
+
+
 _NO_VERB = Refused("tpukit cannot ask the TPU API for this.")
 _NETWORK_ROWS = {
     "networkRef": refs.NETWORK.row("network"),
@@ -89,7 +92,7 @@ _VM_ROWS = {
     "projectRef": refs.PROJECT.row("project"),
     "location": ZONE,
     "description": DESCRIPTION,
-    "acceleratorType": _TYPE,
+    "acceleratorType": Row(check=accelerator_type),
     "acceleratorConfig": Row(
         rows={"type": Row(required=True), "topology": Row(required=True, check=_topology)}
     ),
@@ -102,21 +105,9 @@ _VM_ROWS = {
         rows={"serviceAccountRef": refs.ACCOUNT.row("email"), "scope": Row(check=scope)}
     ),
     "shieldedInstanceConfig": Row(to="", rows={"enableSecureBoot": Row(codec=_NO_VERB)}),
-    "dataDisks": Row(rows={"sourceDisk": Row(required=True, check=_path), "mode": SAME}),
+    "dataDisks": Row(rows={"sourceDisk": Row(required=True, check=name_or_path), "mode": SAME}),
     "tags": Row(check=tag),
     "metadata": FREE,
-}
-NODE_ROWS = {
-    "resourceID": RESOURCE_ID,
-    "projectRef": refs.PROJECT.row("project"),
-    "zone": ZONE,
-    "description": DESCRIPTION,
-    "acceleratorType": Row(check=_TYPE.check, required=True),
-    "tensorflowVersion": Row(to="tensorflow", required=True),
-    "cidrBlock": Row(check=rules.cidr_block),
-    "network": Row(to="networkConfig.network", check=_path),
-    "schedulingConfig": Row(rows=same("preemptible")),
-    "useServiceNetworking": SAME,
 }
 
 
@@ -200,8 +191,8 @@ class TpuVmFormat(Format):
             runtime=optional(state, "runtimeVersion", _runtime),
             tensorflow=optional(state, "tensorflow", runtimes.full_tensorflow_version),
             network=Network(
-                name=optional(network, "network", _path),
-                subnetwork=optional(network, "subnetwork", _path),
+                name=optional(network, "network", name_or_path),
+                subnetwork=optional(network, "subnetwork", name_or_path),
                 external_ips=network.get("enableExternalIps", True),
                 cidr_block=optional(state, "cidrBlock", rules.cidr_block),
                 service_networking=state.get("useServiceNetworking", False),
@@ -209,7 +200,7 @@ class TpuVmFormat(Format):
             service_account=optional(account, "email", refs.ACCOUNT.check),
             scopes=rules.scopes(account.get("scope", ())),
             disks=tuple(
-                Disk(_path(disk.get("sourceDisk", "")), disk.get("mode") == "READ_ONLY")
+                Disk(name_or_path(disk.get("sourceDisk", "")), disk.get("mode") == "READ_ONLY")
                 for disk in state.get("dataDisks", ())
             ),
             metadata=rules.metadata(state.get("metadata", {})),
@@ -251,52 +242,3 @@ class TpuVmFormat(Format):
             "startupScript": tpu.startup_script,
         }
         return {key: value for key, value in state.items() if value}
-
-
-class TpuNodeFormat(TpuVmFormat):
-    """Only read: what it loads as is written as a TPUVirtualMachine."""
-
-    kind = "TPUNode"
-    rows = NODE_ROWS
-    renames = {  # noqa: RUF012
-        **TpuVmFormat.renames,
-        "runtime": "spec.tensorflowVersion",
-        "network": "spec.network",
-    }
-
-    def to_state(self, json: Json, document: Document) -> None:
-        accelerator, asked = parse_accelerator(json["acceleratorType"]), json["tensorflow"]
-        version, nearest = _tensorflow(accelerator, asked)
-        if version is None:
-            document.error_at(
-                f"{self.body}.tensorflowVersion",
-                f"No TPU VM runtime has TensorFlow {asked} for {accelerator.name}. {nearest}",
-            )
-            return
-        json["tensorflow"], runtime = version, runtimes.tensorflow_runtime(accelerator, version)
-        document.notes += [
-            "Google retired TPU Nodes, so this becomes a TPU VM with external IPs, and your code "
-            "runs on its own hosts.",
-            f"TensorFlow {asked} becomes runtime {runtime}.",
-        ]
-        if json.get("useServiceNetworking"):
-            document.notes.append("useServiceNetworking falls away: a TPU VM joins its network.")
-
-
-def _tensorflow(accelerator: Accelerator, asked: str) -> tuple[str | None, str]:
-    """The version that a runtime carries, or else a sentence that names the nearest."""
-
-    def rank(version: str) -> int:
-        major, minor, patch = [*map(int, re.findall(r"[0-9]{1,3}", version)), 0, 0][:3]
-        return major * 10**6 + minor * 10**3 + patch
-
-    generation = accelerator.generation
-    if not (generation and generation.oldest_tensorflow):
-        return None, "TensorFlow runs on v2 to v6e."
-    oldest = rank(generation.oldest_tensorflow)
-    usable = [each for each in runtimes.TENSORFLOW_VERSIONS if rank(each) >= oldest]
-    if not re.fullmatch(r"[0-9]+\.[0-9]+(\.[0-9]+)?", asked):
-        return None, f"The nearest is the newest, {usable[-1]}."
-    version = runtimes.full_tensorflow_version(asked)
-    nearest = min(usable, key=lambda each: abs(rank(each) - rank(version)))
-    return version if version in usable else None, f"The nearest is {nearest}."

@@ -10,7 +10,7 @@ from typing import Any
 import yaml
 
 from tpukit._formats import metadata, reader, residue
-from tpukit._formats.documents import SECRET, Document, Library
+from tpukit._formats.documents import PROJECT_ID, SECRET, Document, Library
 from tpukit._formats.format import Format
 from tpukit._formats.kinds import WRITTEN
 from tpukit._formats.loading import read_state
@@ -70,7 +70,7 @@ def _manifest(
     labels = told.pop("labels", None)
     spec = write_object(_hidden(told, _secrets(description)), form.rows, form.table)
     annotations = {
-        metadata.PROJECT_ID: None if "projectRef" in form.rows else project,
+        PROJECT_ID: None if "projectRef" in form.rows else project,
         metadata.DELETION_POLICY: "abandon" if origin.abandon else None,
         metadata.ALLOW_STOPPING: "true" if origin.allow_stopping else None,
     }
