@@ -6,7 +6,7 @@ import re
 from collections.abc import Callable, Iterable
 from typing import TypeVar
 
-from tpukit._formats.problems import Place, Problems
+from tpukit._formats.problems import Place, Problems, unfilled
 from tpukit._formats.reader import Node
 from tpukit.errors import InvalidSpecError
 
@@ -99,9 +99,9 @@ class Document:
         if not isinstance(node.value, str):
             self.error(node, path, f"This takes one value, not {_shape(node)}.")
         elif SECRET in node.value:
-            self.error(node, path, f"The placeholder {SECRET} is unfilled. Put in its value.")
+            self.error(node, path, unfilled(SECRET))
         elif not free and (found := _PLACEHOLDER.search(node.value)):
-            self.error(node, path, f"The placeholder {found[0]} is unfilled. Put in its value.")
+            self.error(node, path, unfilled(found[0]))
         else:
             return node.value
         return None

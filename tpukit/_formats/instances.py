@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import re
 from typing import Any
 
 from tpukit._catalog.zones import region_of
@@ -59,14 +58,6 @@ class _QuotedNumber(Codec):
         return str(value)
 
 
-def _image(value: str) -> str:
-    """``PROJECT/NAME`` is a family, unless the name ends in a date as Google's images do."""
-    if short := re.fullmatch(r"(?!family/)([^/]+)/([^/]+)", rules.resource_path(value, "image")):
-        family = "" if re.search(r"-v[0-9]{8}[a-z]?$", value) else "family/"
-        return f"projects/{short[1]}/global/images/{family}{short[2]}"
-    return value
-
-
 _KEYS = {
     "diskEncryptionKeyRaw": Row(to="diskEncryptionKey.rawKey", codec=refs.SecretValue()),
     "diskEncryptionKeySha256": Row(codec=Reported()),
@@ -74,9 +65,7 @@ _KEYS = {
     **same("deviceName mode"),
 }
 _NEW_DISK = {
-    "sourceImageRef": refs.Reference(refs.IMAGE.kind, refs.IMAGE.path, check=_image).row(
-        "sourceImage"
-    ),
+    "sourceImageRef": refs.IMAGE.row("sourceImage"),
     "size": Row(to="diskSizeGb"),
     "type": Row(to="diskType"),
     **same("labels resourceManagerTags"),

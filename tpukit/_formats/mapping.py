@@ -13,6 +13,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from tpukit._formats.documents import Document
+from tpukit._formats.problems import MISSING
 from tpukit._formats.reader import Node
 from tpukit._model.fields import INT64, Fields, Table
 
@@ -34,6 +35,10 @@ class Codec(ABC):
     def write(self, value: Any) -> Any:
         """None if the manifest cannot say it."""
         return None
+
+
+class _Unsent(Codec):
+    """A field with no place in Google's JSON."""
 
 
 @dataclass(frozen=True)
@@ -61,6 +66,10 @@ class Row:
     free: bool = False
     alias: bool = False
 
+    @property
+    def is_written(self) -> bool:
+        return not (self.alias or isinstance(self.codec, _Unsent))
+
     def within(self, table: Table) -> Rows:
         if self.rows is not None:
             return self.rows
@@ -77,31 +86,35 @@ REQUIRED = Row(required=True)
 FREE = Row(free=True)
 
 
+def is_off(text: str) -> bool:
+    return _FLAGS.get(text.lower()) is False
+
+
 def same(names: str) -> dict[str, Row]:
     """Rows for fields that are just as in Google's JSON."""
     return dict.fromkeys(names.split(), SAME)
 
 
 @dataclass(frozen=True)
-class Refused(Codec):
+class Refused(_Unsent):
     """A field that cannot be carried. A value that asks for nothing is let through."""
 
     reason: str
 
     def read(self, node: Node, path: str, document: Document) -> None:
-        off = isinstance(node.value, str) and _FLAGS.get(node.value.lower()) is False
+        off = isinstance(node.value, str) and is_off(node.value)
         if not (off or node.value in ("0", [], {})):
             document.error(node, path, f"{self.reason} Remove the field.")
 
 
-class Reported(Codec):
+class Reported(_Unsent):
     """A field that only Google sets, as ``kubectl get`` shows it."""
 
     def read(self, node: Node, path: str, document: Document) -> None:
         document.notes.append(f"{path} is only reported by Google, so it is not sent.")
 
 
-def table_at(table: Table, path: str) -> Table:
+def _table_at(table: Table, path: str) -> Table:
     for key in filter(None, path.split(".")):
         table = table[key]
     return table
@@ -131,15 +144,15 @@ def _object(node: Node, path: str, rows: Rows, table: Table, document: Document)
     entries = document.entries(node, path, rows)
     for name, (child, where) in entries.items():
         row = rows[name]
-        if isinstance(row.codec, Refused | Reported):
+        if isinstance(row.codec, _Unsent):
             row.codec.read(child, where, document)
             continue
-        value = read_value(child, where, row, table_at(table, row.target(name)), document)
+        value = read_value(child, where, row, _table_at(table, row.target(name)), document)
         if value is not None and not _put(result, row.target(name), value):
             document.error(child, where, "Another field sets this to something else. Keep one.")
     for name, row in rows.items() if isinstance(node.value, dict) else ():
         if row.required and name not in entries:
-            document.error(node, f"{path}.{name}", "This required field is missing. Add it.")
+            document.error(node, f"{path}.{name}", MISSING)
     return result
 
 
@@ -189,11 +202,11 @@ def write_object(json: Mapping[str, Any], rows: Rows, table: Table) -> Json | No
     """As much as the manifest can say. None if it cannot do without a field that is unset."""
     written: Json = {}
     for name, row in rows.items():
-        if row.alias or isinstance(row.codec, Refused | Reported):
+        if not row.is_written:
             continue
         target = row.target(name)
         given = Fields(json).at(target) if target else json
-        value = None if given is None else _written(given, row, table_at(table, target))
+        value = None if given is None else _written(given, row, _table_at(table, target))
         if value is not None and (value != {} or (target and not given)):
             written[name] = value
         elif row.required:
@@ -225,9 +238,12 @@ def paths(rows: Rows, table: Table, ours: str = "", googles: str = "") -> Iterat
     """Each field's path in the manifest and in Google's JSON, parents first."""
     for name, row in rows.items():
         here = f"{ours}.{name}".lstrip(".")
-        if isinstance(row.codec, Refused | Reported) or row.alias:
+        if not row.is_written:
             continue
-        there, inner = f"{googles}.{row.target(name)}".strip("."), table_at(table, row.target(name))
+        there, inner = (
+            f"{googles}.{row.target(name)}".strip("."),
+            _table_at(table, row.target(name)),
+        )
         if row.to != "":
             yield here, there
         if _has_fields(row, inner):

@@ -9,7 +9,7 @@ from typing import Any
 
 from tpukit._formats.documents import PREFIX, PROJECT_ID, SECRET, Document
 from tpukit._formats.mapping import SAME, Json, read_value
-from tpukit._formats.problems import closest
+from tpukit._formats.problems import MISSING, closest, unfilled
 from tpukit._formats.reader import DEEPEST, Node
 from tpukit._model import labels, rules
 from tpukit._model.fields import one_of
@@ -37,7 +37,7 @@ def read_origin(document: Document) -> Origin:
     if "name" in fields:
         document.text(*fields["name"])
     elif "generateName" not in fields:
-        document.error_at("metadata.name", "This required field is missing. Add it.")
+        document.error_at("metadata.name", MISSING)
     annotations = document.entries(*fields["annotations"]) if "annotations" in fields else {}
     for key, (node, path) in annotations.items():
         # A misspelt deletion policy would delete what was meant to stay.
@@ -87,7 +87,7 @@ def read_json(document: Document, annotation: str) -> Json | None:
     def parse() -> Json:
         text = node.value if node and isinstance(node.value, str) else ""
         if SECRET in text:
-            raise InvalidSpecError(f"The placeholder {SECRET} is unfilled. Put in its value.")
+            raise InvalidSpecError(unfilled(SECRET))
         with contextlib.suppress(ValueError, RecursionError):
             if isinstance(parsed := json.loads(text), dict) and _depth(parsed) <= DEEPEST:
                 return parsed

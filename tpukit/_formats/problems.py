@@ -8,6 +8,8 @@ from typing import NamedTuple
 
 from tpukit.errors import ManifestError
 
+MISSING = "This required field is missing. Add it."
+
 _MOST_SHOWN = 100
 # A close match is slow to find, and is not shown past the limit above.
 _LONGEST_GUESS = 100
@@ -43,7 +45,7 @@ class Problems:
 
     def misspelt(self, place: Place, message: str, word: str, known: Iterable[str]) -> None:
         if len(self.errors) < _MOST_SHOWN:
-            message = f"{message} {suggestion(word, known)}"
+            message = f"{message} {_suggestion(word, known)}"
         self.error(place, message)
 
     def notice(self, place: Place, message: str) -> None:
@@ -66,7 +68,11 @@ def closest(word: str, known: Iterable[str], cutoff: float = 0.6) -> str | None:
     return folded[close[0]] if close else None
 
 
-def suggestion(word: str, known: Iterable[str]) -> str:
+def _suggestion(word: str, known: Iterable[str]) -> str:
     choices = sorted(known)
     close = closest(word, choices)
     return f"Did you mean {close!r}?" if close else f"There are: {', '.join(choices)}."
+
+
+def unfilled(placeholder: str) -> str:
+    return f"The placeholder {placeholder} is unfilled. Put in its value."

@@ -6,7 +6,9 @@ import re
 from collections.abc import Iterator
 
 from tpukit._formats.documents import Document
+from tpukit._formats.mapping import is_off
 from tpukit._formats.metadata import DELETION_POLICY, DEPENDS_ON
+from tpukit._formats.problems import MISSING
 from tpukit._formats.reader import Node
 from tpukit._formats.tpu_nodes import PULUMI_NODE
 
@@ -29,17 +31,14 @@ def resources(program: Document) -> Iterator[Document]:
     for key, (node, path) in (program.entries(listed, "resources") if listed else {}).items():
         kind = node.get("type")
         if kind is None:
-            program.error(node, f"{path}.type", "This required field is missing. Add it.")
+            program.error(node, f"{path}.type", MISSING)
             continue
-        name = _hyphenated(node.text("name") or key)
-        root = {"kind": kind, "metadata": Node({"name": Node(name, node.line)}, node.line)}
+        metadata = {"name": Node(_hyphenated(node.text("name") or key), node.line)}
+        root = {"kind": kind, "metadata": Node(metadata, node.line)}
         if kind.value == PULUMI_NODE:
             program.entries(node, path, ("type", "name", "properties", "options"))
             root["properties"] = variables.filled(node.get("properties") or Node({}, node.line))
-            annotations = Node(_annotations(program, node, path), node.line)
-            root["metadata"] = Node(
-                {"name": Node(name, node.line), "annotations": annotations}, node.line
-            )
+            metadata["annotations"] = Node(_annotations(program, node, path), node.line)
         yield Document(Node(root, node.line), program.file, program.library, f"{path}.")
 
 
@@ -52,7 +51,7 @@ def _annotations(program: Document, resource: Node, path: str) -> dict[str, Node
     node, annotations = resource.get("options"), {}
     options = program.entries(node, f"{path}.options", _OPTIONS) if node else {}
     for child, where in (options[name] for name in _KEPT if name in options):
-        if (program.text(child, where) or "").lower() not in ("false", "no", "off"):
+        if not is_off(program.text(child, where) or ""):
             annotations[DELETION_POLICY] = Node("abandon", child.line)
     if "dependsOn" in options:
         named = [str(item.value).strip("${}") for item, _ in program.items(*options["dependsOn"])]

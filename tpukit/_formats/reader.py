@@ -18,7 +18,7 @@ from tpukit._formats.problems import Place, Problems
 
 LARGEST_FILE = 10_000_000
 DEEPEST = 64
-LARGEST_EXPANSION = 10_000_000
+_LARGEST_EXPANSION = 10_000_000
 # What a value weighs before its text, so that a million empty ones also reach the limit.
 _WEIGHT = 20
 _MOST_SYNTAX_ERRORS = 20
@@ -194,7 +194,7 @@ class _Parser:
         node, height, weight = self._anchors[anchor]
         self._weight += weight
         self._expansion += weight
-        if self._expansion > LARGEST_EXPANSION:
+        if self._expansion > _LARGEST_EXPANSION:
             raise _LimitError(line, "Its aliases expand to more than the limit of 10 MB.")
         self._check_depth(height, line)
         return Node(node.value, line), height

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import base64
 import ipaddress
+import re
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
@@ -46,8 +47,8 @@ class Reference(Codec):
     found_at: tuple[str, ...] = ()
     check: Callable[[str], str] = _path
 
-    def row(self, to: str, *, required: bool = False, alias: bool = False) -> Row:
-        return Row(to=to, codec=self, required=required, alias=alias)
+    def row(self, to: str, *, required: bool = False) -> Row:
+        return Row(to=to, codec=self, required=required)
 
     def read(self, node: Node, path: str, document: Document) -> str | None:
         entries = document.entries(node, path, _KEYS)
@@ -130,6 +131,14 @@ def _account(value: str) -> str:
     return value if value == "default" else rules.email(value, "service account")
 
 
+def _image(value: str) -> str:
+    """``PROJECT/NAME`` is a family, unless the name ends in a date as Google's images do."""
+    if short := re.fullmatch(r"(?!family/)([^/]+)/([^/]+)", rules.resource_path(value, "image")):
+        family = "" if re.search(r"-v[0-9]{8}[a-z]?$", value) else "family/"
+        return f"projects/{short[1]}/global/images/{family}{short[2]}"
+    return value
+
+
 def _project(value: str) -> str:
     return rules.project(value.removeprefix("projects/"))
 
@@ -139,7 +148,7 @@ PROJECT = Reference("Project", check=_project)
 NETWORK = Reference("ComputeNetwork", _IN + "/global/networks/{name}")
 SUBNETWORK = Reference("ComputeSubnetwork", _IN + "/regions/{region}/subnetworks/{name}")
 DISK = Reference("ComputeDisk", _IN + "/zones/{place}/disks/{name}")
-IMAGE = Reference("ComputeImage", _IN + "/global/images/{name}")
+IMAGE = Reference("ComputeImage", _IN + "/global/images/{name}", check=_image)
 TEMPLATE = Reference("ComputeInstanceTemplate", _IN + "/global/instanceTemplates/{name}")
 POLICY = Reference("ComputeResourcePolicy", _IN + "/regions/{region}/resourcePolicies/{name}")
 NODE_GROUP = Reference("ComputeNodeGroup")

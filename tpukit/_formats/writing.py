@@ -19,8 +19,7 @@ from tpukit._formats.problems import Problems
 from tpukit._model.descriptions import Description
 from tpukit._model.fields import SECRET_FIELDS, Fields
 from tpukit._model.masking import Mask
-from tpukit._model.software import Software, SshOptions
-from tpukit._model.tpu import TpuDescription
+from tpukit._model.software import SshOptions
 from tpukit.errors import ManifestError
 
 _HIDDEN = "tpukit-hidden-secret"
@@ -102,15 +101,11 @@ def _dump(manifest: Json) -> str:
     return yaml.dump(manifest, Dumper=_Dumper, sort_keys=False, allow_unicode=True, width=2**20)
 
 
-def _softwares(description: Description) -> Iterator[Software]:
-    yield description.software
-    for other in description.alternatives if isinstance(description, TpuDescription) else ():
-        yield from _softwares(other)
-
-
 def _secrets(description: Description) -> re.Pattern[str]:
     """What to hide in free text. What is hidden already comes first, so that it stays whole."""
-    known = Mask(value for each in _softwares(description) for _, value in each.secrets).lines
+    known = Mask(
+        value for each in description.choices() for _, value in each.software.secrets
+    ).lines
     return re.compile("|".join([_HIDDEN, _LOGIN_IN_URL, *map(re.escape, known)]))
 
 
@@ -133,7 +128,7 @@ def _remarks(
         yield f"A {form.kind} cannot express: {residue.listed(extra)}."
         yield f"Those are in the annotation {residue.EXTRA}, which only tpukit reads."
     # Loaded from someone else's file, the last two would upload local files and run commands.
-    softwares = list(_softwares(description))
+    softwares = [each.software for each in description.choices()]
     lost = {
         "secrets()": any(each.secrets for each in softwares),
         "modules()": any(each.modules for each in softwares),
