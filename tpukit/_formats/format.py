@@ -20,6 +20,7 @@ from tpukit._model.fields import Fields, Table
 from tpukit._model.software import Software
 from tpukit.errors import InvalidSpecError
 
+SCRIPT = "startup-script"
 TEXTS = {"*": str}
 COMMON: Table = {
     **dict.fromkeys(("name", "description", "ttl", "keepOnError"), str),

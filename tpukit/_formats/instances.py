@@ -12,6 +12,7 @@ from tpukit._formats.format import (
     DESCRIPTION,
     PASSING,
     RESOURCE_ID,
+    SCRIPT,
     ZONE,
     Format,
     scope,
@@ -34,7 +35,6 @@ from tpukit._model.compute_tables import INSTANCE
 from tpukit._model.fields import Fields, Table
 from tpukit._model.instance import InstanceDescription, plain_machine_type
 
-_SCRIPT = "startup-script"
 _DISKS = INSTANCE["disks"]
 _STATE: Table = {**INSTANCE, "reservationZone": str}
 _TABLE: Table = {
@@ -208,7 +208,7 @@ class InstanceFormat(Format):
         if accounts := json.pop("serviceAccounts", None):
             json["serviceAccount"] = {"scopes": [], **accounts[0]}
         metadata = instance_fields.metadata_of(json)
-        json["metadataStartupScript"] = metadata.pop(_SCRIPT, None)
+        json["metadataStartupScript"] = metadata.pop(SCRIPT, None)
         json["metadata"] = {"items": instance_fields.metadata_items(metadata) or None}
 
     def build(self, state: Json, common: dict[str, Any]) -> InstanceDescription:
@@ -243,7 +243,7 @@ def _gather_disks(json: Json, document: Document) -> None:
 def _gather_metadata(json: Json, document: Document) -> None:
     items = json.pop("metadata", {}).get("items", [])
     if (script := json.pop("metadataStartupScript", None)) is not None:
-        items.append({"key": _SCRIPT, "value": script})
+        items.append({"key": SCRIPT, "value": script})
     metadata: dict[str, str] = {}
     for item in items:
         if item["key"] in metadata:

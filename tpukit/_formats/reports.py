@@ -6,20 +6,23 @@ import re
 from collections.abc import Mapping
 from typing import Any
 
+from tpukit._catalog.accelerators import parse_accelerator
+from tpukit._formats.format import SCRIPT
 from tpukit._formats.mapping import Json
 from tpukit._formats.reservations import tpu_capacity
+from tpukit._formats.tpus import TIER_FLAGS
 from tpukit._model import pool_defaults, rules
 from tpukit._model.compute_tables import INSTANCE, RESERVATION
 from tpukit._model.fields import Fields, Table
-from tpukit._model.instance_fields import metadata_items, metadata_of, short
+from tpukit._model.instance_fields import CLOUD_PLATFORM, metadata_items, metadata_of, short
 from tpukit._model.pool import PoolSnapshot
 from tpukit._model.pool_fields import POOL_FIELDS
-from tpukit._model.snapshots import ReservationSnapshot, Snapshot
+from tpukit._model.snapshots import ReservationSnapshot, Snapshot, TpuSnapshot
 
-ASSIGNED = object()
+_ASSIGNED = object()
 """In a table of defaults: whatever its value, Google chose it."""
 
-TPU_SCOPES = set(
+_TPU_SCOPES = set(
     rules.scopes(
         [
             *("devstorage.read_write", "logging.write", "service.management"),
@@ -48,16 +51,16 @@ _POOL: Json = {
     "management": {"autoRepair": True, "autoUpgrade": True},
     "maxPodsConstraint": {"maxPodsPerNode": "110"},
     "networkConfig": {
-        "podIpv4CidrBlock": ASSIGNED,
+        "podIpv4CidrBlock": _ASSIGNED,
         "podRange": re.compile("gke-.*-pods.*"),
         "subnetwork": re.compile(".*/default"),
     },
-    "version": ASSIGNED,
+    "version": _ASSIGNED,
 }
 _DISK: Json = {
-    **dict.fromkeys(("diskSizeGb", "guestOsFeatures"), ASSIGNED),
+    **dict.fromkeys(("diskSizeGb", "guestOsFeatures"), _ASSIGNED),
     "deviceName": re.compile(r"persistent-disk-[0-9]+|local-ssd-[0-9]+"),
-    "diskEncryptionKey": {"sha256": ASSIGNED},
+    "diskEncryptionKey": {"sha256": _ASSIGNED},
     "type": "PERSISTENT",
 }
 _INSTANCE: Json = {
@@ -66,10 +69,12 @@ _INSTANCE: Json = {
     "minCpuPlatform": "Automatic",
     "networkInterfaces": [
         {
-            **dict.fromkeys(("name", "networkIP", "ipv6Address", "ipv6AccessType"), ASSIGNED),
-            "accessConfigs": [{"natIP": ASSIGNED, "networkTier": "PREMIUM"}],
-            "internalIpv6PrefixLength": ASSIGNED,
-            "ipv6AccessConfigs": [{"externalIpv6": ASSIGNED, "externalIpv6PrefixLength": ASSIGNED}],
+            **dict.fromkeys(("name", "networkIP", "ipv6Address", "ipv6AccessType"), _ASSIGNED),
+            "accessConfigs": [{"natIP": _ASSIGNED, "networkTier": "PREMIUM"}],
+            "internalIpv6PrefixLength": _ASSIGNED,
+            "ipv6AccessConfigs": [
+                {"externalIpv6": _ASSIGNED, "externalIpv6PrefixLength": _ASSIGNED}
+            ],
             "stackType": "IPV4_ONLY",
             "subnetwork": "default",
         }
@@ -79,34 +84,34 @@ _INSTANCE: Json = {
         "automaticRestart": True,
         "onHostMaintenance": "MIGRATE",
         "provisioningModel": "STANDARD",
-        "terminationTime": ASSIGNED,
+        "terminationTime": _ASSIGNED,
     },
     "shieldedInstanceConfig": _SHIELDED,
     "status": re.compile("(?!TERMINATED).*"),
 }
 _RESERVATION: Json = {
-    "deleteAtTime": ASSIGNED,
+    "deleteAtTime": _ASSIGNED,
     "reservationSharingPolicy": {"serviceShareType": "DISALLOW_ALL"},
     "shareSettings": {"shareType": "LOCAL"},
 }
 
 
-def chosen(value: Any, table: Table, defaults: Any, home: str) -> Any:
+def _chosen(value: Any, table: Table, defaults: Any, home: str) -> Any:
     """The settable part of a reply that is no default. Links within `home` become names."""
     if isinstance(value, str):
         value = local(value, home) if _LINK.match(value) else value
-    if defaults is ASSIGNED or (isinstance(defaults, re.Pattern) and defaults.fullmatch(value)):
+    if defaults is _ASSIGNED or (isinstance(defaults, re.Pattern) and defaults.fullmatch(value)):
         return None
     if isinstance(table, dict):
         inner = {
-            key: chosen(item, table.get(key, table.get("*")), (defaults or {}).get(key), home)
+            key: _chosen(item, table.get(key, table.get("*")), (defaults or {}).get(key), home)
             for key, item in value.items()
             if key in table or "*" in table
         }
         return {key: item for key, item in inner.items() if item is not None} or None
     if isinstance(table, list) and isinstance(table[0], dict):
         return [
-            chosen(item, table[0], (defaults or [None])[0], home) or {} for item in value
+            _chosen(item, table[0], (defaults or [None])[0], home) or {} for item in value
         ] or None
     return None if value == defaults or (value in (False, [], "0") and not defaults) else value
 
@@ -117,8 +122,61 @@ def local(link: str, project: str) -> str:
     return short(path) if path.startswith(f"projects/{project}/") else path
 
 
-def is_default_account(email: str) -> bool:
+def _is_default_account(email: str) -> bool:
     return email == "default" or _DEFAULT_ACCOUNT.fullmatch(email) is not None
+
+
+def tpu_state(
+    snapshot: TpuSnapshot, project: str, settings: Json, metadata: Mapping[str, str]
+) -> Json:
+    """`settings` are its machines', in the TPU API's names, and `metadata` is the user's own."""
+
+    def name(path: str | None) -> str | None:
+        found = local(path or "", project)
+        return None if found in ("", "default", "-") else found
+
+    accelerator = parse_accelerator(snapshot.type)
+    generation, network = accelerator.generation, settings["networkConfig"]
+    account, scopes = snapshot.service_account, settings.get("serviceAccount", {}).get("scope", [])
+    by_tpu_api, reservation = snapshot.ref.kind in ("node", "queued"), name(settings["reservation"])
+    implies_queue = reservation or snapshot.slices > 1 or snapshot.tier == "flex-start"
+    state = {
+        "acceleratorType": snapshot.type,
+        "topology": snapshot.topology != accelerator.topology and snapshot.topology,
+        "runtimeVersion": snapshot.runtime_version != (generation and generation.runtime)
+        and snapshot.runtime_version,
+        "schedulingConfig": {
+            key: True for key, tier in TIER_FLAGS.items() if tier == snapshot.tier
+        },
+        "reservation": reservation,
+        "queued": snapshot.ref.kind == "queued" and not implies_queue,
+        "slices": snapshot.slices > 1 and snapshot.slices,
+        "via": not by_tpu_api and generation and generation.api_type and "compute",
+        # Unasked, Google reports the whole subnetwork's range.
+        "cidrBlock": (snapshot.cidr_block or "").endswith("/29") and snapshot.cidr_block,
+        "networkConfig": {
+            "network": name(network.get("network")),
+            "subnetwork": name(network.get("subnetwork")),
+            "enableExternalIps": bool(network.get("enableExternalIps")),
+        },
+        "serviceAccount": account
+        and not _is_default_account(account)
+        and {"email": account, "scope": _users_scopes(scopes)},
+        "dataDisks": [
+            {**disk, "sourceDisk": name(disk.get("sourceDisk"))}
+            for disk in settings.get("dataDisks", ())
+        ],
+        "startupScript": metadata.get(SCRIPT),
+        "metadata": {key: value for key, value in metadata.items() if key != SCRIPT},
+        "tags": settings.get("tags"),
+    }
+    return {key: value for key, value in state.items() if value}
+
+
+def _users_scopes(scopes: list[str]) -> list[str]:
+    """None, where they are what a TPU gets unasked."""
+    granted_unasked = scopes == [CLOUD_PLATFORM] or set(scopes) == _TPU_SCOPES
+    return [] if granted_unasked else scopes
 
 
 def pool_state(snapshot: PoolSnapshot, project: str, sizes: list[int]) -> Json:
@@ -136,7 +194,7 @@ def pool_state(snapshot: PoolSnapshot, project: str, sizes: list[int]) -> Json:
         "autoscaling": raw.get("autoscaling") if raw.at("autoscaling.enabled") else None,
         "upgradeSettings": None if upgrades == {"maxSurge": 1, "strategy": "SURGE"} else upgrades,
     }
-    state = Fields(chosen(raw.merged(edits).json(), POOL_FIELDS, _POOL, project))
+    state = Fields(_chosen(raw.merged(edits).json(), POOL_FIELDS, _POOL, project))
     if "management" in state:  # It is sent whole.
         state = state.merged(
             {"management": {k: bool(raw.at(f"management.{k}")) for k in _POOL["management"]}}
@@ -159,7 +217,7 @@ def pool_state(snapshot: PoolSnapshot, project: str, sizes: list[int]) -> Json:
 def reservation_state(snapshot: ReservationSnapshot, project: str) -> Json:
     if snapshot.ref.kind != "reservation" or snapshot.unit != "VMs":
         raise tpu_capacity()
-    state: Json = chosen(dict(snapshot.raw), RESERVATION, _RESERVATION, project)
+    state: Json = _chosen(dict(snapshot.raw), RESERVATION, _RESERVATION, project)
     return state | ({"deleteAfterDuration": None} if snapshot.ttl else {})
 
 
@@ -171,7 +229,7 @@ def instance_state(
     if snapshot.ttl and snapshot.enforcer:  # The ttl put these there.
         ours = dict.fromkeys(("maxRunDuration", "instanceTerminationAction"))
         raw = raw.merged({"scheduling": ours})
-    state: Json = chosen(raw.json(), INSTANCE, _INSTANCE, project)
+    state: Json = _chosen(raw.json(), INSTANCE, _INSTANCE, project)
     for disk in state.get("disks", ()):
         if disk.get("type") == "SCRATCH":
             disk.pop("source", None)
@@ -185,7 +243,7 @@ def instance_state(
             disk.pop("source", None)
             disk["initializeParams"] = made
     for account in state.get("serviceAccounts", ()):
-        if is_default_account(account.get("email", "default")):
+        if _is_default_account(account.get("email", "default")):
             account["email"] = "default"
     if metadata_of(state) != metadata:  # An empty value is a value too.
         state["metadata"] = {"items": metadata_items(metadata)}

@@ -15,6 +15,7 @@ from tpukit._formats.format import (
     DESCRIPTION,
     PASSING,
     RESOURCE_ID,
+    SCRIPT,
     TEXTS,
     ZONE,
     Format,
@@ -30,7 +31,12 @@ from tpukit._model.tpu import FLEX_START, PREEMPTIBLE, RESERVED, SPOT, Disk, Net
 from tpukit.errors import InvalidSpecError
 
 _MOST_SLICES = 256
-_TIERS = {"spot": SPOT, "preemptible": PREEMPTIBLE, "reserved": RESERVED, "flexStart": FLEX_START}
+TIER_FLAGS = {
+    "spot": SPOT,
+    "preemptible": PREEMPTIBLE,
+    "reserved": RESERVED,
+    "flexStart": FLEX_START,
+}
 _NETWORK: Table = {"network": str, "subnetwork": str, "enableExternalIps": bool}
 _STATE: Table = {
     **dict.fromkeys(("acceleratorType", "topology", "runtimeVersion", "tensorflow"), str),
@@ -39,7 +45,7 @@ _STATE: Table = {
     "dataDisks": [{"sourceDisk": str, "mode": one_of("READ_ONLY READ_WRITE")}],
     "metadata": TEXTS,
     "networkConfig": _NETWORK,
-    "schedulingConfig": dict.fromkeys(_TIERS, bool),
+    "schedulingConfig": dict.fromkeys(TIER_FLAGS, bool),
     "serviceAccount": {"email": str, "scope": [str]},
     "slices": int,
     "tags": [str],
@@ -154,7 +160,7 @@ class TpuVmFormat(Format):
                 document.error_at("spec.acceleratorConfig", f"This is a {name}. Keep one type.")
         if "acceleratorType" not in json:
             document.error_at("spec.acceleratorType", "This is missing. Add one such as v6e-8.")
-        if script := json.get("metadata", {}).pop("startup-script", None):
+        if script := json.get("metadata", {}).pop(SCRIPT, None):
             json["startupScript"] = script
 
     def from_state(self, json: Json, description: TpuDescription) -> None:
@@ -165,7 +171,7 @@ class TpuVmFormat(Format):
             json["acceleratorConfig"] = {"type": generation.api_type, "topology": json["topology"]}
             del json["acceleratorType"]
         if description.startup_script:
-            json.setdefault("metadata", {})["startup-script"] = description.startup_script
+            json.setdefault("metadata", {})[SCRIPT] = description.startup_script
 
     def remarks(self, description: TpuDescription) -> list[str]:
         only_ours = "This TPU is on Compute Engine, where only tpukit would create it from this."
@@ -182,7 +188,9 @@ class TpuVmFormat(Format):
             **common,
             accelerator=parse_accelerator(state.get("acceleratorType", "")),
             topology=optional(state, "topology", _topology),
-            tiers=frozenset(_TIERS[k] for k, on in state.get("schedulingConfig", {}).items() if on),
+            tiers=frozenset(
+                TIER_FLAGS[k] for k, on in state.get("schedulingConfig", {}).items() if on
+            ),
             reservation=optional(state, "reservation", lambda name: str(Reserved.parse(name))),
             queued=state.get("queued", False),
             slices=rules.count(state.get("slices", 1), "slices", 1, _MOST_SLICES),
@@ -219,7 +227,9 @@ class TpuVmFormat(Format):
             "topology": tpu.topology,
             "runtimeVersion": tpu.runtime,
             "tensorflow": tpu.tensorflow,
-            "schedulingConfig": {key: True for key, tier in _TIERS.items() if tier in tpu.tiers},
+            "schedulingConfig": {
+                key: True for key, tier in TIER_FLAGS.items() if tier in tpu.tiers
+            },
             "reservation": tpu.reservation,
             "queued": tpu.queued,
             "slices": tpu.slices > 1 and tpu.slices,

@@ -8,6 +8,7 @@ from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any
 
 from tpukit._cloud.compute import ComputeApi, relative
+from tpukit._formats.format import SCRIPT
 from tpukit._kinds import ssh_keys
 from tpukit._model.changes import Change
 from tpukit._model.descriptions import Description
@@ -17,7 +18,7 @@ from tpukit._model.instance import InstanceDescription
 from tpukit._model.instance_fields import boot_disk_of, short
 from tpukit._model.snapshots import DEAD, Snapshot, TpuSnapshot
 from tpukit._model.tpu import TpuDescription
-from tpukit._resources.manifest_readback import boot_disk, machine_settings, users_labels
+from tpukit._resources.manifest_live import boot_disk, machine_settings, users_labels
 from tpukit.errors import PermissionDeniedError
 
 if TYPE_CHECKING:
@@ -102,7 +103,7 @@ def _tpu_changes(handle: Handle, tpu: TpuDescription, snapshot: TpuSnapshot) -> 
         if snapshot.labels.get(key) != value:
             yield Change(f"labels.{key}", snapshot.labels.get(key), value)
     for key, value in tpu.metadata:
-        changeable = key not in ("startup-script", ssh_keys.KEY)
+        changeable = key not in (SCRIPT, ssh_keys.KEY)
         if changeable and settings.get("metadata", {}).get(key) != value:
             yield Change(f"metadata.{key}")
     if not set(tpu.tags) <= set(tags := settings.get("tags", [])):

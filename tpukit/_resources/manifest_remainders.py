@@ -6,6 +6,7 @@ import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
+from tpukit._formats.format import SCRIPT
 from tpukit._kinds import ssh_keys
 from tpukit._model.changes import Change
 from tpukit._model.descriptions import Description
@@ -16,7 +17,7 @@ from tpukit._model.pool import PoolDescription
 from tpukit._model.pool_defaults import is_googles_taint
 from tpukit._model.snapshots import TpuSnapshot
 from tpukit._model.tpu import TpuDescription
-from tpukit._resources.manifest_readback import machine_settings, users_metadata
+from tpukit._resources.manifest_live import machine_settings, users_metadata
 
 if TYPE_CHECKING:
     from tpukit._resources.handle import Handle
@@ -40,7 +41,7 @@ def remainders(handle: Handle, wanted: Description, changes: Sequence[Change]) -
         settings = machine_settings(handle, snapshot)
         metadata = users_metadata(handle, settings.get("metadata", {}))
         has = {"tags": settings.get("tags", ()), "metadata": metadata}
-        script = ["startup-script"] if wanted.startup_script else []
+        script = [SCRIPT] if wanted.startup_script else []
         asked = {"tags": wanted.tags, "metadata": [*dict(wanted.metadata), *script]}
         keys = dict(wanted.metadata).get(ssh_keys.KEY, "").splitlines()
         if not set(keys) <= set(settings.get("metadata", {}).get(ssh_keys.KEY, "").splitlines()):
