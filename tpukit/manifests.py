@@ -18,8 +18,8 @@ from tpukit._model.notices import warn
 from tpukit._resources.manifest_sources import AnySpec, Sources, specs_in
 
 if TYPE_CHECKING:
-    from tpukit._resources.manifest_apply import Results
     from tpukit._resources.manifest_plan import Plan
+    from tpukit._resources.manifest_results import Results
     from tpukit._resources.session import Session
 
 __all__ = ["apply", "delete", "load", "plan"]
@@ -44,13 +44,9 @@ class Manifests:
 
     def plan(self, source: Sources, *, replace: bool | str | Collection[str] = False) -> Plan:
         """What `apply` would do. Changes nothing."""
-        from tpukit._resources.manifest_plan import plan_apply
-        from tpukit._resources.manifest_targets import in_order
+        from tpukit._resources.manifest_planning import plan_apply
 
-        specs, notices = specs_in(source, self._session)
-        planned = plan_apply(in_order(specs), replace)
-        planned.notices = notices
-        return planned
+        return plan_apply(source, self._session, replace)
 
     def apply(
         self,
@@ -82,18 +78,10 @@ class Manifests:
         Returns what was done. What another person owns needs `force`.
         """
         from tpukit._resources.manifest_apply import delete
+        from tpukit._resources.manifest_planning import plan_delete
 
-        planned = self._plan_delete(source, rules.flag(force, "force"))
+        planned = plan_delete(source, self._session, rules.flag(force, "force"))
         delete(planned, force)
-        return planned
-
-    def _plan_delete(self, source: Sources, force: bool) -> Plan:
-        from tpukit._resources.manifest_plan import plan_delete
-        from tpukit._resources.manifest_targets import in_order
-
-        specs, notices = specs_in(source, self._session)
-        planned = plan_delete(in_order(specs), force)
-        planned.notices = notices
         return planned
 
 

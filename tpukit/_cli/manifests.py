@@ -38,10 +38,11 @@ def apply(
     """Create, acquire and update what manifests describe."""
     from tpukit._model.durations import parse_timeout
     from tpukit._resources import manifest_apply
+    from tpukit._resources.manifest_plan import require_allowed
 
     seconds = parse_timeout(timeout)
     planned = session_for(project).manifests.plan(_sources(files), replace=replace or ())
-    planned._require_allowed()
+    require_allowed(planned)
     say(repr(planned))
     typer.echo(repr(manifest_apply.apply(planned, seconds)))
 
@@ -51,9 +52,11 @@ def down_files(
 ) -> None:
     """Delete what manifests describe. At a terminal it asks first, unless `yes`."""
     from tpukit._resources import manifest_apply
+    from tpukit._resources.manifest_plan import require_allowed
+    from tpukit._resources.manifest_planning import plan_delete
 
-    planned = session_for(project).manifests._plan_delete(_sources(files), force)
-    planned._require_allowed()
+    planned = plan_delete(_sources(files), session_for(project), force)
+    require_allowed(planned)
     typer.echo(repr(planned))
     if not (yes or planned.empty) and sys.stdin.isatty():
         typer.confirm("Delete these?", abort=True)
