@@ -11,8 +11,8 @@ from tpukit._model.cost import dollars
 from tpukit._model.durations import format_duration
 from tpukit._model.snapshots import DEAD, Phase, Snapshot
 from tpukit._render import status
-from tpukit._render.markup import Html, Tone, counted, join, marked, tag, tile
-from tpukit._render.resource_card import coarse
+from tpukit._render.markup import Html, Tone, join, marked, tag, tile
+from tpukit._render.text import coarse, counted
 
 NOTHING = tag("span.tk-sub", "\N{EN DASH}")
 _ROUTES = {
@@ -112,7 +112,7 @@ def _time_left(entry: Entry) -> str:
     return _duration(left) if left else marked("bad", "expired")
 
 
-def total_of(entries: Sequence[Entry], key: str) -> tuple[str, int]:
+def _total_of(entries: Sequence[Entry], key: str) -> tuple[str, int]:
     """The sum of what is known, and how many are not. An unknown cost is never taken for zero."""
     known = [amount for each in entries if (amount := each.row[key]) is not None]
     unknown = len(entries) - len(known)
@@ -126,7 +126,7 @@ def _money(title: str, key: str) -> Column:
         amount = entry.row[key]
         return tag("span.tk-sub", "unknown") if amount is None else dollars(amount)
 
-    return Column(title, cell, numeric=True, total=lambda entries: total_of(entries, key)[0])
+    return Column(title, cell, numeric=True, total=lambda entries: _total_of(entries, key)[0])
 
 
 NAME = Column("Name", _name)
@@ -183,7 +183,7 @@ def attention_tile(entries: Sequence[Entry]) -> Html:
 def cost_tiles(entries: Sequence[Entry]) -> Html:
     tiles = []
     for label, key in (("Per hour", "cost_per_hour"), ("So far", "cost_so_far")):
-        total, unknown = total_of(entries, key)
+        total, unknown = _total_of(entries, key)
         note = f"estimate, without {unknown:,} unknown" if unknown else "estimate, chips only"
         tiles.append(tile(label, total, note))
     return join(tiles)

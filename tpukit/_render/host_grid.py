@@ -6,7 +6,8 @@ from collections.abc import Sequence
 
 from tpukit._model.results import Probe, byte_size, worker_ranges
 from tpukit._model.snapshots import Snapshot, TpuSnapshot
-from tpukit._render.markup import Html, Tone, counted, glyph, marked, section, tag
+from tpukit._render.markup import Html, Tone, glyph, marked, section, tag
+from tpukit._render.text import counted
 
 _LOW_SHARE = 0.05
 

@@ -6,6 +6,7 @@ import functools
 from collections.abc import Iterator
 
 from tpukit._model.durations import format_moment
+from tpukit._model.instance_fields import short
 from tpukit._model.pool import PoolSnapshot
 from tpukit._model.snapshots import ReservationSnapshot, Snapshot, TpuSnapshot
 
@@ -16,8 +17,7 @@ Facts = Iterator[tuple[str, str]]
 def kind_facts(snapshot: Snapshot) -> Facts:
     yield "Type", snapshot.type
     yield "Tier", snapshot.tier
-    if reservation := reservation_named(snapshot):
-        yield "Reservation", reservation
+    yield from _consumed(snapshot)
 
 
 @kind_facts.register
@@ -28,8 +28,7 @@ def _tpu(snapshot: TpuSnapshot) -> Facts:
     yield "Tier", snapshot.tier
     if snapshot.runtime_version:
         yield "Runtime", snapshot.runtime_version
-    if reservation := reservation_named(snapshot):
-        yield "Reservation", reservation
+    yield from _consumed(snapshot)
 
 
 @kind_facts.register
@@ -41,7 +40,7 @@ def _reservation(snapshot: ReservationSnapshot) -> Facts:
         if time:
             yield label, format_moment(time)
     if snapshot.commitment:
-        yield "Commitment", snapshot.commitment.rpartition("/")[2]
+        yield "Commitment", short(snapshot.commitment)
 
 
 @kind_facts.register
@@ -53,6 +52,10 @@ def _pool(snapshot: PoolSnapshot) -> Facts:
         yield "Nodes in", ", ".join(zones)
     if version := snapshot.raw.get("version"):
         yield "Version", version
+    yield from _consumed(snapshot)
+
+
+def _consumed(snapshot: Snapshot) -> Facts:
     if reservation := reservation_named(snapshot):
         yield "Reservation", reservation
 

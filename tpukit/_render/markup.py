@@ -12,7 +12,7 @@ from typing import Literal
 Tone = Literal["good", "busy", "warn", "bad", "idle"]
 
 # Each tone has a shape too, so that no meaning rests on colour alone.
-GLYPHS: dict[Tone, str] = {"good": "●", "busy": "◐", "warn": "▲", "bad": "✕", "idle": "■"}
+_GLYPHS: dict[Tone, str] = {"good": "●", "busy": "◐", "warn": "▲", "bad": "✕", "idle": "■"}
 
 # A notebook would otherwise typeset whatever lies between two prices as mathematics.
 ROOT_CLASSES = ("tk", "tex2jax_ignore", "mathjax_ignore")
@@ -49,7 +49,7 @@ def tag(selector: str, *parts: object, **attributes: object) -> Html:
 
 
 def glyph(tone: Tone) -> Html:
-    return tag("span.tk-glyph", GLYPHS[tone], aria_hidden="true")
+    return tag("span.tk-glyph", _GLYPHS[tone], aria_hidden="true")
 
 
 def pill(tone: Tone, text: str) -> Html:
@@ -91,10 +91,6 @@ def tile(label: str, value: object, note: object = None, tone: Tone = "idle") ->
 def meter(used: int, total: int) -> Html:
     share = min(used / total, 1) if total else 0
     return tag("span.tk-meter", tag("span", style=f"width:{share:.0%}"), aria_hidden="true")
-
-
-def counted(number: int, noun: str) -> str:
-    return f"{number:,} {noun}{'' if number == 1 else 's'}"
 
 
 @functools.cache

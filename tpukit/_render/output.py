@@ -11,6 +11,7 @@ from typing import Any
 
 from tpukit._model.masking import Mask
 from tpukit._model.results import byte_size, worker_ranges
+from tpukit._render.ipython import running_shell
 
 _MOST_WAITING = 1 << 19
 _LONGEST_LINE = 1 << 16
@@ -202,7 +203,7 @@ class Console:
         data = {
             kind: each if kind in _ENCODED else self._masked(each) for kind, each in data.items()
         }
-        shell = sys.modules["IPython"].get_ipython() if "IPython" in sys.modules else None
+        shell = running_shell()
         if shell is None or data.keys() <= {"text/plain"}:
             print(label + data.get("text/plain", "").replace("\n", "\n" + label), flush=True)
         else:

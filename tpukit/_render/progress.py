@@ -15,6 +15,7 @@ from tpukit._model.durations import format_duration
 from tpukit._model.events import Progress
 from tpukit._model.notices import listener
 from tpukit._model.snapshots import Ref
+from tpukit._render.ipython import running_shell
 
 _LINES_IN_A_CELL = 30
 
@@ -26,11 +27,6 @@ def say(message: str) -> None:
         return
     with contextlib.suppress(OSError, ValueError):  # The terminal may be gone.
         print(f"tpukit: {message}", file=sys.stderr, flush=True)
-
-
-def in_notebook() -> bool:
-    shell = sys.modules["IPython"].get_ipython() if "IPython" in sys.modules else None
-    return hasattr(shell, "kernel")
 
 
 class _Lines:
@@ -93,7 +89,7 @@ class _Cell(_Lines):
 def _surface() -> _Lines:
     if threading.current_thread() is not threading.main_thread():
         return _Lines()
-    if in_notebook():
+    if hasattr(running_shell(), "kernel"):
         return _Cell()
     return _Terminal() if sys.stderr and sys.stderr.isatty() else _Lines()
 

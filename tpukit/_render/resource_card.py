@@ -24,6 +24,7 @@ from tpukit._render.markup import (
     standalone,
     tag,
 )
+from tpukit._render.text import aligned, coarse
 
 _NEWEST_EVENTS = 8
 _NEWEST_SYMPTOMS = 5
@@ -48,11 +49,6 @@ class Portrait:
     cost: Estimate
     history: Sequence[Event]
     standings: Sequence[Progress]
-
-
-def coarse(seconds: float) -> str:
-    """A duration to the minute, so that it seldom needs drawing again."""
-    return "<1m" if seconds < 60 else format_duration(seconds // 60 * 60)
 
 
 def _facts(portrait: Portrait) -> Iterator[tuple[str, str]]:
@@ -139,7 +135,7 @@ def _maintenance_window(snapshot: Snapshot) -> str | None:
     return start + end + (f" ({notice.status})" if notice.status else "")
 
 
-def race(standings: Sequence[Progress]) -> Html:
+def _race(standings: Sequence[Progress]) -> Html:
     lanes = [
         tag(
             "div.tk-lane",
@@ -152,7 +148,7 @@ def race(standings: Sequence[Progress]) -> Html:
     return section("Zone by zone", *lanes)
 
 
-def timeline(history: Sequence[Event], snapshot: Snapshot) -> Html:
+def _timeline(history: Sequence[Event], snapshot: Snapshot) -> Html:
     """Newest first. A preemption is left out, since the change of state says the same."""
     events = [event for event in history if event.type != "preempted"]
     lines = []
@@ -173,8 +169,8 @@ def timeline(history: Sequence[Event], snapshot: Snapshot) -> Html:
 
 
 def story(portrait: Portrait) -> Html:
-    events = timeline(portrait.history, portrait.snapshot)
-    return tag("div.tk-columns", race(portrait.standings), events)
+    events = _timeline(portrait.history, portrait.snapshot)
+    return tag("div.tk-columns", _race(portrait.standings), events)
 
 
 def card_html(portrait: Portrait) -> Html:
@@ -202,10 +198,3 @@ def card_text(portrait: Portrait) -> str:
     rows.append(("As of", format_moment(moment(portrait.seen_at))))
     standing = ", ".join(filter(None, (snapshot.state, snapshot.health)))
     return aligned(f"{snapshot.ref}: {standing}", rows)
-
-
-def aligned(title: str, rows: Sequence[tuple[str, str]]) -> str:
-    width = max((len(key) for key, _ in rows), default=0)
-    text = "\n".join([title, *(f"  {key:{width}}  {value}" for key, value in rows)])
-    # Text from the cloud must not steer a terminal.
-    return "".join(each if each.isprintable() or each == "\n" else " " for each in text)

@@ -11,8 +11,8 @@ from tpukit._model.cost import Estimate, dollars
 from tpukit._model.descriptions import Description
 from tpukit._model.durations import format_duration
 from tpukit._model.fields import Fields, masked
-from tpukit._render.markup import Html, callout, counted, facts, standalone, tag, tile
-from tpukit._render.resource_card import aligned
+from tpukit._render.markup import Html, callout, facts, standalone, tag, tile
+from tpukit._render.text import aligned, counted
 
 _DURATIONS = ("ttl", "keep_on_error")
 _IN_THE_TITLE = ("booked",)
@@ -22,7 +22,7 @@ _LOGIN_IN_URL = re.compile(r"(?<=://)[^/@\s]+@")
 Figure = tuple[str, str, str]
 
 
-def figures(description: Description, estimate: Estimate | None) -> Iterator[Figure]:
+def _figures(description: Description, estimate: Estimate | None) -> Iterator[Figure]:
     """A label, a value and a note for each of hosts, memory and price."""
     if not description.chips:
         return
@@ -51,7 +51,7 @@ def _spread(amounts: list[float | None]) -> str:
 
 
 def tiles(description: Description, estimate: Estimate | None) -> Html:
-    shown = [tile(*figure) for figure in figures(description, estimate)]
+    shown = [tile(*figure) for figure in _figures(description, estimate)]
     return tag("div.tk-tiles", *shown) if shown else Html()
 
 
@@ -122,7 +122,7 @@ def spec_html(description: Description, estimate: Estimate | None, problem: str 
 
 
 def spec_text(description: Description, estimate: Estimate | None, problem: str | None) -> str:
-    rows = [(label, f"{value} ({note})") for label, value, note in figures(description, estimate)]
+    rows = [(label, f"{value} ({note})") for label, value, note in _figures(description, estimate)]
     rows += _settings(description)
     rows += [("Problem", " ".join(problem.splitlines()))] if problem else []
     return aligned(f"Spec of {description.title}", rows)

@@ -15,7 +15,8 @@ from tpukit._model.snapshots import Phase, Snapshot
 from tpukit._render import resource_card
 from tpukit._render.fleet_table import Entry
 from tpukit._render.fleet_views import view_of
-from tpukit._render.markup import callout, counted, tag
+from tpukit._render.markup import callout, tag
+from tpukit._render.text import counted
 from tpukit._resources import attaching, defaults, families, fleet
 from tpukit._widgets import reuse
 from tpukit._widgets.detail import Detail

@@ -5,7 +5,8 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 
 from tpukit._render.fleet_table import Entry
-from tpukit._render.markup import callout, counted, tag
+from tpukit._render.markup import callout, tag
+from tpukit._render.text import counted
 from tpukit._widgets.canvas import Canvas
 from tpukit._widgets.feed import identity
 

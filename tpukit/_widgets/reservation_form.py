@@ -10,7 +10,8 @@ import ipywidgets
 from tpukit._catalog.zones import listed_zones
 from tpukit._model.profile import Profile
 from tpukit._model.reservation import MOST_VMS, booking_only
-from tpukit._render.markup import Html, callout, counted
+from tpukit._render.markup import Html, callout
+from tpukit._render.text import counted
 from tpukit._widgets.canvas import Widget
 from tpukit._widgets.form import Form, is_allowed
 from tpukit._widgets.recipe import Recipe

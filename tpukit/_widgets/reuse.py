@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
-import sys
 import threading
 from collections.abc import Callable
 from typing import Protocol, TypeVar
+
+from tpukit._render.ipython import running_shell
 
 
 class _Closable(Protocol):
@@ -40,8 +41,7 @@ def forget(panel: _Closable) -> None:
 
 
 def _running_cell() -> tuple[str | None, str | None]:
-    shell = sys.modules["IPython"].get_ipython() if "IPython" in sys.modules else None
-    request = getattr(shell, "parent_header", None) or {}
+    request = getattr(running_shell(), "parent_header", None) or {}
     metadata = request.get("metadata") or {}
     cell = metadata.get("cellId") or metadata.get("colab", {}).get("cell_id")
     return cell, request.get("msg_id")

@@ -15,7 +15,8 @@ from tpukit._model import cost
 from tpukit._model.profile import Profile
 from tpukit._model.snapshots import Phase
 from tpukit._model.tpu import FLEX_START, ON_DEMAND, RESERVED, TIERS, TpuDescription
-from tpukit._render.markup import counted, tag
+from tpukit._render.markup import tag
+from tpukit._render.text import counted
 from tpukit._widgets.canvas import Widget
 from tpukit._widgets.form import Form, is_allowed
 from tpukit._widgets.recipe import Recipe
