@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from typing import TYPE_CHECKING, Any, ClassVar
 
 import ipywidgets
@@ -111,7 +112,15 @@ class Form(ABC):
             kind, self.revise, f"tk-field {classes}", description=label, **traits
         )
 
-    def _offer_ttls(self, profile: Profile, allowed: Callable[[float | None], bool]) -> None:
+    def _checkbox(self, label: str, changed: Callable[[], None]) -> Widget:
+        return self._canvas.field(
+            ipywidgets.Checkbox, changed, "tk-check", description=label, indent=False
+        )
+
+    def _offer_ttls(self, wanted: Description, profile: Profile) -> None:
+        def allowed(ttl: float | None) -> bool:
+            return is_allowed(replace(wanted, ttl=ttl), profile, self.session._clock.now())
+
         own = format_duration(profile.ttl, parts=4) if profile.ttl else None
         spans = {parse_duration(each, "ttl"): each for each in (*_TTLS, own or _USUAL_TTL)}
         options = [(text, text) for seconds, text in sorted(spans.items()) if allowed(seconds)]

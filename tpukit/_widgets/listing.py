@@ -16,7 +16,7 @@ from tpukit._widgets.canvas import Canvas
 from tpukit._widgets.feed import Identity, Inventory, identity
 from tpukit._widgets.leftovers import Leftovers
 
-PAGE = 10
+_PAGE = 10
 _SEARCHED = ("name", "kind", "zone", "type", "tier", "state", "health", "owner")
 
 _SCOPES: dict[str, Callable[[Entry], object]] = {
@@ -70,7 +70,7 @@ class Listing:
         )
         self._rows = [
             canvas.button("", functools.partial(self._picked, index), "tk-hidden")
-            for index in range(PAGE)
+            for index in range(_PAGE)
         ]
         self._back = canvas.button("Previous", lambda: self._turn(-1))
         self._forth = canvas.button("Next", lambda: self._turn(1))
@@ -117,10 +117,10 @@ class Listing:
 
     def _draw_table(self, view: View, inventory: Inventory) -> None:
         canvas, matching = self._canvas, self._matching(inventory.entries)
-        pages = max(math.ceil(len(matching) / PAGE), 1)
+        pages = max(math.ceil(len(matching) / _PAGE), 1)
         self._page = min(max(self._page, 0), pages - 1)
-        first = self._page * PAGE
-        self._shown = shown = matching[first : first + PAGE]
+        first = self._page * _PAGE
+        self._shown = shown = matching[first : first + _PAGE]
         canvas.write(
             self._table, table(view.columns, shown, matching) if shown else _empty(view, inventory)
         )

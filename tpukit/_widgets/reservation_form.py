@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
 import ipywidgets
@@ -13,7 +12,7 @@ from tpukit._model.reservation import MOST_VMS, booking_only
 from tpukit._render.markup import Html, callout
 from tpukit._render.text import counted
 from tpukit._widgets.canvas import Widget
-from tpukit._widgets.form import Form, is_allowed
+from tpukit._widgets.form import Form
 from tpukit._widgets.recipe import Recipe
 from tpukit.errors import InvalidSpecError
 
@@ -38,13 +37,7 @@ class ReservationForm(Form):
             ipywidgets.BoundedIntText, "VMs", value=1, min=1, max=MOST_VMS, continuous_update=True
         )
         self._zone = self._field(ipywidgets.Combobox, "Zone", placeholder="such as us-east5-a")
-        self._specific = canvas.field(
-            ipywidgets.Checkbox,
-            self.revise,
-            "tk-check",
-            description="Only for VMs that name it",
-            indent=False,
-        )
+        self._specific = self._checkbox("Only for VMs that name it", self.revise)
         return [
             canvas.box("tk-pair", self._machine, self._count),
             self._zone,
@@ -54,13 +47,13 @@ class ReservationForm(Form):
 
     def _compose(self, profile: Profile) -> Recipe:
         call = ("reservation", (self._machine.value.strip(), self._count.value))
-        recipe, now = Recipe(self.session, (call,)), self.session._clock.now()
+        recipe = Recipe(self.session, (call,))
         wanted = recipe.spec()._description
         if wanted.booked:
             raise booking_only()
         zones = [zone for zone in listed_zones() if not profile.objection_in(wanted, zone)]
         self._canvas.set(self._zone, options=tuple(zones))
-        self._offer_ttls(profile, lambda ttl: is_allowed(replace(wanted, ttl=ttl), profile, now))
+        self._offer_ttls(wanted, profile)
         if not (zone := self._zone.value.strip()):
             raise InvalidSpecError("Choose a zone.")
         return recipe.then("zones", zone).then("specific_only", when=self._specific.value)

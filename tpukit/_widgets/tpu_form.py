@@ -41,12 +41,8 @@ class TpuForm(Form):
         self._reservation = self._field(ipywidgets.Combobox, "Reservation")
         self._checks: dict[str, Widget] = {}
         self._zones = canvas.box("tk-zones")
-        self._queued = canvas.field(
-            ipywidgets.Checkbox,
-            self.revise,
-            "tk-check",
-            description="Wait in Google's queue, in all ticked zones at once",
-            indent=False,
+        self._queued = self._checkbox(
+            "Wait in Google's queue, in all ticked zones at once", self.revise
         )
         label = canvas.html(value=tag("div.tk-label", "Zones, tried in the order you tick them"))
         return [
@@ -82,7 +78,7 @@ class TpuForm(Form):
         tier = canvas.offer(self._tier, tiers)
         wanted = _asking(kind, tier)
         chosen = self._offer_zones(wanted, zones(wanted), profile)
-        self._offer_ttls(profile, lambda ttl: is_allowed(replace(wanted, ttl=ttl), profile, now))
+        self._offer_ttls(wanted, profile)
 
         reservation = self._offer_reservations(wanted, chosen) if tier == RESERVED else []
         # Flex-start and a named reservation are queued whatever the box says.
@@ -116,9 +112,7 @@ class TpuForm(Form):
     def _check(self, zone: str) -> Widget:
         """A box stays with its zone, since a tick can arrive after the offer has changed."""
         if zone not in self._checks:
-            self._checks[zone] = self._canvas.field(
-                ipywidgets.Checkbox, functools.partial(self._tick, zone), "tk-check", indent=False
-            )
+            self._checks[zone] = self._checkbox(zone, functools.partial(self._tick, zone))
         return self._checks[zone]
 
     def _offer_reservations(self, wanted: TpuDescription, zones: Sequence[str]) -> list[str]:
