@@ -8,11 +8,7 @@ from tpukit._catalog import runtimes
 from tpukit._catalog.accelerators import Accelerator, parse_accelerator
 from tpukit._formats import references as refs
 from tpukit._formats.documents import Document
-from tpukit._formats.format import (
-    DESCRIPTION,
-    RESOURCE_ID,
-    ZONE,
-)
+from tpukit._formats.format import DESCRIPTION, RESOURCE_ID, ZONE
 from tpukit._formats.mapping import SAME, Json, Reported, Row, same
 from tpukit._formats.tpus import TpuVmFormat, accelerator_type, name_or_path
 from tpukit._model import rules
