@@ -14,12 +14,13 @@ from google.protobuf.json_format import ParseError
 
 from tpukit._catalog.zones import region_of
 from tpukit._cloud.connection import CALL_SECONDS, Connection, Json
+from tpukit._cloud.operations import await_outcome
 from tpukit._cloud.refusals import compute_failure
 from tpukit._model.durations import moment, parse_moment
 from tpukit._model.fields import masked, secrets_in
 from tpukit._model.masking import Mask
 from tpukit._model.orders import Outcome
-from tpukit.errors import NotFoundError, TpukitError, WaitTimeoutError
+from tpukit.errors import NotFoundError, TpukitError
 
 INSTANCES = "instances"
 TEMPLATES = "instanceTemplates"
@@ -34,7 +35,6 @@ _SCOPES = {TEMPLATES: "global", POLICIES: "region"}
 _NAME_FIELDS = {"setDeletionProtection": "resource"}
 _NAME = re.compile(r"[a-z]([-a-z0-9]{0,61}[a-z0-9])?")
 _PAGE_SIZE = 500
-_OPERATION_SECONDS = 20 * 60
 
 
 @dataclass(frozen=True)
@@ -178,14 +178,11 @@ class ComputeApi:
 
     def finish(self, operation: str, action: str, body: Json | None = None) -> None:
         """Wait for an operation, and raise if it fails. `body` is what was sent."""
-        clock = self.connection.clock
-        until = clock.now() + _OPERATION_SECONDS
-        while not (outcome := self.outcome(operation, action)).done:
-            if clock.now() > until:
-                raise WaitTimeoutError(f"Google is still working to {action}.", hint="Look later.")
-            clock.sleep(1)
-        if outcome.error:
-            raise without_secrets(outcome.error, body)
+        try:
+            await_outcome(self.connection.clock, lambda: self.outcome(operation, action), action)
+        except TpukitError as error:
+            without_secrets(error, body)
+            raise
 
     def last_insert(self, collection: str, zone: str, name: str) -> Json | None:
         """The latest operation that created that name in a zonal collection."""

@@ -10,12 +10,16 @@ from typing import Any
 from google.protobuf.json_format import ParseError
 
 from tpukit._cloud.connection import CALL_SECONDS, Connection, Json
+from tpukit._cloud.operations import await_outcome
 from tpukit._cloud.refusals import refusal
 from tpukit._model.durations import parse_moment
 from tpukit._model.orders import Outcome
 from tpukit._model.snapshots import Ref
-from tpukit.errors import InvalidSpecError, NotFoundError, TpukitError
+from tpukit.errors import InvalidSpecError, NotFoundError, TpukitError, WaitTimeoutError
 
+# Upgrading a large pool takes hours, and holds its cluster all the while.
+_PATIENCE_SECONDS = 4 * 3600
+_POLL_SECONDS = 5
 _BUSY = re.compile(
     r"incompatible operation|CLUSTER_ALREADY_HAS_OPERATION|wait and try again once it is done"
     r"|is currently being (created|deleted|updated)",
@@ -85,6 +89,34 @@ class ContainerApi:
     def delete(self, ref: Ref) -> str:
         request = {"name": self.pool_path(ref)}
         return self._send("delete_node_pool", f"delete {ref}", request, retry=False)
+
+    def when_free(self, ref: Ref, send: Callable[[], str], until: float | None = None) -> str:
+        """Call `send` until the pool's cluster, which runs one operation at a time, takes it."""
+        clock = self.connection.clock
+        until = until or clock.now() + _PATIENCE_SECONDS
+        while True:
+            try:
+                return send()
+            except TpukitError as error:
+                if blocking_operation(error) is None:
+                    raise
+                if clock.now() >= until:
+                    raise WaitTimeoutError(
+                        f"The cluster of {ref} is still busy with another operation.",
+                        hint="Try again later, or allow a longer timeout.",
+                        google_message=error.google_message,
+                    ) from error
+            clock.sleep(min(_POLL_SECONDS, until - clock.now()))
+
+    def finish(self, location: str, operation: str, action: str) -> None:
+        """Wait for an operation, and raise if it fails."""
+        await_outcome(
+            self.connection.clock,
+            lambda: self.outcome(location, operation, action),
+            action,
+            patience=_PATIENCE_SECONDS,
+            pause=_POLL_SECONDS,
+        )
 
     def outcome(self, location: str, operation: str, action: str) -> Outcome:
         try:

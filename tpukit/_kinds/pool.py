@@ -30,9 +30,6 @@ from tpukit._model.pool_tpus import tpu_machine
 from tpukit._model.snapshots import Listing, Phase, Ref, ReservationSnapshot, Snapshot
 from tpukit.errors import TpukitError
 
-# Upgrading a large pool takes hours, and holds its cluster all the while.
-_PATIENCE_SECONDS = 4 * 3600
-_POLL_SECONDS = 5
 _BEHIND = "behind:"
 _CLOSED = (errors.ApiDisabledError, errors.PermissionDeniedError)
 
@@ -114,7 +111,7 @@ class PoolKind(Kind):
             if operation:
                 self._compute.finish(operation, f"create the workload policy of {ref}")
             create = partial(self.api.create, ref, body, doubt)
-            return self._when_free(ref, create, order.valid_until)
+            return self.api.when_free(ref, create, order.valid_until)
         except TpukitError:
             if policy and not doubted:
                 self._withdraw_policy(order, on_doubt)
@@ -174,13 +171,11 @@ class PoolKind(Kind):
         if labels.PROCESS in changes:  # The ledger knows that too.
             raise errors.ConflictError(f"GKE may replace the nodes of {snapshot.ref} for a label.")
 
-        def send() -> str:
-            pool = self._fresh(snapshot)
+        def request(pool: Json) -> Json:
             merged = Fields(pool["config"].get("resourceLabels")).merged(changes)
-            fields = {"resourceLabels": {"labels": merged.json()}, "etag": pool.get("etag", "")}
-            return self.api.change("update_node_pool", snapshot.ref, fields)
+            return {"resourceLabels": {"labels": merged.json()}, "etag": pool.get("etag", "")}
 
-        self._finish(snapshot.ref, self._when_free(snapshot.ref, send))
+        self._update(snapshot, "update_node_pool", request)
 
     def changes(self, description: Description, snapshot: Snapshot) -> list[Change]:
         pool = _pool(description)
@@ -198,16 +193,11 @@ class PoolKind(Kind):
         return [str(each) for each in self.changes(description, snapshot) if not each.in_place]
 
     def reconcile(self, description: Description, snapshot: Snapshot) -> None:
-        pool, ref = _pool(description), snapshot.ref
+        pool = _pool(description)
         wanted = self._wanted(pool, snapshot).merged({pool_updates.SIZE: pool.node_count})
         found = self.changes(pool, snapshot)
         for method, fields in pool_updates.calls(wanted, Fields(snapshot.raw), found):
-
-            def send(method: str = method, fields: Json = fields) -> str:
-                self._fresh(snapshot)
-                return self.api.change(method, ref, fields)
-
-            self._finish(ref, self._when_free(ref, send))
+            self._update(snapshot, method, fields)
 
     def sizes(self, snapshot: Snapshot) -> list[int]:
         """The number of nodes in each of its zones."""
@@ -328,36 +318,17 @@ class PoolKind(Kind):
         except TpukitError:
             on_doubt()
 
-    def _fresh(self, snapshot: Snapshot) -> Json:
-        """A change goes by name, and after a wait the name may be another pool's."""
-        pool = self.api.get(snapshot.ref)
-        if not (pool and pool_snapshot(snapshot.ref, pool).is_same(snapshot.uid)):
-            raise errors.NotFoundError(f"{snapshot.ref} no longer exists.")
-        return pool
+    def _update(
+        self, snapshot: Snapshot, method: str, fields: Json | Callable[[Json], Json]
+    ) -> None:
+        """The request's `fields` may be made from the pool as it is once the cluster is free."""
+        ref = snapshot.ref
 
-    def _when_free(self, ref: Ref, send: Callable[[], str], until: float | None = None) -> str:
-        until = until or self._clock.now() + _PATIENCE_SECONDS
-        while True:
-            try:
-                return send()
-            except TpukitError as error:
-                if blocking_operation(error) is None:
-                    raise
-                if self._clock.now() >= until:
-                    raise errors.WaitTimeoutError(
-                        f"The cluster of {ref} is still busy with another operation.",
-                        hint="Try again later, or allow a longer timeout.",
-                        google_message=error.google_message,
-                    ) from error
-            self._clock.sleep(min(_POLL_SECONDS, until - self._clock.now()))
+        def send() -> str:
+            # A change goes by name, and after a wait the name may be another pool's.
+            pool = self.api.get(ref)
+            if not (pool and pool_snapshot(ref, pool).is_same(snapshot.uid)):
+                raise errors.NotFoundError(f"{ref} no longer exists.")
+            return self.api.change(method, ref, fields(pool) if callable(fields) else fields)
 
-    def _finish(self, ref: Ref, operation: str) -> None:
-        until = self._clock.now() + _PATIENCE_SECONDS
-        while not (outcome := self.outcome(ref, operation, "update")).done:
-            if self._clock.now() > until:
-                raise errors.WaitTimeoutError(
-                    f"Google is still updating {ref}.", hint="Look later."
-                )
-            self._clock.sleep(_POLL_SECONDS)
-        if outcome.error:
-            raise outcome.error
+        self.api.finish(ref.zone, self.api.when_free(ref, send), f"update {ref}")

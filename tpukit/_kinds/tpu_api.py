@@ -11,6 +11,7 @@ from concurrent.futures import ThreadPoolExecutor
 from typing import ClassVar
 
 from tpukit._cloud.connection import Connection, Json
+from tpukit._cloud.operations import await_outcome
 from tpukit._cloud.tpu import NODES, TpuApi
 from tpukit._kinds import ssh_keys, tpu_causes, tpu_checks
 from tpukit._kinds.tpu_bodies import described, node_body
@@ -29,11 +30,9 @@ from tpukit.errors import (
     NotFoundError,
     PermissionDeniedError,
     TpukitError,
-    WaitTimeoutError,
     ZoneUnavailableError,
 )
 
-_OPERATION_SECONDS = 20 * 60
 _OVERLAP_SECONDS = 120
 _PARALLEL_READS = 8
 
@@ -172,15 +171,7 @@ class TpuApiKind(Kind):
 
     def finish(self, operation: str, action: str) -> None:
         """Wait for an operation other than a create or delete."""
-        until = self._clock.now() + _OPERATION_SECONDS
-        while not (outcome := self.api.outcome(operation, action)).done:
-            if self._clock.now() > until:
-                raise WaitTimeoutError(
-                    f"Google is still working to {action}.", hint="Check it later."
-                )
-            self._clock.sleep(1)
-        if outcome.error:
-            raise outcome.error
+        await_outcome(self._clock, lambda: self.api.outcome(operation, action), action)
 
     def _patch_node(
         self, zone: str, name: str, node_id: object, edit: Callable[[Json], Json]

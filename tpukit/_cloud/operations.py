@@ -1,0 +1,27 @@
+"""Waiting for an operation of any of Google's APIs."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+
+from tpukit._clock import Clock
+from tpukit._model.orders import Outcome
+from tpukit.errors import WaitTimeoutError
+
+
+def await_outcome(
+    clock: Clock,
+    read: Callable[[], Outcome],
+    action: str,
+    *,
+    patience: float = 20 * 60,
+    pause: float = 1,
+) -> None:
+    """Read until it is done, and raise if it has failed. Times are in seconds."""
+    until = clock.now() + patience
+    while not (outcome := read()).done:
+        if clock.now() > until:
+            raise WaitTimeoutError(f"Google is still working to {action}.", hint="Check it later.")
+        clock.sleep(pause)
+    if outcome.error:
+        raise outcome.error
