@@ -8,7 +8,8 @@ from __future__ import annotations
 from urllib.parse import quote
 
 from tpukit._cloud.connection import Connection, Json
-from tpukit.errors import ApiDisabledError, NotFoundError, PermissionDeniedError
+from tpukit._cloud.refusals import CLOSED
+from tpukit.errors import NotFoundError
 
 
 def common_metadata(connection: Connection) -> dict[str, str]:
@@ -36,7 +37,7 @@ def number_of(connection: Connection, project: str) -> str | None:
         found = connection.rest(
             "cloudresourcemanager", f"read project {project}", "GET", f"/v1/projects/{project}"
         )
-    except (PermissionDeniedError, ApiDisabledError, NotFoundError):
+    except (*CLOSED, NotFoundError):
         return None
     return found.get("projectNumber")
 

@@ -14,6 +14,9 @@ from typing import Any
 from tpukit import errors
 from tpukit.errors import TpukitError
 
+CLOSED = (errors.ApiDisabledError, errors.PermissionDeniedError)
+"""The caller may not read it, which says nothing of whether it exists."""
+
 _CODE_NAMES = {
     1: "CANCELLED",
     3: "INVALID_ARGUMENT",

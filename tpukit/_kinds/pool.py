@@ -10,12 +10,13 @@ from dataclasses import replace
 from functools import partial
 
 from tpukit import errors
-from tpukit._catalog.zones import region_of
-from tpukit._cloud.compute import POLICIES, ComputeApi, Insert
 from tpukit._cloud.connection import Connection, Json
 from tpukit._cloud.container import ContainerApi, blocking_operation
+from tpukit._cloud.refusals import CLOSED
 from tpukit._kinds import pool_updates, reservation_fit
-from tpukit._kinds.pool_bodies import policy_name, pool_body, pool_fields, shown
+from tpukit._kinds.pool_bodies import pool_body, pool_fields, shown
+from tpukit._kinds.pool_location import located
+from tpukit._kinds.pool_policies import PoolPolicies
 from tpukit._kinds.pool_snapshots import complaint, policy_snapshot, pool_snapshot
 from tpukit._lifecycle.kind import Kind
 from tpukit._model import labels
@@ -23,25 +24,18 @@ from tpukit._model.changes import Change
 from tpukit._model.descriptions import Description
 from tpukit._model.fields import Fields
 from tpukit._model.findings import Finding
-from tpukit._model.marks import marked, unmarked
 from tpukit._model.orders import Order, Outcome
-from tpukit._model.pool import PoolDescription, PoolSnapshot, region_at
+from tpukit._model.pool import PoolDescription, PoolSnapshot
 from tpukit._model.pool_tpus import tpu_machine
 from tpukit._model.snapshots import Listing, Phase, Ref, ReservationSnapshot, Snapshot
 from tpukit.errors import TpukitError
 
 _BEHIND = "behind:"
-_CLOSED = (errors.ApiDisabledError, errors.PermissionDeniedError)
 
 
 def _pool(description: Description) -> PoolDescription:
     assert isinstance(description, PoolDescription)
     return description
-
-
-def _a_zone(ref: Ref) -> str:
-    """Compute Engine's module takes any zone of a region for the region."""
-    return f"{region_at(ref.zone)}-a"
 
 
 class PoolKind(Kind):
@@ -50,49 +44,27 @@ class PoolKind(Kind):
 
     def __init__(self, connection: Connection) -> None:
         self.api = ContainerApi(connection)
-        self._compute = ComputeApi(connection)
+        self._policies = PoolPolicies(connection)
         self._connection = connection
         self._clock = connection.clock
 
     def locate(self, description: Description) -> PoolDescription:
-        pool, project = _pool(description), self._connection.project
-        if pool.cluster_project not in (None, project):
-            raise errors.InvalidSpecError(
-                f"Cluster {pool.cluster} is in project {pool.cluster_project}, not in {project}.",
-                hint=f"Use tpukit.Session(project={pool.cluster_project!r}).",
-            )
-        cluster = self._cluster(pool)
-        usual = tuple(cluster.get("locations", ()))
-        pool = replace(pool, location=cluster["location"], cluster_zones=usual)
-        if pool.zones:
-            return pool
-        if pool.reserved_zone:
-            return replace(pool, zones=(pool.reserved_zone,))
-        if pool.machine and len(usual) > 1:
-            # Left to itself, Google would put a whole slice in each of the cluster's zones.
-            offered = replace(pool, cluster_zones=(), location=region_at(pool.place)).known_zones
-            if not offered:
-                raise errors.InvalidSpecError(
-                    f"No zone of {region_at(pool.place)} is known to have {pool.machine_type}.",
-                    hint="Name one with zones().",
-                )
-            return replace(pool, zones=offered[:1])
-        return pool
+        return located(self.api, _pool(description))
 
     def requests(self, order: Order) -> list[Json]:
         body = {"nodePool": shown(self._body(order))}
-        policy = self._policy_call(order)
-        first = [self._compute.shown(policy)] if policy else []
+        policy = self._policies.call(order)
+        first = [self._policies.api.shown(policy)] if policy else []
         return [*first, {"method": "POST", "url": self.api.pools_url(order.ref), "body": body}]
 
     def expected(self, order: Order) -> Snapshot:
-        policy = self._policy_call(order)
+        policy = self._policies.call(order)
         asked = self._body(order) | {"status": "PROVISIONING"}
         snapshot = pool_snapshot(order.ref, asked, policy.body if policy else None)
         return replace(snapshot, phase=Phase.WAITING, google_id="", raw={})
 
     def submit(self, order: Order, on_doubt: Callable[[], None]) -> str:
-        ref, body, policy = order.ref, self._body(order), self._policy_call(order)
+        ref, body, policy = order.ref, self._body(order), self._policies.call(order)
         reservation = self._fit(order)
         if reservation and not reservation.specific_only:
             nodes = body.get("initialNodeCount", 0)
@@ -106,22 +78,25 @@ class PoolKind(Kind):
             doubted = True
             on_doubt()
 
-        operation = policy and self._compute.insert(policy, on_doubt)
+        operation = policy and self._policies.api.insert(policy, on_doubt)
         try:
             if operation:
-                self._compute.finish(operation, f"create the workload policy of {ref}")
+                self._policies.api.finish(operation, f"create the workload policy of {ref}")
             create = partial(self.api.create, ref, body, doubt)
             return self.api.when_free(ref, create, order.valid_until)
         except TpukitError:
             if policy and not doubted:
-                self._withdraw_policy(order, on_doubt)
+                # A refused create leaves no row in the ledger, so it must leave nothing else.
+                try:
+                    self._policies.withdraw(order)
+                except TpukitError:
+                    on_doubt()
             raise
 
     def observe(self, ref: Ref) -> Snapshot | None:
         if pool := self.api.get(ref):
             return self._snapshot(ref, pool)
-        policy = self._policy(ref, policy_name(ref))
-        if policy and labels.ID in unmarked(policy.get("description"))[1]:
+        if policy := self._policies.own(ref):
             return policy_snapshot(ref, policy, self.api.last_create(ref))
         return None
 
@@ -138,7 +113,7 @@ class PoolKind(Kind):
         if not operation:
             return self.api.last_create(ref)
         if operation.startswith("projects/"):
-            return self._compute.outcome(operation, f"{verb} the workload policy of {ref}")
+            return self._policies.api.outcome(operation, f"{verb} the workload policy of {ref}")
         outcome = self.api.outcome(ref.zone, operation.removeprefix(_BEHIND), f"{verb} {ref}")
         # How someone else's operation ends is no failure of this one.
         return Outcome(outcome.done) if operation.startswith(_BEHIND) else outcome
@@ -147,7 +122,7 @@ class PoolKind(Kind):
         """On a busy cluster, gives the operation to wait for before it is called again."""
         ref = snapshot.ref
         if "policy" in snapshot.raw:
-            return self._compute.delete(POLICIES, _a_zone(ref), policy_name(ref))
+            return self._policies.delete(ref)
         try:
             return self.api.delete(ref)
         except TpukitError as error:
@@ -217,28 +192,6 @@ class PoolKind(Kind):
         for doubt in pool.doubts():
             yield Finding("ttl", "warning", doubt, "Run `tpukit reap --yes` on a schedule.")
 
-    def _cluster(self, pool: PoolDescription) -> Json:
-        clusters, silent = self.api.clusters(None)
-        named = [each for each in clusters if each["name"] == pool.cluster]
-        found = [each for each in named if pool.location in (None, each["location"])]
-        if len(found) > 1 and pool.zones:
-            region = region_of(pool.zones[0])
-            found = [each for each in found if region_at(each["location"]) == region] or found
-        if len(found) == 1:
-            return found[0]
-        places = " and ".join(each["location"] for each in named)
-        if found:
-            message = f"There are clusters named {pool.cluster} in {places}."
-            raise errors.InvalidSpecError(message, hint="Say which with location().")
-        if silent:
-            message = f"Cluster {pool.cluster} was not found, but {silent[0]} did not answer."
-            raise errors.CloudError(message, hint="Try again.", transient=True)
-        raise errors.NotFoundError(
-            f"There is no GKE cluster {pool.cluster} in {pool.location or 'any location'} of "
-            f"project {self._connection.project}.",
-            hint=f"It is in {places}." if places else "tpukit adds pools to a cluster that exists.",
-        )
-
     def _body(self, order: Order) -> Json:
         pool = _pool(order.description)
         return pool_body(pool, order.ref, self._connection.project, order.labels)
@@ -276,47 +229,18 @@ class PoolKind(Kind):
             create = self.api.last_create(ref)
             said = self.api.failure({"message": complaint(pool)}, f"create {ref}")
             error = create.error if create.done else said
-        policy = self._policy(ref, name) if name and has_tpus else None
+        policy = self._policies.named(ref, name) if name and has_tpus else None
         return self._with_deadline(pool_snapshot(ref, pool, policy, error))
 
     def _with_deadline(self, snapshot: PoolSnapshot) -> PoolSnapshot:
         """Derived and not written, since GKE may replace the nodes for a new label."""
         begun = snapshot.phase in (Phase.READY, Phase.BUSY)
         if begun and snapshot.ttl and not snapshot.expires:
-            with contextlib.suppress(*_CLOSED, errors.NotFoundError):
+            with contextlib.suppress(*CLOSED, errors.NotFoundError):
                 if ready := self.api.ready_time(snapshot.ref, dict(snapshot.raw)):
                     deadline = {labels.EXPIRES: str(math.ceil(ready + snapshot.ttl))}
                     return replace(snapshot, labels={**snapshot.labels, **deadline})
         return snapshot
-
-    def _policy(self, ref: Ref, name: str) -> Json | None:
-        # Whoever may not read policies could not have created one.
-        with contextlib.suppress(*_CLOSED):
-            return self._compute.get(POLICIES, _a_zone(ref), name.rpartition("/")[2])
-        return None
-
-    def _policy_call(self, order: Order) -> Insert | None:
-        pool = _pool(order.description)
-        if not pool.has_own_policy:
-            return None
-        body = {
-            "name": policy_name(order.ref),
-            "description": marked(None, order.labels),
-            "workloadPolicy": {"type": "HIGH_THROUGHPUT", "acceleratorTopology": pool.topology},
-        }
-        zone = next(iter(pool.zones), _a_zone(order.ref))
-        return Insert(POLICIES, zone, body, {"requestId": order.request_id})
-
-    def _withdraw_policy(self, order: Order, on_doubt: Callable[[], None]) -> None:
-        """A refused create leaves no row in the ledger, so it must leave nothing else either."""
-        ref, name = order.ref, policy_name(order.ref)
-        try:
-            policy = self._policy(ref, name)
-            if policy and unmarked(policy.get("description"))[1].get(labels.ID) == order.uid:
-                operation = self._compute.delete(POLICIES, _a_zone(ref), name)
-                self._compute.finish(operation, f"delete the workload policy of {ref}")
-        except TpukitError:
-            on_doubt()
 
     def _update(
         self, snapshot: Snapshot, method: str, fields: Json | Callable[[Json], Json]

@@ -5,7 +5,7 @@ from __future__ import annotations
 from tpukit._cloud.connection import Json
 from tpukit._model import labels
 from tpukit._model.fields import Fields
-from tpukit._model.marks import unmarked
+from tpukit._model.marks import marks_of
 from tpukit._model.orders import Outcome
 from tpukit._model.pool import PoolSnapshot, tiers_in
 from tpukit._model.pool_tpus import tpu_machine
@@ -64,7 +64,7 @@ def pool_snapshot(
 
 def policy_snapshot(ref: Ref, policy: Json, create: Outcome) -> PoolSnapshot:
     """A pool of which only its workload policy exists: so far, or any more."""
-    marks = unmarked(policy.get("description"))[1]
+    marks = marks_of(policy)
     return PoolSnapshot(
         ref=ref,
         state="POLICY_ONLY" if create.done else "PROVISIONING",

@@ -10,6 +10,7 @@ from tpukit._catalog.generations import generations
 from tpukit._cloud import tpu_alpha
 from tpukit._cloud.compute import BOOKINGS, RESERVATIONS, ComputeApi
 from tpukit._cloud.connection import Connection
+from tpukit._cloud.refusals import CLOSED
 from tpukit._kinds import reservation_snapshots as snapshots
 from tpukit._model.compute_tpu import accelerator_of
 from tpukit._model.compute_tpu import machine_type as tpu_machine_type
@@ -21,17 +22,14 @@ from tpukit._model.reserved import Reserved
 from tpukit._model.snapshots import ReservationSnapshot
 from tpukit._model.tpu import TpuDescription
 from tpukit.errors import (
-    ApiDisabledError,
     CapacityError,
     InvalidSpecError,
     NotFoundError,
-    PermissionDeniedError,
     TpukitError,
     ZoneUnavailableError,
 )
 
 ANY_RESERVATION = {"consumeReservationType": "ANY_RESERVATION"}
-_CLOSED = (ApiDisabledError, PermissionDeniedError)
 _HINT = "tpukit.reservations() shows each one's zone, type and use."
 
 
@@ -58,7 +56,7 @@ def require_fit(
         if found is None:
             error = ZoneUnavailableError if failover else InvalidSpecError
             raise error(_absence(api, reserved, zone), hint=_HINT)
-    except _CLOSED:
+    except CLOSED:
         return None
     if machine_type and found.unit == "VMs":
         _refuse(found, _vm_mismatches(found, machine_type, count, properties))
@@ -86,7 +84,7 @@ def require_tpu_fit(connection: Connection, order: Order) -> ReservationSnapshot
         )
     try:
         found = _read_for_tpu_api(connection, reserved, zone)
-    except (*_CLOSED, NotFoundError, InvalidSpecError):
+    except (*CLOSED, NotFoundError, InvalidSpecError):
         return None
     if found:
         chips = (accelerator.chips or 0) * tpu.slices

@@ -13,12 +13,13 @@ from tpukit._kinds import slice_snapshots as snapshots
 from tpukit._kinds.compute_bodies import part_name, slice_calls
 from tpukit._kinds.compute_tpu import ComputeTpuKind
 from tpukit._kinds.reservation_fit import require_tpu_fit
-from tpukit._kinds.slice_snapshots import Parts, marks_of, owner_of
+from tpukit._kinds.slice_snapshots import Parts, owner_of
 from tpukit._kinds.vm_snapshots import PREEMPTION, created_by, is_down, is_gkes
 from tpukit._model import labels
 from tpukit._model.durations import parse_moment
 from tpukit._model.instance import is_tpu_machine
 from tpukit._model.instance_fields import short
+from tpukit._model.marks import marks_of
 from tpukit._model.orders import Order
 from tpukit._model.snapshots import Listing, Phase, Ref, Snapshot, TpuSnapshot
 from tpukit.errors import CloudError, ConflictError, InvalidSpecError, TpukitError

@@ -12,7 +12,7 @@ from tpukit._model import labels
 from tpukit._model.compute_tpu import accelerator_of
 from tpukit._model.durations import parse_moment
 from tpukit._model.instance_fields import metadata_of, short
-from tpukit._model.marks import unmarked
+from tpukit._model.marks import marks_of, unmarked
 from tpukit._model.snapshots import DEAD, Phase, Ref, TpuSnapshot
 from tpukit.errors import CapacityError, CloudError, TpukitError
 
@@ -31,10 +31,6 @@ class Parts:
     def first(self) -> Json:
         """The part that is created first and deleted last."""
         return self.template or self.policy or self.group or {}
-
-
-def marks_of(part: Json | None) -> dict[str, str]:
-    return unmarked((part or {}).get("description"))[1]
 
 
 def owner_of(part: Json) -> Ref | None:

@@ -8,8 +8,9 @@ from typing import Any
 
 from tpukit._cloud import project
 from tpukit._cloud.connection import Connection
+from tpukit._cloud.refusals import CLOSED
 from tpukit._model.hosts import Host, Login
-from tpukit.errors import ApiDisabledError, NotFoundError, PermissionDeniedError
+from tpukit.errors import NotFoundError
 
 USER = "tpukit"
 KEY = "ssh-keys"
@@ -28,7 +29,7 @@ def os_login_user(
     setting = metadata.get("enable-oslogin")
     if setting is None:
         # A caller with only a TPU role cannot read the project, and most projects have it off.
-        with contextlib.suppress(PermissionDeniedError, ApiDisabledError, NotFoundError):
+        with contextlib.suppress(*CLOSED, NotFoundError):
             setting = project.common_metadata(connection).get("enable-oslogin")
     if (setting or "").lower() in ("true", "1", "yes", "y"):
         return project.import_os_login_key(connection, public_key)

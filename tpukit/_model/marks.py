@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import re
 from collections.abc import Mapping
+from typing import Any
 
 from tpukit._model.labels import PREFIX
 
@@ -21,3 +22,8 @@ def unmarked(description: str | None) -> tuple[str, dict[str, str]]:
     if match := _MARKED.fullmatch(description or ""):
         return match[1] or "", dict(mark.split("=") for mark in match[2].split())
     return description or "", {}
+
+
+def marks_of(resource: Mapping[str, Any] | None) -> dict[str, str]:
+    """The labels in the description of Google's JSON."""
+    return unmarked((resource or {}).get("description"))[1]
