@@ -1,5 +1,8 @@
 """Pools on the emulator: creating, changing and deleting them."""
 
+import contextlib
+import sqlite3
+
 import pytest
 
 import tpukit
@@ -15,6 +18,11 @@ def sent(cloud):
 
 def pools():
     return list(tpukit.fleet(kind="node_pool")["name"])
+
+
+def in_ledger(cloud):
+    with contextlib.closing(sqlite3.connect(cloud.folder / "tpukit" / "ledger.sqlite3")) as db:
+        return db.execute("SELECT name, mode FROM resources").fetchall()
 
 
 def test_a_block_makes_a_slice_tells_what_a_pod_needs_and_leaves_nothing(gke):
@@ -80,6 +88,24 @@ def test_a_timeout_ends_the_wait_for_a_busy_cluster(gke):
     with pytest.raises(tpukit.WaitTimeoutError, match="busy"):
         IRONWOOD.create(timeout="2m")
     assert not gke.resources()
+
+
+def test_a_reap_during_a_long_wait_for_the_cluster_leaves_the_pool_to_the_guard(gke):
+    gke.busy_cluster("zonal", 1000)
+    after(gke, 950, lambda: tpukit.reap(dry_run=False))
+    with ZONAL.name("late"):
+        assert in_ledger(gke) == [("zonal/late", "scoped")]
+    assert not gke.resources()
+
+
+def test_a_long_wait_for_the_cluster_that_times_out_leaves_nothing(gke):
+    gke.busy_cluster("regional", 3600)
+    with pytest.raises(tpukit.WaitTimeoutError, match="busy"):
+        IRONWOOD.create(timeout="6m")
+    assert not gke.resources()
+    gke.clock.advance(3600)
+    assert tpukit.reap(dry_run=False).empty
+    assert (gke.resources(), in_ledger(gke)) == ([], [])
 
 
 def test_an_interrupt_withdraws_the_pool(gke):

@@ -7,7 +7,6 @@ import math
 import shlex
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import replace
-from functools import partial
 
 from tpukit import errors
 from tpukit._cloud.connection import Connection, Json
@@ -19,6 +18,7 @@ from tpukit._kinds.pool_location import located
 from tpukit._kinds.pool_policies import PoolPolicies
 from tpukit._kinds.pool_snapshots import complaint, policy_snapshot, pool_snapshot
 from tpukit._lifecycle.kind import Kind
+from tpukit._lifecycle.removal import DOUBT_SECONDS
 from tpukit._model import labels
 from tpukit._model.changes import Change
 from tpukit._model.descriptions import Description
@@ -64,6 +64,7 @@ class PoolKind(Kind):
         return replace(snapshot, phase=Phase.WAITING, google_id="", raw={})
 
     def submit(self, order: Order, on_doubt: Callable[[], None]) -> str:
+        renew_from = self._clock.now() + DOUBT_SECONDS / 2
         ref, body, policy = order.ref, self._body(order), self._policies.call(order)
         reservation = self._fit(order)
         if reservation and not reservation.specific_only:
@@ -78,11 +79,17 @@ class PoolKind(Kind):
             doubted = True
             on_doubt()
 
+        def create() -> str:
+            # A busy cluster can outlast the doubt that keeps the create's row in the ledger. With
+            # the row closed by a reap, no guard would know of the pool that is yet to come.
+            if self._clock.now() >= renew_from:
+                on_doubt()
+            return self.api.create(ref, body, doubt)
+
         operation = policy and self._policies.api.insert(policy, on_doubt)
         try:
             if operation:
                 self._policies.api.finish(operation, f"create the workload policy of {ref}")
-            create = partial(self.api.create, ref, body, doubt)
             return self.api.when_free(ref, create, order.valid_until)
         except TpukitError:
             if policy and not doubted:
