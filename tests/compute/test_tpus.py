@@ -1,5 +1,6 @@
 """What is particular to TPUs on Compute Engine. tests/contract has what both routes promise."""
 
+import contextlib
 import os
 import subprocess
 import sys
@@ -24,6 +25,18 @@ from tpukit import (
 
 PARTS = ("instanceTemplates", "resourcePolicies", "instanceGroupManagers")
 DISABLED = "Compute Engine API has not been used in project 1 before or it is disabled."
+
+
+def until_deleted(cloud, leaving=()):
+    """If the watchdog never gets there, the failure shows what it logged and what is left."""
+    try:
+        eventually(lambda: kinds(cloud) == list(leaving))
+    except AssertionError as failure:
+        for log in sorted(cloud.folder.glob("*/home/*.log")):
+            failure.add_note(f"{log}: {log.read_text()}")
+        failure.add_note(str([(each["name"], each.get("status")) for each in cloud.resources()]))
+        failure.add_note(str([(call.method, call.path, call.status) for call in cloud.calls[-8:]]))
+        raise
 
 
 def test_tpu7x_goes_to_compute_engine_as_a_template_a_policy_and_a_bulk_group(sim):
@@ -147,13 +160,14 @@ def test_worker_0_ends_a_spot_slice_at_its_extended_deadline_and_reap_takes_the_
     first = tpu.expires_at
     assert (tpu.extend("1h").expires_at - first).total_seconds() == 3600
     eventually((cloud.host_folder(tpu.name) / "booted").exists)
-    for each in cloud.resources("instances"):
-        labels = {"labels": each["labels"] | {"tpukit-expires": "1"}}
-        labels["labelFingerprint"] = each["labelFingerprint"]
-        gce(cloud, "POST", f"zones/{A}/instances/{each['name']}/setLabels", labels)
-    if cloud.resources("instances"):
+    # A watchdog that is slow to start deletes the slice as soon as worker 0 has the label.
+    worker_0 = min(cloud.resources("instances"), key=lambda each: each["name"])
+    labels = {"labels": worker_0["labels"] | {"tpukit-expires": "1"}}
+    labels["labelFingerprint"] = worker_0["labelFingerprint"]
+    gce(cloud, "POST", f"zones/{A}/instances/{worker_0['name']}/setLabels", labels)
+    with contextlib.suppress(NotFoundError):
         cloud.reboot(tpu.name)
-    eventually(lambda: kinds(cloud) == ["instanceTemplate", "resourcePolicy"])
+    until_deleted(cloud, leaving=["instanceTemplate", "resourcePolicy"])
     assert list(tpukit.reap(dry_run=False).name) == [tpu.name]
     assert cloud.resources() == []
 
@@ -169,7 +183,7 @@ def test_a_ttl_that_worker_0_would_lack_the_scope_to_enforce_is_refused(sim):
 
 def test_a_ttl_too_short_for_google_is_kept_by_the_host(cloud):
     deadline = one_host().ttl("2s").create().expires_at.timestamp()
-    eventually(lambda: not cloud.resources())
+    until_deleted(cloud)
     assert cloud.history()[0].deleted >= deadline - 1
 
 
