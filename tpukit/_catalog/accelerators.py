@@ -6,7 +6,7 @@ import difflib
 import re
 from dataclasses import dataclass
 
-from tpukit._catalog.generations import Generation, generations
+from tpukit._catalog.generations import Generation, generation_spelt, generations
 from tpukit.errors import InvalidSpecError
 
 _CHIPS_PER_SLICE_VM = 4
@@ -73,19 +73,11 @@ def parse_accelerator(text: str) -> Accelerator:
     match = _TYPE.fullmatch(re.sub(r"^tpu-(?=[0-9])", "tpu", cleaned))
     if match:
         prefix, size = match[1], int(match[2])
-        if generation := _spellings().get(prefix):
+        if generation := generation_spelt(prefix):
             return _checked(generation, size, text)
         if _FUTURE_GENERATION.fullmatch(prefix) and prefix != "tpu7":
             return Accelerator(f"{prefix}-{size}", size, None)
     raise InvalidSpecError(f"{text!r} is not a TPU type.", hint=_suggestion(cleaned))
-
-
-def _spellings() -> dict[str, Generation]:
-    return {
-        spelling: each
-        for each in generations().values()
-        for spelling in (each.name, each.prefix, *each.aliases)
-    }
 
 
 def _checked(generation: Generation, size: int, text: str) -> Accelerator:

@@ -51,6 +51,12 @@ def _named(name: str) -> Generation:
     return generations()[name]
 
 
+def generation_spelt(spelling: str) -> Generation | None:
+    """By its name, its types' prefix or an alias."""
+    known = generations().values()
+    return next((g for g in known if spelling in (g.name, g.prefix, *g.aliases)), None)
+
+
 def chips_in(topology: str) -> int:
     """The number of chips in a shape such as ``4x4x8``."""
     return math.prod(int(side) for side in topology.split("x"))

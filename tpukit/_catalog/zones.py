@@ -10,6 +10,11 @@ def region_of(zone: str) -> str:
     return zone.rpartition("-")[0]
 
 
+def is_pattern(zone: str) -> bool:
+    """Whether it stands for several zones, as ``us-east5-*`` does."""
+    return "*" in zone or "?" in zone
+
+
 def listed_zones() -> list[str]:
     """Every zone that Google documents for some generation."""
     return sorted({zone for each in generations().values() for zone in each.zones})

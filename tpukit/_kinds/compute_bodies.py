@@ -14,7 +14,7 @@ from tpukit._cloud.connection import Json
 from tpukit._kinds import ssh_keys, startup
 from tpukit._model import compute_tpu, labels
 from tpukit._model import instance_fields as write
-from tpukit._model.durations import moment
+from tpukit._model.durations import moment, rfc3339
 from tpukit._model.fields import Fields
 from tpukit._model.instance import InstanceDescription
 from tpukit._model.marks import marked
@@ -51,8 +51,7 @@ _USERS_MAPS = frozenset({"labels", "resourceManagerTags"})
 
 
 def instance_call(api: ComputeApi, order: Order) -> Insert:
-    instance = order.description
-    assert isinstance(instance, InstanceDescription)
+    instance = InstanceDescription.of(order.description)
     fields = instance.completed.merged({"status": None})
     if not instance.can_migrate:
         fields = Fields({"scheduling": {"onHostMaintenance": "TERMINATE"}}).merged(fields)
@@ -79,7 +78,7 @@ def tpu_vm_call(api: ComputeApi, order: Order) -> Insert:
 
 def slice_calls(api: ComputeApi, order: Order) -> list[Insert]:
     """The template, the workload policy and the group, in the order of their creation."""
-    tpu, (_, zone, name) = _tpu(order), order.ref
+    tpu, (_, zone, name) = TpuDescription.of(order.description), order.ref
     part, queued = part_name(order.ref), {QUEUED: "true"} if tpu.races else {}
     description = marked(tpu.description, order.labels | {SLICE: name, ZONE: zone} | queued)
     properties = _qualified(_tpu_fields(api, order).json(), api, zone, bare=_ZONAL)
@@ -120,8 +119,7 @@ def part_name(ref: Ref) -> str:
 
 
 def reservation_call(order: Order) -> Insert:
-    reservation = order.description
-    assert isinstance(reservation, ReservationDescription)
+    reservation = ReservationDescription.of(order.description)
     body = reservation.fields.json()
     body |= {"name": order.ref.name, "description": marked(reservation.description, order.labels)}
     if reservation.ttl:
@@ -135,7 +133,7 @@ def booking_call(order: Order) -> Insert:
     generation = booking.booked and booking.booked[0].generation
     assert generation
     assert booking.window
-    start, end = (f"{time:%Y-%m-%dT%H:%M:%SZ}" for time in booking.window)
+    start, end = map(rfc3339, booking.window)
     body = {
         "shareSettings": {"shareType": "LOCAL"},
         **booking.fields.json(),
@@ -156,13 +154,8 @@ def booking_call(order: Order) -> Insert:
     return Insert(compute.BOOKINGS, zone, body, {"requestId": order.request_id})
 
 
-def _tpu(order: Order) -> TpuDescription:
-    assert isinstance(order.description, TpuDescription)
-    return order.description
-
-
 def _tpu_fields(api: ComputeApi, order: Order) -> Fields:
-    tpu, (_, zone, name) = _tpu(order), order.ref
+    tpu, (_, zone, name) = TpuDescription.of(order.description), order.ref
     fields, script = compute_tpu.vm_fields(tpu), tpu.users_startup_script
     if tpu.reserved:
         fields = fields.merged(

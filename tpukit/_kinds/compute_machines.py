@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-from abc import abstractmethod
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import TypeVar
@@ -14,6 +13,7 @@ from tpukit._kinds import ssh_keys
 from tpukit._kinds.compute_kind import ComputeKind
 from tpukit._kinds.vm_snapshots import PREEMPTION
 from tpukit._model import labels
+from tpukit._model.changes import changed
 from tpukit._model.durations import parse_moment
 from tpukit._model.hosts import Login
 from tpukit._model.instance_fields import google_deletes, metadata_items, metadata_of, short
@@ -36,14 +36,14 @@ _OVERLAP_SECONDS = 60
 
 
 class MachinesKind(ComputeKind):
-    @abstractmethod
     def vms(self, snapshot: Snapshot) -> Sequence[Json]:
         """The JSON of its VMs that exist, in worker order."""
+        return [dict(snapshot.raw)] if snapshot.raw else []
 
     def relabel(self, snapshot: Snapshot, changes: Mapping[str, str | None]) -> None:
         def edit(vm: Json) -> Json | None:
             old = vm.get("labels", {})
-            new = _changed(old, changes)
+            new = changed(old, changes)
             fingerprint = vm.get("labelFingerprint")
             return None if new == old else {"labels": new, "labelFingerprint": fingerprint}
 
@@ -51,7 +51,7 @@ class MachinesKind(ComputeKind):
 
     def set_metadata(self, snapshot: Snapshot, changes: Mapping[str, str | None]) -> None:
         """Set entries, or remove those given as None, and keep the rest."""
-        self._edit_metadata(snapshot, lambda old: _changed(old, changes))
+        self._edit_metadata(snapshot, lambda old: changed(old, changes))
 
     def add_tags(self, snapshot: Snapshot, tags: Sequence[str]) -> None:
         def edit(vm: Json) -> Json | None:
@@ -145,10 +145,6 @@ class MachinesKind(ComputeKind):
                 if self._clock.now() > until:
                     raise
             self._clock.sleep(1)
-
-
-def _changed(old: Mapping[str, str], changes: Mapping[str, str | None]) -> dict[str, str]:
-    return {key: value for key, value in {**old, **changes}.items() if value is not None}
 
 
 def _each(work: Callable[[Json], T], vms: Sequence[Json]) -> list[T]:

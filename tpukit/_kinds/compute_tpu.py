@@ -8,12 +8,11 @@ from dataclasses import replace
 
 from tpukit._cloud.compute import INSTANCES, Insert
 from tpukit._cloud.connection import Json
-from tpukit._kinds import ssh_keys
 from tpukit._kinds.compute_bodies import tpu_vm_call
 from tpukit._kinds.compute_machines import MachinesKind
 from tpukit._kinds.machine_checks import network_findings, no_ttl_finding, ttl_finding
 from tpukit._kinds.reservation_fit import fit_finding, require_tpu_fit
-from tpukit._kinds.tpu_differences import tpu_differences
+from tpukit._kinds.tpu_differences import changeable_metadata, tpu_differences
 from tpukit._kinds.vm_snapshots import asked_snapshot, is_down, is_gkes, tpu_vm_snapshot
 from tpukit._model import compute_tpu
 from tpukit._model.descriptions import Description
@@ -34,16 +33,16 @@ class ComputeTpuKind(MachinesKind):
         """The JSON of its first VM, or of the VMs that it is to have."""
 
     def machine_type(self, description: Description) -> str:
-        return compute_tpu.machine_type(_tpu(description).accelerator)
+        return compute_tpu.machine_type(TpuDescription.of(description).accelerator)
 
     def expected(self, order: Order) -> Snapshot:
-        tpu, body = _tpu(order.description), self.calls(order)[0].body
+        tpu, body = TpuDescription.of(order.description), self.calls(order)[0].body
         shape = tpu.topology or tpu.accelerator.topology
         asked = asked_snapshot(order.ref, body.get("properties", body), shape)
         return replace(asked, description=tpu.description or "")
 
     def findings(self, order: Order) -> Iterator[Finding]:
-        tpu, connection = _tpu(order.description), self.api.connection
+        tpu, connection = TpuDescription.of(order.description), self.api.connection
         googles = tpu.tier == FLEX_START or compute_tpu.google_ends(tpu)
         deletes_itself = bool(tpu.ttl) and not googles
         yield from super().findings(order)
@@ -66,8 +65,8 @@ class ComputeTpuKind(MachinesKind):
         )
 
     def reconcile(self, description: Description, snapshot: Snapshot) -> None:
-        tpu = _tpu(description)
-        metadata = {k: v for k, v in tpu.metadata if k not in ("startup-script", ssh_keys.KEY)}
+        tpu = TpuDescription.of(description)
+        metadata = changeable_metadata(tpu)
         if tpu.labels:
             self.relabel(snapshot, dict(tpu.labels))
         if metadata:
@@ -80,7 +79,7 @@ class ComputeTpuKind(MachinesKind):
         vm = self.asked_json(snapshot)
         interface: Json = next(iter(vm.get("networkInterfaces", ())), {})
         return tpu_differences(
-            _tpu(description),
+            TpuDescription.of(description),
             snapshot,
             reservation=next(iter(vm.get("reservationAffinity", {}).get("values", ())), None),
             subnetwork=interface.get("subnetwork"),
@@ -117,9 +116,6 @@ class TpuVmKind(ComputeTpuKind):
         vms, unreachable = self.api.list(INSTANCES, zone, machineType=f".*/{TPU_MACHINE_TYPES}")
         return Listing(tuple(self._snapshot(vm) for vm in vms if _is_this_kind(vm)), unreachable)
 
-    def vms(self, snapshot: Snapshot) -> Sequence[Json]:
-        return [dict(snapshot.raw)] if snapshot.raw else []
-
     def asked_json(self, snapshot: Snapshot) -> Json:
         return dict(snapshot.raw)
 
@@ -132,8 +128,3 @@ class TpuVmKind(ComputeTpuKind):
 
 def _is_this_kind(vm: Json) -> bool:
     return is_tpu_machine(vm.get("machineType")) and not is_gkes(vm)
-
-
-def _tpu(description: Description) -> TpuDescription:
-    assert isinstance(description, TpuDescription)
-    return description

@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
-from tpukit._cloud.compute import INSTANCES, Insert
+from tpukit._cloud.compute import INSTANCES, MACHINE_TYPES, Insert
 from tpukit._cloud.connection import Json
 from tpukit._kinds import ssh_keys
 from tpukit._kinds.compute_bodies import instance_call
@@ -57,7 +57,7 @@ class InstanceKind(MachinesKind):
         return [instance_call(self.api, order)]
 
     def machine_type(self, description: Description) -> str:
-        return _instance(description).machine_type
+        return InstanceDescription.of(description).machine_type
 
     def expected(self, order: Order) -> Snapshot:
         body = {**self.calls(order)[0].body, "zone": order.ref.zone, "status": "PROVISIONING"}
@@ -80,9 +80,6 @@ class InstanceKind(MachinesKind):
         plain = (vm for vm in vms if not (is_tpu_machine(vm.get("machineType")) or is_gkes(vm)))
         return Listing(tuple(map(instance_snapshot, plain)), unreachable)
 
-    def vms(self, snapshot: Snapshot) -> Sequence[Json]:
-        return [dict(snapshot.raw)] if snapshot.raw else []
-
     def why_undeletable(self, snapshot: Snapshot) -> ConflictError | None:
         if snapshot.raw.get("deletionProtection"):
             return ConflictError(
@@ -92,7 +89,7 @@ class InstanceKind(MachinesKind):
         return None
 
     def findings(self, order: Order) -> Iterator[Finding]:
-        instance = _instance(order.description)
+        instance = InstanceDescription.of(order.description)
         yield from super().findings(order)
         for nic in self.calls(order)[0].body.get("networkInterfaces", ())[:1]:
             network = Network(nic.get("network"), nic.get("subnetwork"), "accessConfigs" in nic)
@@ -110,7 +107,7 @@ class InstanceKind(MachinesKind):
 
     def changes(self, description: Description, snapshot: Snapshot) -> list[Change]:
         """Everything that is not as described, whether or not `reconcile` can mend it."""
-        instance, vm = _instance(description), snapshot.raw
+        instance, vm = InstanceDescription.of(description), snapshot.raw
         wanted = instance.fields.merged({"description": instance.description})
         if vm.get("reservationAffinity") == ANY_RESERVATION and instance.reserved:
             wanted = wanted.merged({"reservationAffinity": None})
@@ -126,15 +123,15 @@ class InstanceKind(MachinesKind):
             # It would forbid the delete that ends the ttl or the `with` block.
             changeable.remove("deletionProtection")
         found = [
-            Change(path, old, new, top in changeable, top in _NEED_A_STOP)
+            Change(path, old, new, _top(path) in changeable, _top(path) in _NEED_A_STOP)
             for path, old, new in differing(wanted, vm, _UNREPORTED)
-            for top in [path.partition(".")[0].partition("[")[0]]
         ]
         return found + [Change(f"metadata.{key}") for key in _new_metadata(instance.fields, vm)]
 
     def differences(self, description: Description, snapshot: Snapshot) -> list[str]:
+        fields = InstanceDescription.of(description).fields
         may_stop = description.origin.allow_stopping
-        return [*_outgrown_boot_disk(_instance(description).fields, snapshot.raw)] + [
+        return [*_outgrown_boot_disk(fields, snapshot.raw)] + [
             f"{change} (stop it first, then update() its handle)"
             if change.path == "machineType"
             else str(change)
@@ -143,8 +140,8 @@ class InstanceKind(MachinesKind):
         ]
 
     def reconcile(self, description: Description, snapshot: Snapshot) -> None:
-        fields, changes = _instance(description).fields, self.changes(description, snapshot)
-        due = {change.path.partition(".")[0].partition("[")[0] for change in changes}
+        fields = InstanceDescription.of(description).fields
+        due = {_top(change.path) for change in self.changes(description, snapshot)}
         stopped = snapshot.phase is Phase.STOPPED
         to_stop = "status" in fields and fields["status"] == "TERMINATED"
         to_run = fields.get("status", "TERMINATED" if stopped else "RUNNING") == "RUNNING"
@@ -184,7 +181,7 @@ class InstanceKind(MachinesKind):
             self._call(snapshot, "resume" if snapshot.state == "SUSPENDED" else "start")
 
     def set_machine_type(self, snapshot: Snapshot, machine_type: str) -> None:
-        path = self.api.path("machineTypes", snapshot.ref.zone, machine_type)
+        path = self.api.path(MACHINE_TYPES, snapshot.ref.zone, machine_type)
         self._call(snapshot, "setMachineType", {"machineType": path})
 
     def protect(self, snapshot: Snapshot, on: bool) -> None:
@@ -215,7 +212,7 @@ class InstanceKind(MachinesKind):
         self.api.finish(operation, f"{verb if verb.islower() else 'change'} {snapshot.ref}", body)
 
     def _reservation(self, order: Order) -> ReservationSnapshot | None:
-        instance = _instance(order.description)
+        instance = InstanceDescription.of(order.description)
         if instance.reserved is None:
             return None
         ssds = [disk for disk in instance.fields.get("disks", ()) if disk.get("type") == "SCRATCH"]
@@ -227,6 +224,11 @@ class InstanceKind(MachinesKind):
             properties=None if instance.has_source else {**instance.fields, "localSsds": ssds},
             failover=len(instance.zones) > 1,
         )
+
+
+def _top(path: str) -> str:
+    """``disks`` for ``disks[0].type``."""
+    return path.partition(".")[0].partition("[")[0]
 
 
 def _new_metadata(fields: Fields, vm: Mapping[str, Any]) -> dict[str, str]:
@@ -262,8 +264,3 @@ def _disk_keys(description: Description | None, vm: Mapping[str, Any]) -> Iterat
                 "source": actual["source"],
                 "diskEncryptionKey": disk["diskEncryptionKey"].json(),
             }
-
-
-def _instance(description: Description) -> InstanceDescription:
-    assert isinstance(description, InstanceDescription)
-    return description

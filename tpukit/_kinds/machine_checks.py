@@ -6,8 +6,11 @@ from collections.abc import Iterator, Sequence
 
 from tpukit._catalog.zones import region_of
 from tpukit._cloud import project
+from tpukit._cloud.compute import relative
 from tpukit._cloud.connection import Connection, Json
 from tpukit._model.findings import Finding
+from tpukit._model.instance_fields import short
+from tpukit._model.rules import lets_host_delete
 from tpukit._model.software import Software
 from tpukit._model.tpu import Network
 from tpukit.errors import NotFoundError, TpukitError
@@ -28,13 +31,10 @@ def network_findings(
 ) -> Iterator[Finding]:
     """`calls_api` is whether its hosts have to reach Google's APIs."""
     region, name = region_of(zone), network.name or "default"
-    subnet: Json | None = None
     if network.name or not network.subnetwork:
         yield _exists(connection, "network", _path(connection, "global/networks", name))[0]
     # Google picks a subnetwork that is not named; an automatic network's takes the network's name.
-    path = _path(
-        connection, f"regions/{region}/subnetworks", network.subnetwork or name.rpartition("/")[2]
-    )
+    path = _path(connection, f"regions/{region}/subnetworks", network.subnetwork or short(name))
     finding, subnet = _exists(connection, f"subnet in {region}", path)
     if finding.status == "failed" and not network.subnetwork:
         fix = "Name one with network(subnetwork=...)."
@@ -54,7 +54,7 @@ def ttl_finding(
     connection: Connection, account: str | None, scopes: Sequence[str], service: str = "tpu"
 ) -> Finding:
     """Whether worker 0 will be allowed to delete its own TPU."""
-    if scopes and not any(scope.endswith("/cloud-platform") for scope in scopes):
+    if not lets_host_delete(scopes):
         detail = "Without the cloud-platform scope, the TPU cannot delete itself."
         return Finding("ttl", "failed", detail, "Add that scope, or give service_account() none.")
     grant = (
@@ -78,8 +78,8 @@ def ttl_finding(
 
 def _path(connection: Connection, collection: str, name: str) -> str:
     if "projects/" in name:
-        return name[name.index("projects/") :]
-    return f"projects/{connection.project}/{collection}/{name.rpartition('/')[2]}"
+        return relative(name)
+    return f"projects/{connection.project}/{collection}/{short(name)}"
 
 
 def _exists(connection: Connection, check: str, path: str) -> tuple[Finding, Json | None]:

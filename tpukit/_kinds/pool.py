@@ -20,7 +20,7 @@ from tpukit._kinds.pool_snapshots import complaint, policy_snapshot, pool_snapsh
 from tpukit._lifecycle.kind import Kind
 from tpukit._lifecycle.removal import DOUBT_SECONDS
 from tpukit._model import labels
-from tpukit._model.changes import Change
+from tpukit._model.changes import Change, changed
 from tpukit._model.descriptions import Description
 from tpukit._model.fields import Fields
 from tpukit._model.findings import Finding
@@ -30,12 +30,8 @@ from tpukit._model.pool_tpus import tpu_machine
 from tpukit._model.snapshots import Listing, Phase, Ref, ReservationSnapshot, Snapshot
 from tpukit.errors import TpukitError
 
+# Marks another caller's operation, which a delete has to wait for.
 _BEHIND = "behind:"
-
-
-def _pool(description: Description) -> PoolDescription:
-    assert isinstance(description, PoolDescription)
-    return description
 
 
 class PoolKind(Kind):
@@ -49,7 +45,7 @@ class PoolKind(Kind):
         self._clock = connection.clock
 
     def locate(self, description: Description) -> PoolDescription:
-        return located(self.api, _pool(description))
+        return located(self.api, PoolDescription.of(description))
 
     def requests(self, order: Order) -> list[Json]:
         body = {"nodePool": shown(self._body(order))}
@@ -154,13 +150,13 @@ class PoolKind(Kind):
             raise errors.ConflictError(f"GKE may replace the nodes of {snapshot.ref} for a label.")
 
         def request(pool: Json) -> Json:
-            merged = Fields(pool["config"].get("resourceLabels")).merged(changes)
-            return {"resourceLabels": {"labels": merged.json()}, "etag": pool.get("etag", "")}
+            merged = changed(pool["config"].get("resourceLabels", {}), changes)
+            return {"resourceLabels": {"labels": merged}, "etag": pool.get("etag", "")}
 
         self._update(snapshot, "update_node_pool", request)
 
     def changes(self, description: Description, snapshot: Snapshot) -> list[Change]:
-        pool = _pool(description)
+        pool = PoolDescription.of(description)
         assert isinstance(snapshot, PoolSnapshot)
         found = pool_updates.changes(self._wanted(pool, snapshot), snapshot.raw)
         if pool.has_own_policy and snapshot.topology != pool.topology:
@@ -175,7 +171,7 @@ class PoolKind(Kind):
         return [str(each) for each in self.changes(description, snapshot) if not each.in_place]
 
     def reconcile(self, description: Description, snapshot: Snapshot) -> None:
-        pool = _pool(description)
+        pool = PoolDescription.of(description)
         wanted = self._wanted(pool, snapshot).merged({pool_updates.SIZE: pool.node_count})
         found = self.changes(pool, snapshot)
         for method, fields in pool_updates.calls(wanted, Fields(snapshot.raw), found):
@@ -192,7 +188,7 @@ class PoolKind(Kind):
         return error
 
     def findings(self, order: Order) -> Iterator[Finding]:
-        pool = _pool(order.description)
+        pool = PoolDescription.of(order.description)
         yield Finding("cluster", "passed", f"{pool.cluster} exists in {order.ref.zone}.")
         if pool.reserved:
             yield reservation_fit.fit_finding(lambda: self._fit(order))
@@ -200,23 +196,20 @@ class PoolKind(Kind):
             yield Finding("ttl", "warning", doubt, "Run `tpukit reap --yes` on a schedule.")
 
     def _body(self, order: Order) -> Json:
-        pool = _pool(order.description)
+        pool = PoolDescription.of(order.description)
         return pool_body(pool, order.ref, self._connection.project, order.labels)
 
     def _wanted(self, pool: PoolDescription, snapshot: Snapshot) -> Fields:
-        fields, actual = (
-            pool_fields(pool, snapshot.ref, self._connection.project),
-            Fields(snapshot.raw),
-        )
+        fields = pool_fields(pool, snapshot.ref, self._connection.project)
         if pool.has_own_policy:  # Any policy of the same shape will do.
             fields = fields.merged({"placementPolicy": None})
-        kind = actual.at("config.reservationAffinity.consumeReservationType")
+        kind = Fields(snapshot.raw).at("config.reservationAffinity.consumeReservationType")
         if pool.reserved and kind == "ANY_RESERVATION":  # As `submit` consumes an open one.
             fields = fields.merged({"config": {"reservationAffinity": None}})
         return fields.merged({"config": {"resourceLabels": dict(pool.labels) or None}})
 
     def _fit(self, order: Order) -> ReservationSnapshot | None:
-        pool, found = _pool(order.description), None
+        pool, found = PoolDescription.of(order.description), None
         if pool.reserved is None:
             return None
         for zone in pool.zones or pool.known_zones:

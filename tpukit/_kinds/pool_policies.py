@@ -24,8 +24,7 @@ class PoolPolicies:
 
     def call(self, order: Order) -> Insert | None:
         """The create of the pool's own policy, if it is to have one."""
-        pool = order.description
-        assert isinstance(pool, PoolDescription)
+        pool = PoolDescription.of(order.description)
         if not pool.has_own_policy:
             return None
         body = {

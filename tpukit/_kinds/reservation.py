@@ -40,7 +40,7 @@ class ReservationKind(ComputeKind):
         return [reservation_call(order)]
 
     def machine_type(self, description: Description) -> str:
-        reservation = _reservation(description)
+        reservation = ReservationDescription.of(description)
         booked = reservation.booked
         return compute_tpu.machine_type(booked[0]) if booked else reservation.machine_type
 
@@ -70,7 +70,7 @@ class ReservationKind(ComputeKind):
 
     def changes(self, description: Description, snapshot: Snapshot) -> list[Change]:
         """Everything that is not as described, whether or not `reconcile` can mend it."""
-        fields = _reservation(description).fields
+        fields = ReservationDescription.of(description).fields
         wanted = fields.merged(
             {"description": description.description, "shareSettings": {"projectMap": None}}
         )
@@ -187,8 +187,3 @@ class TpuApiReservationKind(ReservationKind):
 
 def _shared(snapshot: Snapshot) -> set[str]:
     return set(snapshot.raw.get("shareSettings", {}).get("projectMap", ()))
-
-
-def _reservation(description: Description) -> ReservationDescription:
-    assert isinstance(description, ReservationDescription)
-    return description

@@ -6,7 +6,7 @@ import math
 from collections.abc import Iterable, Mapping
 from dataclasses import replace
 
-from tpukit._catalog.generations import generations
+from tpukit._catalog.generations import generation_spelt
 from tpukit._cloud.connection import Json
 from tpukit._model import labels
 from tpukit._model.durations import parse_moment
@@ -75,13 +75,13 @@ def tpu_api_snapshot(reservation: Json) -> ReservationSnapshot:
     state, standard = str(reservation.get("state", "UNKNOWN")), reservation.get("standard", {})
     *_, zone, _, name = reservation["name"].split("/")
     kind, interval = standard.get("resourceType", ""), standard.get("interval", {})
-    spellings = {s: g.name for g in generations().values() for s in (g.name, g.prefix, *g.aliases)}
+    generation = generation_spelt(kind.lower().replace("_", ""))
     return ReservationSnapshot(
         ref=Ref("tpu-reservation", zone, name),
         state=state,
         phase=_BOOKED_PHASES.get(state, Phase.WAITING),
         google_id=reservation["name"],
-        type=spellings.get(kind.lower().replace("_", ""), kind),
+        type=generation.name if generation else kind,
         tier="reserved",
         # Where Compute Engine lists it too, that is the same capacity.
         part_of=Ref("reservation", zone, name),

@@ -14,10 +14,11 @@ from tpukit._cloud.connection import Connection, Json
 from tpukit._cloud.operations import await_outcome
 from tpukit._cloud.tpu import NODES, TpuApi
 from tpukit._kinds import ssh_keys, tpu_causes, tpu_checks
-from tpukit._kinds.tpu_bodies import described, node_body
-from tpukit._kinds.tpu_differences import tpu_differences
+from tpukit._kinds.tpu_bodies import node_body
+from tpukit._kinds.tpu_differences import changeable_metadata, tpu_differences
 from tpukit._kinds.tpu_snapshots import described_snapshot
 from tpukit._lifecycle.kind import Kind
+from tpukit._model.changes import changed
 from tpukit._model.descriptions import Description
 from tpukit._model.findings import Finding
 from tpukit._model.hosts import Login
@@ -66,7 +67,8 @@ class TpuApiKind(Kind):
         return f"gcloud compute tpus {self.gcloud_delete} {shlex.join(where)}"
 
     def explain(self, error: TpukitError, order: Order) -> TpukitError:
-        return tpu_causes.explain(self.api, error, described(order), order.ref.zone)
+        tpu = TpuDescription.of(order.description)
+        return tpu_causes.explain(self.api, error, tpu, order.ref.zone)
 
     def zones_with(self, description: Description, pattern: str) -> Sequence[str]:
         assert isinstance(description, TpuDescription)
@@ -86,23 +88,17 @@ class TpuApiKind(Kind):
             return list(itertools.compress(zones, pool.map(offers, zones)))
 
     def findings(self, order: Order) -> Iterable[Finding]:
-        return tpu_checks.findings(self.api, described(order), order.ref.zone)
+        return tpu_checks.findings(self.api, TpuDescription.of(order.description), order.ref.zone)
 
     def relabel(self, snapshot: Snapshot, changes: Mapping[str, str | None]) -> None:
-        def edit(node: Json) -> Json:
-            merged = {**node.get("labels", {}), **changes}
-            return {"labels": {key: value for key, value in merged.items() if value is not None}}
-
-        self.patch(snapshot, edit)
+        self.patch(snapshot, lambda node: {"labels": changed(node.get("labels", {}), changes)})
 
     def describe(self, snapshot: Snapshot, description: str) -> None:
         self.patch(snapshot, lambda node: {"description": description})
 
     def reconcile(self, description: Description, snapshot: Snapshot) -> None:
         assert isinstance(description, TpuDescription)
-        metadata = {
-            k: v for k, v in description.metadata if k not in ("startup-script", ssh_keys.KEY)
-        }
+        metadata = changeable_metadata(description)
 
         def edit(node: Json) -> Json:
             tags = node.get("tags", [])

@@ -10,18 +10,13 @@ from tpukit._cloud.connection import Json
 from tpukit._cloud.tpu import NODES, REQUESTS, TpuApi
 from tpukit._kinds import ssh_keys, startup
 from tpukit._model import labels
-from tpukit._model.durations import moment
+from tpukit._model.durations import moment, rfc3339
 from tpukit._model.orders import Order
 from tpukit._model.tpu import FLEX_START, ON_DEMAND, RESERVED, SPOT, TpuDescription
 
 
-def described(order: Order) -> TpuDescription:
-    assert isinstance(order.description, TpuDescription)
-    return order.description
-
-
 def node_body(api: TpuApi, order: Order) -> Json:
-    tpu, zone = described(order), order.ref.zone
+    tpu, zone = TpuDescription.of(order.description), order.ref.zone
     project = api.connection.project
     generation = tpu.accelerator.generation
     shape: Json = {"acceleratorType": tpu.accelerator.name}
@@ -62,7 +57,7 @@ def node_body(api: TpuApi, order: Order) -> Json:
 
 def request_body(api: TpuApi, order: Order) -> Json:
     """For v2, except that flex-start's is for v2alpha1."""
-    tpu, (_, zone, name) = described(order), order.ref
+    tpu, (_, zone, name) = TpuDescription.of(order.description), order.ref
     spec: Json = {"parent": api.path(zone), "node": node_body(api, order)}
     if tpu.slices > 1:
         field = "multiNodeParams" if tpu.tier == FLEX_START else "multisliceParams"
@@ -82,12 +77,12 @@ def request_body(api: TpuApi, order: Order) -> Json:
             body["runDuration"] = {"maxRunDuration": f"{math.ceil(tpu.ttl)}s"}
     if order.valid_until is not None:
         until = moment(math.ceil(order.valid_until))
-        body["queueingPolicy"] = {"validUntilTime": f"{until:%Y-%m-%dT%H:%M:%SZ}"}
+        body["queueingPolicy"] = {"validUntilTime": rfc3339(until)}
     return body
 
 
 def _metadata(api: TpuApi, order: Order) -> dict[str, str]:
-    tpu, (_, zone, name) = described(order), order.ref
+    tpu, (_, zone, name) = TpuDescription.of(order.description), order.ref
     metadata = ssh_keys.with_key(dict(tpu.metadata), order.public_key)
     script = tpu.users_startup_script
     if tpu.ttl and tpu.tier != FLEX_START:

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from tpukit._catalog.runtimes import runtime_doubt
 from tpukit._cloud.tpu import TpuApi
 from tpukit._kinds.machine_checks import network_findings, no_ttl_finding, ttl_finding
-from tpukit._model.findings import Finding
+from tpukit._model.findings import Finding, Status
 from tpukit._model.tpu import FLEX_START, TpuDescription
 from tpukit.errors import TpukitError, ZoneUnavailableError
 
@@ -48,6 +48,6 @@ def _runtime(tpu: TpuDescription) -> Finding:
             "runtime", "unknown", f"tpukit does not know what suits {tpu.accelerator.name}."
         )
     if doubt := runtime_doubt(tpu.accelerator, runtime):
-        status = "unknown" if "not in tpukit's catalogue" in doubt else "failed"
-        return Finding("runtime", status, doubt, "Leave runtime() out to get the default.")  # type: ignore[arg-type]
+        status: Status = "unknown" if "not in tpukit's catalogue" in doubt else "failed"
+        return Finding("runtime", status, doubt, "Leave runtime() out to get the default.")
     return Finding("runtime", "passed", f"{runtime} suits {generation.name}.")

@@ -1,10 +1,10 @@
-"""Where a TPU differs from a description in what cannot be changed, by either route."""
+"""Where a TPU differs from a description, and what of that can change, by either route."""
 
 from __future__ import annotations
 
 from collections.abc import Iterable
 
-from tpukit._kinds import startup
+from tpukit._kinds import ssh_keys, startup
 from tpukit._model.instance_fields import short
 from tpukit._model.snapshots import TpuSnapshot
 from tpukit._model.tpu import TpuDescription
@@ -45,6 +45,11 @@ def tpu_differences(
     if tpu.users_startup_script and not startup.runs(script, tpu.users_startup_script):
         found.append("startup_script differs")
     return found
+
+
+def changeable_metadata(tpu: TpuDescription) -> dict[str, str]:
+    """Without the entries that tpukit adds to, which the description's alone would replace."""
+    return {k: v for k, v in tpu.metadata if k not in ("startup-script", ssh_keys.KEY)}
 
 
 def _name(path: str | None) -> str | None:

@@ -11,11 +11,11 @@ from tpukit._cloud.tpu import NODES, REQUESTS
 from tpukit._kinds import tpu_snapshots
 from tpukit._kinds.reservation_fit import require_tpu_fit
 from tpukit._kinds.tpu_api import TpuApiKind
-from tpukit._kinds.tpu_bodies import described, request_body
+from tpukit._kinds.tpu_bodies import request_body
 from tpukit._model.durations import parse_moment
 from tpukit._model.orders import Order
 from tpukit._model.snapshots import Listing, Ref, Snapshot, TpuSnapshot
-from tpukit._model.tpu import FLEX_START
+from tpukit._model.tpu import FLEX_START, TpuDescription
 from tpukit.errors import TpukitError, WaitTimeoutError
 
 
@@ -30,7 +30,7 @@ class RequestKind(TpuApiKind):
         return [{"method": "POST", "url": f"{url}?{query}", "body": request_body(self.api, order)}]
 
     def expected(self, order: Order) -> Snapshot:
-        snapshot, tpu = super().expected(order), described(order)
+        snapshot, tpu = super().expected(order), TpuDescription.of(order.description)
         assert isinstance(snapshot, TpuSnapshot)
         return replace(snapshot, tier=tpu.tier, slices=tpu.slices)
 

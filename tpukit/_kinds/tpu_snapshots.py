@@ -12,6 +12,7 @@ from tpukit._kinds import startup
 from tpukit._model import advice, labels
 from tpukit._model.durations import parse_moment
 from tpukit._model.hosts import Host
+from tpukit._model.rules import lets_host_delete
 from tpukit._model.snapshots import Maintenance, Phase, Ref, Symptom, TpuSnapshot
 from tpukit._model.tpu import FLEX_START, ON_DEMAND, PREEMPTIBLE, RESERVED, SPOT
 from tpukit.errors import ConflictError, TpukitError
@@ -86,9 +87,9 @@ def described_snapshot(ref: Ref, state: str, node: Json) -> TpuSnapshot:
     scheduling = node.get("schedulingConfig", {})
     tier = next((t for t in (SPOT, PREEMPTIBLE, RESERVED) if scheduling.get(t)), ON_DEMAND)
     watched = startup.has_watchdog(node.get("metadata", {}).get("startup-script", ""))
-    scopes = node.get("serviceAccount", {}).get("scope") or ["/cloud-platform"]
+    scopes = node.get("serviceAccount", {}).get("scope", ())
     # The watchdog leaves alone a node that has lost its labels, and needs that scope to delete.
-    watched &= labels.ID in marks and any(scope.endswith("/cloud-platform") for scope in scopes)
+    watched &= labels.ID in marks and lets_host_delete(scopes)
     flex = marks.get(labels.TIER) == FLEX_START
     return TpuSnapshot(
         ref=ref,

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -27,3 +28,8 @@ class Change:
         if self.old is None and self.new is None:
             return f"{self.path} differs"
         return f"{self.path} is {self.old!r}, not {self.new!r}"
+
+
+def changed(old: Mapping[str, str], entries: Mapping[str, str | None]) -> dict[str, str]:
+    """Labels or metadata with those entries set, and those given as None removed."""
+    return {key: value for key, value in {**old, **entries}.items() if value is not None}

@@ -9,6 +9,7 @@ from tpukit._catalog.accelerators import Accelerator, of_size
 from tpukit._catalog.generations import chips_in, generations
 from tpukit._model import instance_fields as write
 from tpukit._model.fields import Fields
+from tpukit._model.rules import lets_host_delete
 
 if TYPE_CHECKING:
     from tpukit._model.tpu import TpuDescription
@@ -92,7 +93,7 @@ def problems(tpu: TpuDescription) -> Iterator[str]:
     if tpu.tier == "flex-start" and tpu.ttl and tpu.ttl < write.SHORTEST_RUN:
         yield "flex_start() runs for at least 30 seconds. Lengthen the ttl."
     by_worker_0 = tpu.ttl and tpu.tier != "flex-start" and not google_ends(tpu)
-    if by_worker_0 and tpu.scopes and write.CLOUD_PLATFORM not in tpu.scopes:
+    if by_worker_0 and not lets_host_delete(tpu.scopes):
         yield (
             "Only its own worker 0 can enforce this TPU's ttl, and that needs the cloud-platform "
             "scope. Add it, or give service_account() no scopes."

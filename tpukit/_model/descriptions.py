@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from dataclasses import dataclass, field
-from typing import ClassVar
+from typing import ClassVar, Self
 
 from tpukit._catalog.accelerators import Accelerator
 from tpukit._model.origin import Origin
@@ -31,6 +31,12 @@ class Description:
     labels: Pairs = ()
     software: Software = field(default_factory=Software)
     origin: Origin = field(default=Origin(), compare=False, repr=False)
+
+    @classmethod
+    def of(cls, description: Description) -> Self:
+        """For a kind, which is only ever handed descriptions of its own."""
+        assert isinstance(description, cls)
+        return description
 
     @property
     def kind(self) -> str:

@@ -61,5 +61,10 @@ def parse_moment(text: str | None) -> datetime | None:
         return None
 
 
+def rfc3339(time: datetime) -> str:
+    """A UTC time as Google takes it, to the second."""
+    return f"{time:%Y-%m-%dT%H:%M:%SZ}"
+
+
 def format_moment(time: datetime) -> str:
     return f"{time:%Y-%m-%d %H:%M} UTC"

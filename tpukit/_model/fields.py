@@ -11,7 +11,6 @@ import re
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
-from tpukit._model.changes import Change
 from tpukit.errors import InvalidSpecError
 
 Table = Any
@@ -124,11 +123,6 @@ def secrets_in(json: Any) -> Iterator[str]:
     elif isinstance(json, list | tuple):
         for item in json:
             yield from secrets_in(item)
-
-
-def departures(wanted: Any, actual: Any, ignored: Iterable[str] = ()) -> list[str]:
-    """`differing`, in words."""
-    return [str(Change(*each)) for each in differing(wanted, actual, ignored)]
 
 
 def differing(

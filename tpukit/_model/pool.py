@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 
 from tpukit._catalog.accelerators import Accelerator
 from tpukit._catalog.generations import chips_in, generations
-from tpukit._catalog.zones import region_of
+from tpukit._catalog.zones import is_pattern, region_of
 from tpukit._model import rules
 from tpukit._model.descriptions import Description
 from tpukit._model.fields import Fields
@@ -182,10 +182,10 @@ class PoolDescription(Description):
         return Ref(self.kind, zone, f"{self.cluster}/{name}")
 
     def validate(self) -> None:
-        for problem in self.problems():
+        for problem in self._problems():
             raise InvalidSpecError(problem)
 
-    def problems(self) -> Iterator[str]:
+    def _problems(self) -> Iterator[str]:
         if self.name and self.name_prefix:
             yield "A pool has a name or a name prefix, not both."
         if len(name := self.name or self.name_stem + _SUFFIX) > _LONGEST_NAME:
@@ -205,7 +205,7 @@ class PoolDescription(Description):
         yield from self._slice_problems()
 
     def _zone_problems(self) -> Iterator[str]:
-        if any(set(zone) & set("*?") for zone in self.zones):
+        if any(map(is_pattern, self.zones)):
             yield "A pool has nodes in all its zones, so name them without patterns."
         elif self.zones:
             region = region_at(self.location or self.zones[0])

@@ -8,6 +8,7 @@ from datetime import UTC, date, datetime
 from typing import Any
 
 from tpukit._catalog.accelerators import Accelerator
+from tpukit._catalog.zones import is_pattern
 from tpukit._model import rules
 from tpukit._model.descriptions import Description
 from tpukit._model.fields import Fields
@@ -118,7 +119,7 @@ class ReservationDescription(Description):
             yield f"Google takes bookings for {', '.join(_BOOKABLE)}, not for {accelerator.name}."
         if not self.window:
             yield "A booking needs its dates: add window(start, end)."
-        if len(self.zones) > 1 or set("".join(self.zones)) & set("*?"):
+        if len(self.zones) > 1 or any(map(is_pattern, self.zones)):
             yield "A booking is in one zone: name just that one with zones()."
         if self.keep_on_error:
             yield "keep_on_error() is for a `with` block, which a booking cannot have."

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import ipaddress
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 
 from tpukit._model.labels import PREFIX
 from tpukit.errors import InvalidSpecError
@@ -95,6 +95,11 @@ def scopes(values: object) -> tuple[str, ...]:
         for v in flattened([values])
     ]
     return tuple(name if "/" in name else f"{_SCOPE_PREFIX}{name}" for name in names)
+
+
+def lets_host_delete(scopes: Sequence[str]) -> bool:
+    """Whether a TPU with those scopes can delete itself. With none, it gets cloud-platform."""
+    return not scopes or any(scope.endswith("/cloud-platform") for scope in scopes)
 
 
 def description(value: object) -> str:

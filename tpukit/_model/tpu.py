@@ -8,10 +8,11 @@ from dataclasses import dataclass, field, replace
 from tpukit._catalog import runtimes
 from tpukit._catalog.accelerators import Accelerator
 from tpukit._catalog.generations import chips_in
+from tpukit._catalog.zones import is_pattern
 from tpukit._model import compute_tpu
 from tpukit._model.descriptions import Description
 from tpukit._model.reserved import Reserved
-from tpukit._model.rules import LONGEST_NAME, Pairs
+from tpukit._model.rules import LONGEST_NAME, Pairs, lets_host_delete
 from tpukit._model.software import Software
 from tpukit.errors import InvalidSpecError
 
@@ -186,7 +187,7 @@ class TpuDescription(Description):
         if self.accelerator.generation is None:
             yield f"{name} is not in tpukit's catalogue, so Google decides whether it exists."
             return
-        unlisted = [z for z in self.zones if z not in self.known_zones and not set(z) & set("*?")]
+        unlisted = [z for z in self.zones if z not in self.known_zones and not is_pattern(z)]
         if unlisted:
             what = self.title if self.tier == FLEX_START else name
             yield (
@@ -197,7 +198,7 @@ class TpuDescription(Description):
             doubt := runtimes.runtime_doubt(self.accelerator, self.runtime_version)
         ):
             yield doubt
-        may_delete = not self.scopes or any(s.endswith("/cloud-platform") for s in self.scopes)
+        may_delete = lets_host_delete(self.scopes)
         if self.ttl and not may_delete and self.route == "tpu-api" and self.tier != FLEX_START:
             yield "Without the cloud-platform scope, the TPU cannot delete itself at its ttl."
         if self.network.service_networking:
