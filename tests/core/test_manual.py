@@ -1,5 +1,6 @@
 """What the README and the docs promise."""
 
+import json
 import re
 import subprocess
 import sys
@@ -7,31 +8,40 @@ import sys
 import pytest
 
 import tpukit
+from tests.core.pages import PAGES, sections_of, text_of
 from tests.outside import ROOT
 
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
-WHOLE_EXAMPLES = [
-    pytest.param(code, id=f"{page.stem}-{number}")
-    for page in PAGES
-    for number, code in enumerate(re.findall(r"```python\n(.*?)```", page.read_text("utf-8"), re.S))
-    if code.startswith("import tpukit\n")
-]
+NOTEBOOKS = sorted((ROOT / "notebooks").glob("*.ipynb"))
 
 
-@pytest.mark.parametrize("code", WHOLE_EXAMPLES)
-def test_an_example_runs_and_leaves_nothing(code, tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-    monkeypatch.setenv("PIP_NO_DEPS", "1")  # jax[tpu] is then the JAX that is installed
-    (tmp_path / "train.py").write_text("print('trained')")
-    with tpukit.emulator.Emulator() as cloud:
-        exec(code, {"__name__": "__main__"})
-        assert cloud.nodes() + cloud.queued_resources() == []
+def broken_links(path, text):
+    for target in re.findall(r"\]\((?!https?:)([^)]+)\)", text):
+        name, _, anchor = target.partition("#")
+        file = path.parent / name if name else path
+        if not file.exists() or (anchor and anchor not in anchors(file)):
+            yield target
 
 
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def anchors(path):
+    headings = sections_of(path.read_text("utf-8"))
+    return [re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings]
+
+
+@pytest.mark.parametrize("page", PAGES)
 def test_links_lead_somewhere(page):
-    targets = re.findall(r"\]\((?!https?:)([^)#]+)", page.read_text("utf-8"))
-    assert [target for target in targets if not (page.parent / target).exists()] == []
+    assert list(broken_links(PAGES[page], text_of(page))) == []
+
+
+@pytest.mark.parametrize("notebook", NOTEBOOKS, ids=lambda path: path.stem)
+def test_a_notebooks_links_lead_somewhere(notebook):
+    cells = json.loads(notebook.read_text("utf-8"))["cells"]
+    prose = [line for cell in cells if cell["cell_type"] == "markdown" for line in cell["source"]]
+    assert list(broken_links(notebook, "".join(prose))) == []
+
+
+def test_the_readme_links_every_page_and_notebook():
+    paths = [path.relative_to(ROOT).as_posix() for path in (*PAGES.values(), *NOTEBOOKS)]
+    assert [path for path in paths if f"]({path})" not in text_of("README")] == ["README.md"]
 
 
 def test_the_public_names_are_these():
