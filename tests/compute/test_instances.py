@@ -72,7 +72,7 @@ def test_a_spec_is_a_value_whatever_the_order_of_its_verbs():
         (lambda: vm().reserved(3), "handle or name"),
         (lambda: vm().spot().reserved("r").create(), "cannot consume"),
         (lambda: vm().spot().fields(scheduling={"automaticRestart": True}).create(), "cannot have"),
-        (lambda: tpukit.instance("e2-small").create(), r"zones\(\)"),
+        (lambda: tpukit.instance("e2-small").create(), "needs a zone"),
     ],
 )
 def test_bad_input_is_refused_with_nothing_sent(sim, build, words):

@@ -64,7 +64,7 @@ def test_hosts_that_wait_for_a_failed_one_are_stopped(box, servers, monkeypatch)
 
 def test_a_timeout_kills_even_a_command_that_ignores_interrupts(box, servers):
     with pytest.raises(WaitTimeoutError, match="worker 0-1"):
-        box.run("trap '' INT TERM; sleep 600 & wait", timeout=0.5)
+        box.run("trap '' INT TERM; sleep 600 & wait", timeout="0.5s")
     eventually(lambda: not any(server.processes() for server in servers))
 
 

@@ -95,7 +95,7 @@ def test_results_show_readiness_as_kubectl_would(sim):
 @pytest.mark.parametrize(
     ("first", "old", "new", "line"),
     [
-        (RESERVATION, "count: 2", "count: 5", "spec.specificReservation.count: '2' -> '5'"),
+        (RESERVATION, "count: 2", "count: 5", "spec.specificReservation.count: 2 -> 5"),
         (VM, "team: vision", "team: speech", "metadata.labels.team: 'vision' -> 'speech'"),
         (VM, "  labels:\n    team: vision\n", "", "metadata.labels.team: 'vision' -> None"),
         (VM, "spec:", "spec:\n  desiredStatus: TERMINATED", "'RUNNING' -> 'TERMINATED'"),

@@ -98,6 +98,14 @@ def test_a_reap_during_a_long_wait_for_the_cluster_leaves_the_pool_to_the_guard(
     assert not gke.resources()
 
 
+def test_a_reap_during_a_wait_for_the_cluster_spares_the_pools_policy(gke):
+    gke.busy_cluster("regional", 1000)
+    for seconds in (100, 950):
+        after(gke, seconds, lambda: tpukit.reap(dry_run=False))
+    with IRONWOOD as pool:
+        assert pool.state == "RUNNING"
+
+
 def test_a_long_wait_for_the_cluster_that_times_out_leaves_nothing(gke):
     gke.busy_cluster("regional", 3600)
     with pytest.raises(tpukit.WaitTimeoutError, match="busy"):

@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping
-from datetime import datetime
 from typing import Any
 
 from tpukit._formats.mapping import Json
+from tpukit._model.durations import rfc3339
 from tpukit._model.events import Condition
 from tpukit._model.fields import Fields
 from tpukit._model.snapshots import Snapshot, TpuSnapshot
@@ -50,7 +50,7 @@ def status(
         "status": condition.status,
         "reason": condition.reason,
         "message": condition.message,
-        "lastTransitionTime": _time(condition.last_transition_time),
+        "lastTransitionTime": rfc3339(condition.last_transition_time),
     }
     shown = {
         "conditions": [ready],
@@ -72,7 +72,7 @@ def _tpu(snapshot: Snapshot) -> Mapping[str, Any]:
             "symptomType": each.type,
             "workerID": each.worker_id,
             "details": each.details,
-            "createTime": each.create_time and _time(each.create_time),
+            "createTime": each.create_time and rfc3339(each.create_time),
         }
         for each in snapshot.symptoms
     ]
@@ -106,7 +106,3 @@ def _pool(snapshot: Snapshot) -> Mapping[str, Any]:
 
 
 _DERIVED: dict[str, Callable[[Snapshot], Mapping[str, Any]]] = {"tpu": _tpu, "node_pool": _pool}
-
-
-def _time(time: datetime) -> str:
-    return f"{time:%Y-%m-%dT%H:%M:%SZ}"

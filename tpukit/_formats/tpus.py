@@ -30,7 +30,6 @@ from tpukit._model.reserved import Reserved
 from tpukit._model.tpu import FLEX_START, PREEMPTIBLE, RESERVED, SPOT, Disk, Network, TpuDescription
 from tpukit.errors import InvalidSpecError
 
-_MOST_SLICES = 256
 TIER_FLAGS = {
     "spot": SPOT,
     "preemptible": PREEMPTIBLE,
@@ -193,7 +192,7 @@ class TpuVmFormat(Format):
             ),
             reservation=optional(state, "reservation", lambda name: str(Reserved.parse(name))),
             queued=state.get("queued", False),
-            slices=rules.count(state.get("slices", 1), "slices", 1, _MOST_SLICES),
+            slices=rules.slices(state.get("slices", 1)),
             via=state.get("via"),
             alternatives=tuple(map(self._alternative, state.get("orElse", ()))),
             runtime=optional(state, "runtimeVersion", _runtime),

@@ -53,7 +53,6 @@ class Access:
         self, workers: Workers, command: object, check: bool, stream: bool, timeout: float | None
     ) -> PerHost[RunResult]:
         text, machines = commands.shell_text(command), self.machines
-        commands.check_timeout(timeout)
 
         async def work(console: Console) -> PerHost[RunResult]:
             choose = machines.program_links if names_program(text, "python") else machines.links
@@ -135,8 +134,6 @@ class Access:
         return self.machines.block(lambda shown: ray.start(self.machines, self.environments, shown))
 
     def probe(self, workers: Workers, timeout: float) -> PerHost[Probe]:
-        commands.check_timeout(timeout)
-
         async def work(console: Console) -> PerHost[Probe]:
             links = await self.machines.links(workers)
             asked = (probes.probe(self.machines, link, timeout) for link in links)

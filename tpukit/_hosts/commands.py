@@ -39,12 +39,6 @@ def shell_text(command: object) -> str:
     return command
 
 
-def check_timeout(timeout: object) -> None:
-    """Refuse what is not a number of seconds."""
-    if timeout is not None and not (isinstance(timeout, int | float) and timeout >= 0):
-        raise InvalidSpecError(f"A timeout is a number of seconds, not {timeout!r}.")
-
-
 def shown(command: str) -> str:
     """A command, short enough for a message."""
     text = " ".join(command.removeprefix("exec -- ").split())

@@ -14,6 +14,7 @@ from typing import Any
 from tpukit._hosts import commands, loop, scripts
 from tpukit._hosts.connections import Link, connect
 from tpukit._hosts.machines import Machines
+from tpukit._model.durations import Duration, parse_timeout
 from tpukit._model.results import PerHost, RunResult, html_table, worker_ranges
 from tpukit._render.output import Console
 from tpukit.errors import (
@@ -157,15 +158,14 @@ class Job:
             for line in mask(tail(each)).splitlines()[-lines:]
         )
 
-    def wait(self, timeout: float | None = None, *, check: bool = True) -> PerHost[RunResult]:
+    def wait(self, timeout: Duration | None = None, *, check: bool = True) -> PerHost[RunResult]:
         """Wait until it ends, through any network outage. Each result has the end of a log.
 
         Args:
-            timeout: Seconds after which `WaitTimeoutError` is raised. The job carries on.
+            timeout: How long until `WaitTimeoutError` is raised. The job carries on.
             check: Raise `RemoteError` soon after it fails on a host, even if others carry on.
         """
-        commands.check_timeout(timeout)
-        return self._finish(timeout, check=check, follow=False)
+        return self._finish(parse_timeout(timeout), check=check, follow=False)
 
     def cancel(self) -> None:
         """End it on every host, by SIGTERM and then SIGKILL."""

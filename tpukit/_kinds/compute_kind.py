@@ -13,7 +13,7 @@ from tpukit._cloud.compute import MACHINE_TYPES, ComputeApi, Insert, without_sec
 from tpukit._cloud.connection import Connection, Json
 from tpukit._lifecycle.kind import Kind
 from tpukit._model.descriptions import Description
-from tpukit._model.findings import Finding
+from tpukit._model.findings import Finding, finding_from
 from tpukit._model.instance_fields import short
 from tpukit._model.orders import Order, Outcome
 from tpukit._model.snapshots import Ref, Snapshot
@@ -82,9 +82,9 @@ class ComputeKind(Kind):
                 fix = f"`gcloud compute machine-types list --filter=name={machine}` shows where."
                 yield Finding(check, "failed", f"Google does not offer {machine} there.", fix)
         except (errors.ZoneUnavailableError, errors.ApiDisabledError) as error:
-            yield Finding.of(check, "failed", error)
+            yield finding_from(check, "failed", error)
         except TpukitError as error:
-            yield Finding.of(check, "unknown", error)
+            yield finding_from(check, "unknown", error)
 
     def _capacity_hint(self, description: Description) -> str:
         return "Give more zones with zones(...), or try again later."

@@ -15,6 +15,7 @@ from tpukit._kinds.reservation_fit import fit_finding, require_tpu_fit
 from tpukit._kinds.tpu_differences import changeable_metadata, tpu_differences
 from tpukit._kinds.vm_snapshots import asked_snapshot, is_down, is_gkes, tpu_vm_snapshot
 from tpukit._model import compute_tpu
+from tpukit._model.changes import Change
 from tpukit._model.descriptions import Description
 from tpukit._model.findings import Finding
 from tpukit._model.instance import TPU_MACHINE_TYPES, is_tpu_machine
@@ -74,7 +75,7 @@ class ComputeTpuKind(MachinesKind):
         if tpu.tags:
             self.add_tags(snapshot, tpu.tags)
 
-    def differences(self, description: Description, snapshot: Snapshot) -> list[str]:
+    def changes(self, description: Description, snapshot: Snapshot) -> list[Change]:
         assert isinstance(snapshot, TpuSnapshot)
         vm = self.asked_json(snapshot)
         interface: Json = next(iter(vm.get("networkInterfaces", ())), {})

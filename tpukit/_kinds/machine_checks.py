@@ -8,7 +8,7 @@ from tpukit._catalog.zones import region_of
 from tpukit._cloud import project
 from tpukit._cloud.compute import relative
 from tpukit._cloud.connection import Connection, Json
-from tpukit._model.findings import Finding
+from tpukit._model.findings import Finding, finding_from
 from tpukit._model.instance_fields import short
 from tpukit._model.rules import lets_host_delete
 from tpukit._model.software import Software
@@ -89,7 +89,7 @@ def _exists(connection: Connection, check: str, path: str) -> tuple[Finding, Jso
         fix = "`gcloud compute networks subnets list` shows what exists; name one with network()."
         return Finding(check, "failed", f"{path} does not exist.", fix), None
     except TpukitError as error:
-        return Finding.of(check, "unknown", error), None
+        return finding_from(check, "unknown", error), None
     return Finding(check, "passed", f"{path} exists."), found
 
 

@@ -167,9 +167,6 @@ class PoolKind(Kind):
             found += [Change(pool_updates.SIZE, max(sizes), pool.node_count)] if sizes else []
         return found
 
-    def differences(self, description: Description, snapshot: Snapshot) -> list[str]:
-        return [str(each) for each in self.changes(description, snapshot) if not each.in_place]
-
     def reconcile(self, description: Description, snapshot: Snapshot) -> None:
         pool = PoolDescription.of(description)
         wanted = self._wanted(pool, snapshot).merged({pool_updates.SIZE: pool.node_count})

@@ -76,16 +76,15 @@ class ReservationKind(ComputeKind):
         )
         actual = {**snapshot.raw, "description": snapshot.description}
         found = [
-            Change(path, old, new, in_place=path == _COUNT)
+            Change(path, int(old or 0), int(new))
+            if path == _COUNT
+            else Change(path, old, new, in_place=False)
             for path, old, new in differing(wanted, actual, _UNREPORTED)
         ]
         projects = sorted(fields.at(_PROJECTS, ()))
         if "shareSettings" in fields and any(self._resharing(snapshot, projects)):
             found.append(Change(_PROJECTS, sorted(_shared(snapshot)), projects))
         return found
-
-    def differences(self, description: Description, snapshot: Snapshot) -> list[str]:
-        return [str(each) for each in self.changes(description, snapshot) if not each.in_place]
 
     def reconcile(self, description: Description, snapshot: Snapshot) -> None:
         for change in self.changes(description, snapshot):

@@ -15,7 +15,7 @@ from tpukit._kinds import reservation_snapshots as snapshots
 from tpukit._model.compute_tpu import accelerator_of
 from tpukit._model.compute_tpu import machine_type as tpu_machine_type
 from tpukit._model.durations import format_moment
-from tpukit._model.findings import Finding
+from tpukit._model.findings import Finding, finding_from
 from tpukit._model.instance_fields import short
 from tpukit._model.orders import Order
 from tpukit._model.reserved import Reserved
@@ -108,9 +108,9 @@ def fit_finding(require: Callable[[], ReservationSnapshot | None]) -> Finding:
     try:
         found = require()
     except (InvalidSpecError, ZoneUnavailableError) as error:
-        return Finding.of("reservation", "failed", error)
+        return finding_from("reservation", "failed", error)
     except TpukitError as error:
-        return Finding.of("reservation", "unknown", error)
+        return finding_from("reservation", "unknown", error)
     if found is None:
         return Finding("reservation", "unknown", "You may not read it, so Google decides.")
     use = f"{found.in_use} of its {found.count} {found.unit} are in use"

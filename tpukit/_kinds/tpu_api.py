@@ -18,7 +18,7 @@ from tpukit._kinds.tpu_bodies import node_body
 from tpukit._kinds.tpu_differences import changeable_metadata, tpu_differences
 from tpukit._kinds.tpu_snapshots import described_snapshot
 from tpukit._lifecycle.kind import Kind
-from tpukit._model.changes import changed
+from tpukit._model.changes import Change, changed
 from tpukit._model.descriptions import Description
 from tpukit._model.findings import Finding
 from tpukit._model.hosts import Login
@@ -112,7 +112,7 @@ class TpuApiKind(Kind):
         if self.node_json(snapshot):
             self.patch(snapshot, edit)
 
-    def differences(self, description: Description, snapshot: Snapshot) -> list[str]:
+    def changes(self, description: Description, snapshot: Snapshot) -> list[Change]:
         assert isinstance(description, TpuDescription)
         assert isinstance(snapshot, TpuSnapshot)
         node = self.asked_json(snapshot)

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from tpukit._catalog.runtimes import runtime_doubt
 from tpukit._cloud.tpu import TpuApi
 from tpukit._kinds.machine_checks import network_findings, no_ttl_finding, ttl_finding
-from tpukit._model.findings import Finding, Status
+from tpukit._model.findings import Finding, Status, finding_from
 from tpukit._model.tpu import FLEX_START, TpuDescription
 from tpukit.errors import TpukitError, ZoneUnavailableError
 
@@ -37,7 +37,7 @@ def _type_in_zone(api: TpuApi, tpu: TpuDescription, zone: str) -> Finding:
     except ZoneUnavailableError as error:
         return Finding(check, "failed", error.message, fix)
     except TpukitError as error:
-        return Finding.of(check, "unknown", error)
+        return finding_from(check, "unknown", error)
     return Finding(check, "failed", f"Google does not offer {name} there.", fix)
 
 

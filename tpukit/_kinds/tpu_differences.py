@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterable
 
 from tpukit._kinds import ssh_keys, startup
+from tpukit._model.changes import Change
 from tpukit._model.instance_fields import short
 from tpukit._model.snapshots import TpuSnapshot
 from tpukit._model.tpu import TpuDescription
@@ -19,7 +20,7 @@ def tpu_differences(
     external_ips: bool,
     disks: Iterable[str],
     script: str,
-) -> list[str]:
+) -> list[Change]:
     """The keywords are what the TPU has, where its snapshot does not say."""
     route = "compute" if snapshot.ref.kind in ("vm", "slice") else "tpu-api"
     runtime = tpu.runtime_version if route == tpu.route == "tpu-api" else None
@@ -38,12 +39,12 @@ def tpu_differences(
         "disks": (sorted(map(short, disks)), sorted(short(disk.source) for disk in tpu.disks)),
     }
     found = [
-        f"{field} is {has!r}, not {wanted!r}"
+        Change(field, has, wanted, in_place=False)
         for field, (has, wanted) in compared.items()
         if wanted is not None and has != wanted
     ]
     if tpu.users_startup_script and not startup.runs(script, tpu.users_startup_script):
-        found.append("startup_script differs")
+        found.append(Change("startup_script", in_place=False))
     return found
 
 

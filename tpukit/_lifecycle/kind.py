@@ -6,6 +6,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, ClassVar
 
+from tpukit._model.changes import Change
 from tpukit._model.descriptions import Description
 from tpukit._model.findings import Finding
 from tpukit._model.hosts import Login
@@ -35,7 +36,8 @@ class Kind(ABC):
     def submit(self, order: Order, on_doubt: Callable[[], None]) -> str:
         """Send the create and return its operation. Raises ConflictError if the name is taken.
 
-        `on_doubt` is called for each failed attempt that may yet take effect.
+        `on_doubt` is called for each failed attempt that may yet take effect, and keeps the
+        create's row open for ten minutes more.
         """
 
     @abstractmethod
@@ -67,8 +69,12 @@ class Kind(ABC):
         """Set labels, or remove those given as None, and keep the rest."""
 
     @abstractmethod
+    def changes(self, description: Description, snapshot: Snapshot) -> list[Change]:
+        """Where it is not as described; at least, all that `reconcile` cannot mend."""
+
     def differences(self, description: Description, snapshot: Snapshot) -> list[str]:
-        """Where the resource differs from the description in what cannot be changed."""
+        """The changes that rule out attaching to it, as phrases."""
+        return [str(each) for each in self.changes(description, snapshot) if not each.in_place]
 
     def reconcile(self, description: Description, snapshot: Snapshot) -> None:  # noqa: B027
         """Bring what can be changed in line with the description."""

@@ -57,7 +57,7 @@ def find_leftovers(context: Context, snapshots: Iterable[Snapshot], owner: str) 
 def _reason(context: Context, snapshot: Snapshot, row: Row) -> str | None:
     if context.kinds(row.kind).why_undeletable(snapshot):
         return None
-    if snapshot.phase in DEAD:
+    if snapshot.phase in DEAD and not _is_being_sent(context, row):
         return f"it is {snapshot.state}, and cannot be used again"
     if (snapshot.expires or row.expires or _latest_deadline(snapshot)) <= context.clock.now():
         return "its ttl has run out"
@@ -65,6 +65,12 @@ def _reason(context: Context, snapshot: Snapshot, row: Row) -> str | None:
         dead = row.mode is Mode.SCOPED
         return "the process that held it is dead" if dead else "its delete was not finished"
     return None
+
+
+def _is_being_sent(context: Context, row: Row) -> bool:
+    """Until a create of several parts is through, its first part alone looks like a remnant."""
+    unanswered = not (row.operation or row.google_id) and context.clock.now() < row.doubt_until
+    return unanswered and not Process.parse(row.process).is_dead()
 
 
 def _latest_deadline(snapshot: Snapshot) -> float:

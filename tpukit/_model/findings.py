@@ -19,10 +19,10 @@ class Finding:
     detail: str
     fix: str = ""
 
-    @classmethod
-    def of(cls, check: str, status: Status, error: TpukitError) -> Finding:
-        said = f" Google said: {error.google_message}" if error.google_message else ""
-        return cls(check, status, error.message + said, error.hint or "")
+
+def finding_from(check: str, status: Status, error: TpukitError) -> Finding:
+    said = f" Google said: {error.google_message}" if error.google_message else ""
+    return Finding(check, status, error.message + said, error.hint or "")
 
 
 class Findings(tuple[Finding, ...]):

@@ -15,6 +15,7 @@ LONGEST_NAME = 63
 _LONGEST_DESCRIPTION = 512
 # Google allows 64; the rest are kept for tpukit's own.
 _MOST_LABELS = 56
+_MOST_SLICES = 256
 _NAME = re.compile(r"[a-z]([-a-z0-9]{0,61}[a-z0-9])?")
 _EXISTING_NAME = re.compile(r"[A-Za-z0-9_][A-Za-z0-9_.~+-]*")
 _ZONE = re.compile(r"[a-z]+(-[a-z]+)*[0-9]+-[a-z][a-z0-9]*")
@@ -100,6 +101,10 @@ def scopes(values: object) -> tuple[str, ...]:
 def lets_host_delete(scopes: Sequence[str]) -> bool:
     """Whether a TPU with those scopes can delete itself. With none, it gets cloud-platform."""
     return not scopes or any(scope.endswith("/cloud-platform") for scope in scopes)
+
+
+def slices(value: object) -> int:
+    return count(value, "slices", 1, _MOST_SLICES)
 
 
 def description(value: object) -> str:

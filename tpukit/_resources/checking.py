@@ -9,7 +9,7 @@ from tpukit._lifecycle.guard import fragile_place
 from tpukit._lifecycle.reaping import find_leftovers
 from tpukit._model import labels
 from tpukit._model.descriptions import Description
-from tpukit._model.findings import Finding, Findings
+from tpukit._model.findings import Finding, Findings, finding_from
 from tpukit._model.snapshots import DEAD, Snapshot
 from tpukit._resources import families, planning
 from tpukit._resources.fleet import gather
@@ -25,7 +25,7 @@ def check_session(session: Session) -> Findings:
         session._profile  # noqa: B018
         findings.append(Finding("profile", "passed", "Its settings are valid."))
     except TpukitError as error:
-        findings.append(Finding.of("profile", "failed", error))
+        findings.append(finding_from("profile", "failed", error))
     if place := fragile_place():
         detail = f"In {place}, tpukit's guard can die together with your process."
         findings.append(Finding("guard", "warning", detail, "Give every spec a ttl."))
@@ -38,7 +38,7 @@ def check_spec(session: Session, description: Description) -> Findings:
         choices = planning.choose(session, description, ask_google=snapshots is not None)
         waves = planning.plan(session, choices, {labels.OWNER: ""})
     except TpukitError as error:
-        return Findings([*findings, Finding.of("spec", "failed", error)])
+        return Findings([*findings, finding_from("spec", "failed", error)])
     findings.append(Finding("spec", "passed", "It is valid, and within your profile."))
     orders = [order for wave in waves for order in wave]
     if snapshots is None:
@@ -68,7 +68,7 @@ def _access(
         # Only Google's answer shows whether a token is good.
         del findings[0 if isinstance(error, AuthenticationError | CloudError) else len(findings) :]
         status = "unknown" if isinstance(error, CloudError) else "failed"
-        failure = Finding.of(steps[len(findings)], status, error)  # type: ignore[arg-type]
+        failure = finding_from(steps[len(findings)], status, error)  # type: ignore[arg-type]
         return [*findings, failure, *map(_unchecked, steps[len(findings) + 1 :])], None, ()
     findings.append(Finding("API", "passed", "It is enabled, and you may list what is there."))
     if silent:
@@ -101,7 +101,7 @@ def _holders(
         backend.context.ledger.guards()  # It takes the write lock, which a create needs too.
         leftovers = find_leftovers(backend.context, snapshots, backend.owner_label)
     except TpukitError as error:
-        yield Finding.of("ledger", "failed", error)
+        yield finding_from("ledger", "failed", error)
         return
     yield Finding("ledger", "passed", f"{backend.context.ledger.path} is sound.")
     if billing := [each for each in leftovers if each.snapshot.phase not in DEAD]:

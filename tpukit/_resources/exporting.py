@@ -6,6 +6,7 @@ import fnmatch
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
+from tpukit._catalog.zones import is_pattern
 from tpukit._formats.status import status
 from tpukit._formats.writing import write
 from tpukit._model.descriptions import Description
@@ -57,7 +58,7 @@ def ready_condition(handle: Handle) -> Condition:
 def _first_zone(description: Description) -> str:
     known = description.known_zones
     for wanted in description.zones or ("*",):
-        for zone in fnmatch.filter(known, wanted) if set(wanted) & set("*?") else [wanted]:
+        for zone in fnmatch.filter(known, wanted) if is_pattern(wanted) else [wanted]:
             return zone
     raise InvalidSpecError(
         f"A manifest names one zone, and none is known for {description.title}.",

@@ -10,6 +10,7 @@ from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any, ParamSpec
 
 from tpukit._hosts.trail import Trail
+from tpukit._model.durations import Duration, parse_duration, parse_timeout
 from tpukit.errors import InvalidSpecError
 
 if TYPE_CHECKING:
@@ -112,7 +113,7 @@ class _HostWork:
         check: bool = True,
         *,
         stream: bool = True,
-        timeout: float | None = None,
+        timeout: Duration | None = None,
     ) -> PerHost[RunResult]:
         """Run a command on each host at once, and give a result per host.
 
@@ -120,9 +121,9 @@ class _HostWork:
             command: Text for bash, or a list of words that no shell interprets.
             check: Raise `RemoteError` if it fails on a host, and stop it soon on the others.
             stream: Show output as it comes, after the worker's number.
-            timeout: Seconds after which it is stopped and `WaitTimeoutError` is raised.
+            timeout: How long until it is stopped and `WaitTimeoutError` is raised.
         """
-        return self._opener.open().run(self._chosen, command, check, stream, timeout)
+        return self._opener.open().run(self._chosen, command, check, stream, parse_timeout(timeout))
 
     def call(self, function: Callable[P, Any], /, *args: P.args, **kwargs: P.kwargs) -> list[Any]:
         """Call a function on each host at once, and give what each returned, in worker order.
@@ -175,9 +176,11 @@ class _HostWork:
         """Copy a file or folder from one host to `local`, or from several to ``local/worker-N``."""
         return self._opener.open().download(self._chosen, remote, local)
 
-    def probe(self, *, timeout: float = 20.0) -> PerHost[Probe]:
+    def probe(self, *, timeout: Duration = 20.0) -> PerHost[Probe]:
         """Ask each host whether it answers, its disk and memory, and who holds its chips."""
-        return self._opener.open().probe(self._chosen, timeout)
+        return self._opener.open().probe(
+            self._chosen, parse_duration(timeout, "timeout", zero=True)
+        )
 
     def ssh_config(self) -> str:
         """Text for OpenSSH's and VS Code's configuration, with each host as ``NAME-WORKER``."""

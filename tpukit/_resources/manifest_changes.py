@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import re
 from collections.abc import Iterator
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from tpukit._cloud.compute import ComputeApi, relative
 from tpukit._formats.format import SCRIPT
@@ -36,11 +36,10 @@ def changes_of(handle: Handle, wanted: Description) -> list[Change]:
     snapshot = handle._snapshot
     if snapshot.phase in DEAD:
         return [Change("state", snapshot.state, "READY", in_place=False)]
-    kind: Any = handle._kind
     if isinstance(wanted, TpuDescription) and isinstance(snapshot, TpuSnapshot):
         found = list(_tpu_changes(handle, wanted, snapshot))
     else:
-        found = [*kind.changes(wanted, snapshot), *_count_changes(wanted, snapshot)]
+        found = [*handle._kind.changes(wanted, snapshot), *_count_changes(wanted, snapshot)]
     if isinstance(wanted, InstanceDescription):
         found += _boot_disk_changes(handle, wanted, snapshot)
     found += [
@@ -79,11 +78,7 @@ def _scratch_disks(vm: Fields) -> int:
 
 
 def _tpu_changes(handle: Handle, tpu: TpuDescription, snapshot: TpuSnapshot) -> Iterator[Change]:
-    for sentence in handle._kind.differences(tpu, snapshot):
-        field, _, values = sentence.partition(" ")
-        old, _, new = values.removeprefix("is ").partition(", not ")
-        before, after = (_Shown(old), _Shown(new)) if new else (None, None)
-        yield Change(field, before, after, in_place=False)
+    yield from handle._kind.changes(tpu, snapshot)
     settings, block = machine_settings(handle, snapshot), snapshot.cidr_block or ""
     # A TPU VM can report its subnetwork's whole range in place of the block that it was given.
     if tpu.network.cidr_block not in (None, block) and block.endswith("/29"):

@@ -10,6 +10,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING
 
+from tpukit._catalog.zones import is_pattern
 from tpukit._formats.kinds import format_of
 from tpukit._lifecycle.tracker import Tracker
 from tpukit._model.descriptions import Description
@@ -51,7 +52,7 @@ class Target:
         description = self.description
         if description.place:
             return [description.place]
-        named = [zone for zone in description.zones if not set(zone) & set("*?")]
+        named = [zone for zone in description.zones if not is_pattern(zone)]
         return named if len(named) == len(description.zones) else []
 
     def ref(self, place: str) -> Ref:

@@ -8,6 +8,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
+from tpukit._catalog.zones import is_pattern
 from tpukit._hosts.keys import public_key
 from tpukit._kinds import load_kind
 from tpukit._model import cost, labels
@@ -33,7 +34,7 @@ def choose(session: Session, description: Description, *, ask_google: bool) -> C
         choice.validate()
         _refuse(choice, profile.objection_to(choice, session._clock.now()))
         for zone in choice.zones or (choice.known_zones if choice.nested else ()):
-            if not _is_pattern(zone):
+            if not is_pattern(zone):
                 _refuse(choice, profile.objection_in(choice, zone))
     return [(each, _zones(session, profile, each, ask_google)) for each in completed.choices()]
 
@@ -75,14 +76,20 @@ def estimate(session: Session, description: Description) -> cost.Estimate:
 def _zones(session: Session, profile: Profile, choice: Description, ask_google: bool) -> list[str]:
     if choice.place:
         return [choice.place]
-    named = [zone for zone in choice.zones if not _is_pattern(zone)]
+    named = [zone for zone in choice.zones if not is_pattern(zone)]
     matches = list(dict.fromkeys(_matches(session, profile, choice, ask_google)))
     zones = [z for z in matches if z in named or not profile.objection_in(choice, z)]
     if matches and not zones:
         _refuse(choice, profile.objection_in(choice, matches[0]))
     if not zones:
         asked = choice.zones or profile.zones
-        known = ", ".join(choice.known_zones) or "none"
+        if not choice.known_zones:
+            raise InvalidSpecError(
+                f"The {choice.title} needs a zone"
+                + (f", and none is known to match {', '.join(asked)}." if asked else "."),
+                hint="Name one, as in zones('us-east5-a').",
+            )
+        known = ", ".join(choice.known_zones)
         raise InvalidSpecError(
             f"No zone known to have {choice.title}"
             + (f" matches {', '.join(asked)}." if asked else "."),
@@ -99,19 +106,15 @@ def _matches(
     if not choice.zones:
         # A grant's zones are often undocumented, so those count where no documented one is allowed.
         allowed = [z for each in profile.zones or ("*",) for z in fnmatch.filter(known, each)]
-        yield from allowed or (zone for zone in profile.zones if not _is_pattern(zone))
+        yield from allowed or (zone for zone in profile.zones if not is_pattern(zone))
     for wanted in choice.zones:
-        if not _is_pattern(wanted):
+        if not is_pattern(wanted):
             yield wanted
             continue
         yield from fnmatch.filter(known, wanted)
         if ask_google:
             with contextlib.suppress(CloudError):
                 yield from session._backend.context.kinds(choice.kind).zones_with(choice, wanted)
-
-
-def _is_pattern(zone: str) -> bool:
-    return "*" in zone or "?" in zone
 
 
 def _refuse(choice: Description, objection: str | None) -> None:

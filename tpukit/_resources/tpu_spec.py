@@ -17,8 +17,6 @@ if TYPE_CHECKING:
     from tpukit._resources.handle import Handle
     from tpukit._resources.tpu_handle import Tpu  # noqa: F401
 
-_MOST_SLICES = 256
-
 
 class TpuSpec(MachineVerbs[TpuDescription, "Tpu"]):
     """A TPU to create: by default on demand, with external IPs and the runtime for JAX."""
@@ -48,7 +46,7 @@ class TpuSpec(MachineVerbs[TpuDescription, "Tpu"]):
 
     def slices(self, n: int) -> Self:
         """Multislice: n slices of this type behind one handle, through a queued request."""
-        return self._with(slices=rules.count(n, "slices", 1, _MOST_SLICES))
+        return self._with(slices=rules.slices(n))
 
     def topology(self, topology: str) -> Self:
         """A shape for the same chips other than the default, such as ``"4x4x16"``."""

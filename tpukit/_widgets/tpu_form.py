@@ -10,7 +10,7 @@ import ipywidgets
 
 from tpukit._catalog.accelerators import Accelerator, of_size
 from tpukit._catalog.generations import Generation, generations
-from tpukit._catalog.zones import listed_zones
+from tpukit._catalog.zones import is_pattern, listed_zones
 from tpukit._model import cost
 from tpukit._model.profile import Profile
 from tpukit._model.snapshots import Phase
@@ -148,7 +148,7 @@ def _asking(kind: Accelerator, tier: str) -> TpuDescription:
 
 def _zones(wanted: TpuDescription, profile: Profile) -> list[str]:
     # A grant's zones are often undocumented, so the profile's word is taken for those.
-    granted = [z for z in profile.zones if not set(z) & set("*?") and z not in listed_zones()]
+    granted = [z for z in profile.zones if not is_pattern(z) and z not in listed_zones()]
     return [z for z in (*wanted.known_zones, *granted) if not profile.objection_in(wanted, z)]
 
 
