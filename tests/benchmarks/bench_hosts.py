@@ -1,4 +1,4 @@
-"""The hosts layer beside its peers, on the emulator: python -m tests.benchmarks.bench_hosts"""
+"""The hosts layer beside its peers, on the emulator."""
 
 import contextlib
 import io
@@ -17,6 +17,7 @@ from unittest import mock
 import psutil
 
 import tpukit
+from tests.benchmarks.reporting import against
 
 GIGABYTE = f"python -c \"[print('x' * 999) for _ in range({10**6})]\""
 
@@ -32,10 +33,6 @@ def medians(rounds, *rivals):
     return [statistics.median(taken[1:]) for taken in times]
 
 
-def report(what, figure, target, met):
-    print(f"{what}: {figure} (target {target}: {'met' if met else 'MISSED'})", flush=True)
-
-
 def fan_out(folder):
     with tpukit.tpu("v6e-256").ttl("1h").name("wide") as tpu:
         config = Path(folder, "config")
@@ -45,9 +42,9 @@ def fan_out(folder):
             commands = [["ssh", "-n", "-F", config, f"wide-{n}", "true"] for n in range(64)]
             assert not any(each.wait() for each in list(map(subprocess.Popen, commands)))
 
-        ours, theirs = medians(9, lambda: tpu.run("true"), openssh)
-    figure = f"{theirs / ours:.1f} times faster ({ours:.2f} s against {theirs:.2f} s)"
-    report('Warm run("true") on 64 hosts, beside OpenSSH', figure, "5", theirs / ours >= 5)
+        ours, theirs = medians(41, lambda: tpu.run("true"), openssh)
+    detail = f"{ours:.2f} s and {theirs:.2f} s."
+    against('Speed-up of a warm run("true") on 64 hosts', theirs / ours, 5, detail, or_more=True)
 
 
 def cells(folder):
@@ -68,8 +65,8 @@ def cells(folder):
                 lambda: shell.run_cell_magic("tpu", "", "x = 1"),
                 lambda: shell.run_cell_magic("px", "--block", "x = 1"),
             )
-    figure = f"{ours / theirs:.2f} times ({ours * 1000:.0f} ms against {theirs * 1000:.0f} ms)"
-    report("Warm %%tpu on 4 hosts, beside %%px", figure, "1.5", ours / theirs <= 1.5)
+    detail = f"{ours * 1000:.0f} ms and {theirs * 1000:.0f} ms."
+    against("Warm %%tpu on 4 hosts, beside %%px", ours / theirs, 1.5, detail)
 
 
 def growth(work):
@@ -103,14 +100,13 @@ def floods():
             "run": lambda: tpu.run(GIGABYTE),
             "call": lambda: tpu.call(flood),
         }.items():
-            grown = growth(work)
-            report(f"Growth as a host prints 1 GB in {name}", f"{grown:.0f} MB", "100", grown < 100)
+            against(f"Growth as a host prints 1 GB in {name}", growth(work), 100, unit=" MB")
 
 
 @contextlib.contextmanager
 def emulator():
     """In a process of its own, so that its memory and its share of the GIL are not the client's."""
-    command = [sys.executable, "-c", "from tpukit._cli import main; main()", "emulator"]
+    command = [sys.executable, "-m", "tpukit", "emulator"]
     with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as server:
         try:
             wanted = {"TPUKIT_ENDPOINT", "TPUKIT_TOKEN", "GOOGLE_CLOUD_PROJECT"}

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import asyncio
 import logging
+import os
 import socket
 import threading
 from collections.abc import Callable, Coroutine
@@ -35,6 +36,21 @@ class Loop:
             task.add_done_callback(self._tasks.discard)
 
         self.call(begin)
+
+    def after_exit(self, child: int, reap: Callable[[], None]) -> None:
+        """Call `reap`, which waits for that child, where its waiting holds nothing up."""
+        try:
+            descriptor = os.pidfd_open(child)
+        except (AttributeError, OSError):  # Only Linux can do without a thread.
+            threading.Thread(target=reap, name="tpukit-emulator-reaper", daemon=True).start()
+            return
+
+        def exited() -> None:
+            self.asyncio.remove_reader(descriptor)
+            os.close(descriptor)
+            reap()
+
+        self.call(lambda: self.asyncio.add_reader(descriptor, exited))
 
     def close(self) -> None:
         asyncio.run_coroutine_threadsafe(self._cancel_all(), self.asyncio).result()

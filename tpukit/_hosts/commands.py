@@ -61,22 +61,10 @@ async def run(
     logs = machines.home / "logs" / machines.name / stamp
     runs = [_Run(machines, link, console, logs, len(links)) for link in links]
     tasks = [asyncio.create_task(each.result(command)) for each in runs]
-    failed: RunResult | None = None
     try:
-        deadline = None if timeout is None else time.monotonic() + timeout
-        pending = set(tasks)
-        while pending and (deadline is None or time.monotonic() < deadline):
-            done, pending = await asyncio.wait(
-                pending,
-                timeout=None if deadline is None else deadline - time.monotonic(),
-                return_when=asyncio.FIRST_COMPLETED,
-            )
-            for result in sorted((task.result() for task in done), key=lambda each: each.worker):
-                if check and result.exit_code and failed is None:
-                    failed = result
-                    deadline = min(time.monotonic() + GRACE_SECONDS, deadline or float("inf"))
+        failed = await _outcome(tasks, check, timeout)
         stopped = await _stop(runs, tasks)
-        if stopped and failed is None:
+        if stopped and not failed:
             raise WaitTimeoutError(
                 f"`{shown(machines.mask(command))}` was still running on worker "
                 f"{worker_ranges(stopped)} after {timeout:g} s, and was stopped."
@@ -106,6 +94,23 @@ async def run(
             problem.message += f"\nIt was then stopped on worker {worker_ranges(stopped)}."
         raise problem
     return results
+
+
+async def _outcome(
+    tasks: Sequence[asyncio.Task[RunResult]], check: bool, timeout: float | None
+) -> bool:
+    """Wait for all, or until the timeout or a failure's grace is over. Whether one failed."""
+    ended: asyncio.Queue[asyncio.Task[RunResult]] = asyncio.Queue()
+    for task in tasks:
+        task.add_done_callback(ended.put_nowait)
+    failed = False
+    with contextlib.suppress(TimeoutError):
+        async with asyncio.timeout(timeout) as limit:
+            for _ in tasks:
+                if (await ended.get()).result().exit_code and check and not failed:
+                    failed, grace = True, asyncio.get_running_loop().time() + GRACE_SECONDS
+                    limit.reschedule(min(grace, limit.when() or grace))
+    return failed
 
 
 async def _stop(runs: Sequence[_Run], tasks: Sequence[asyncio.Task[RunResult]]) -> list[int]:

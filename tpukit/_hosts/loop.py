@@ -84,7 +84,6 @@ async def together(work: Iterable[Coroutine[Any, Any, T]]) -> list[T]:
 
 async def cancel(tasks: Iterable[asyncio.Future[Any]]) -> None:
     """End tasks, and wait until they have."""
-    tasks = list(tasks)
-    for task in tasks:
-        task.cancel()
-    await asyncio.gather(*tasks, return_exceptions=True)
+    unsettled = [task for task in tasks if task.cancel() or task.cancelled() or task.exception()]
+    if unsettled:
+        await asyncio.gather(*unsettled, return_exceptions=True)

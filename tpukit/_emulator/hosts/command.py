@@ -78,11 +78,10 @@ class CommandSession(asyncssh.SSHServerProcess[bytes]):
                 asyncio.create_task(_send(source, writer))
                 for source, writer in zip(ours[1:], (self.stdout, self.stderr), strict=False)
             ]
-            finished = asyncio.create_task(self._finish(ended, outputs))
-            closed = asyncio.create_task(self.channel.wait_closed())
+            finishing = asyncio.create_task(self._finish(ended, outputs))
             feeding = asyncio.create_task(self._feed(ours[0]))
-            stack.push_async_callback(_cancel, feeding, closed, finished, *outputs)
-            await asyncio.wait((finished, closed), return_when=asyncio.FIRST_COMPLETED)
+            stack.push_async_callback(_cancel, feeding, finishing, *outputs)
+            await self.channel.wait_closed()
 
     def _start(
         self, stack: contextlib.AsyncExitStack
@@ -138,7 +137,8 @@ class CommandSession(asyncssh.SSHServerProcess[bytes]):
     async def _finish(self, ended: asyncio.Future[int], outputs: list[asyncio.Task[None]]) -> None:
         code = await ended
         if self._terminal is None:
-            await asyncio.wait(outputs)
+            for output in outputs:
+                await output
         else:
             # A background job can hold a terminal open for ever, and sshd does not wait for it.
             with contextlib.suppress(OSError, asyncssh.Error):
@@ -164,11 +164,10 @@ class _Descriptor:
         self._loop = asyncio.get_running_loop()
 
     async def read(self) -> bytes:
-        await self._until(self._loop.add_reader, self._loop.remove_reader)
-        try:
-            return os.read(self._number, _CHUNK)
-        except BlockingIOError:
-            return await self.read()
+        while True:
+            await self._until(self._loop.add_reader, self._loop.remove_reader)
+            with contextlib.suppress(BlockingIOError):
+                return os.read(self._number, _CHUNK)
 
     async def write(self, data: bytes) -> None:
         rest = memoryview(data)
@@ -203,6 +202,4 @@ async def _send(source: _Descriptor, writer: asyncssh.SSHWriter[bytes]) -> None:
 
 
 async def _cancel(*tasks: asyncio.Task[None]) -> None:
-    for task in tasks:
-        task.cancel()
-    await asyncio.gather(*tasks, return_exceptions=True)
+    await asyncio.gather(*(task for task in tasks if task.cancel()), return_exceptions=True)

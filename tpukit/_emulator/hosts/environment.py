@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 import os
 import re
 import shutil
@@ -34,15 +33,13 @@ _HELD_BACK = re.compile(
 )
 
 
-@functools.lru_cache(maxsize=1)
-def _inherited(names: tuple[str, ...]) -> tuple[str, ...]:
-    """Remembered, since every command on every host asks."""
-    return tuple(n for n in names if _PASSED_ON.fullmatch(n) and not _HELD_BACK.fullmatch(n))
-
-
 def host_environment(machine: Machine, worker: int, disk: Disk, metadata: str) -> dict[str, str]:
     """A clean environment. `metadata` is the address of the host's metadata server."""
-    variables = {name: os.environ[name] for name in _inherited(tuple(os.environ))}
+    variables = {
+        name: value
+        for name, value in os.environ.items()
+        if _PASSED_ON.fullmatch(name) and not _HELD_BACK.fullmatch(name)
+    }
     if any(name.lower().endswith("_proxy") for name in variables):
         direct = [variables.get("no_proxy") or variables.get("NO_PROXY"), "127.0.0.1,localhost"]
         variables["no_proxy"] = variables["NO_PROXY"] = ",".join(filter(None, direct))

@@ -9,7 +9,6 @@ import signal
 import socket
 import subprocess
 import sys
-import threading
 import warnings
 from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import Future
@@ -59,6 +58,7 @@ class Host:
         self.epoch = 0
         self.on_disconnect: set[Callable[[], None]] = set()
         self._disk = Disk(self.farm.folder / f"h{serial}", group.bare)
+        self._environment: dict[str, str] = {}
         self._has_disk = False
         self._closed = False
         self._ssh: Listener | None = None
@@ -110,15 +110,16 @@ class Host:
                 )
                 self._metadata = HttpServer(self.farm.loop, handler)
             disk, address = self.disk(), f"127.0.0.1:{self._metadata.port}"
-            environment = host_environment(machine, self._worker, disk, address)
-            self.has_run_commands = True
+            if not self.has_run_commands:  # since it booted
+                self._environment = host_environment(machine, self._worker, disk, address)
+                self.has_run_commands = True
             process = subprocess.Popen(
                 _as_sshd_starts(command, on_terminal=os.isatty(streams[0])),
                 stdin=streams[0],
                 stdout=streams[1],
                 stderr=streams[2],
                 cwd=disk.home,
-                env={**environment, **variables, MARKER: self.mark},
+                env={**self._environment, **variables, MARKER: self.mark},
                 start_new_session=True,
             )
             self.children.add(process.pid)
@@ -130,7 +131,7 @@ class Host:
             self.children.discard(process.pid)
             ended.set_result(code)
 
-        threading.Thread(target=reap, name="tpukit-emulator-reaper", daemon=True).start()
+        self.farm.loop.after_exit(process.pid, reap)
         return process.pid, ended
 
     def run_startup_script(self, script: str) -> None:
