@@ -36,7 +36,8 @@ def tf_resolver(hosts: Sequence[Host]) -> Any:
     except ImportError as error:
         raise TpukitError(
             "tf_resolver() needs TensorFlow.",
-            hint="Install tpukit with its `tensorflow` extra; in a clone: pip install '.[tensorflow]'",
+            hint="Install tpukit with its `tensorflow` extra; in a clone: "
+            "pip install '.[tensorflow]'",
         ) from error
     return tensorflow.distribute.cluster_resolver.TPUClusterResolver(tpu=_grpc_addresses(hosts))
 

@@ -51,6 +51,9 @@ def host_environment(machine: Machine, worker: int, disk: Disk, metadata: str) -
         **variables,
         "TPU_SKIP_MDS_QUERY": "1",
         "JAX_PLATFORMS": "cpu",
+        # Real hosts have the same paths. With JAX 0.12, programs whose source paths differ from
+        # host to host hang in their first collective.
+        "JAX_HLO_SOURCE_FILE_CANONICALIZATION_REGEX": f"^{re.escape(str(disk.root))}",
         **(_tpu_variables(machine, worker) if machine.accelerator_type else {}),
         **dict.fromkeys(("GCE_METADATA_HOST", "GCE_METADATA_IP", "GCE_METADATA_ROOT"), metadata),
         "HOME": str(disk.home),
