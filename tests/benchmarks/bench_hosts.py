@@ -3,11 +3,8 @@
 import contextlib
 import io
 import os
-import shlex
-import signal
 import statistics
 import subprocess
-import sys
 import tempfile
 import threading
 import time
@@ -18,6 +15,7 @@ import psutil
 
 import tpukit
 from tests.benchmarks.reporting import against
+from tests.benchmarks.server import emulator
 
 GIGABYTE = f"python -c \"[print('x' * 999) for _ in range({10**6})]\""
 
@@ -101,22 +99,6 @@ def floods():
             "call": lambda: tpu.call(flood),
         }.items():
             against(f"Growth as a host prints 1 GB in {name}", growth(work), 100, unit=" MB")
-
-
-@contextlib.contextmanager
-def emulator():
-    """In a process of its own, so that its memory and its share of the GIL are not the client's."""
-    command = [sys.executable, "-m", "tpukit", "emulator"]
-    with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as server:
-        try:
-            wanted = {"TPUKIT_ENDPOINT", "TPUKIT_TOKEN", "GOOGLE_CLOUD_PROJECT"}
-            while wanted:
-                name, _, value = shlex.split(next(server.stdout))[1].partition("=")
-                os.environ[name] = value
-                wanted.discard(name)
-            yield
-        finally:
-            server.send_signal(signal.SIGINT)
 
 
 def main():

@@ -8,17 +8,20 @@ import sys
 import tempfile
 import threading
 import time
-import tracemalloc
+from unittest import mock
+
+import psutil
 
 import tpukit
 from tests.benchmarks.reporting import against
+from tests.benchmarks.server import emulator
 from tests.scenes import A, B, foreign_node
 from tpukit._lifecycle.poller import SLOW
 
 PAGE, DELETE_SECONDS = 200, 10
 
 
-def watching(count, seconds, then=lambda: None):
+def watching(count, seconds):
     """Reads per simulated minute. Each round of the poller is let finish before time moves on."""
     clock = PacedClock()
     with tpukit.emulator.Emulator(clock=clock, startup_scripts=False) as cloud:
@@ -29,9 +32,7 @@ def watching(count, seconds, then=lambda: None):
             tpukit.attach(f"n{index}", (A, B)[index % 2]).on("state", print)
         clock.run_for(2 * SLOW)
         since = clock.now()
-        for _ in range(max(seconds // 3600, 1)):
-            clock.run_for(min(seconds, 3600))
-            then()
+        clock.run_for(seconds)
         return sum(call.time > since for call in cloud.calls) * 60 / seconds
 
 
@@ -55,15 +56,26 @@ class PacedClock(tpukit.emulator.SimulatedClock):
         return False
 
 
-def footprint():
-    gc.collect()
-    # The emulator shares this process, and its log of calls is not the client's memory.
-    others = [
-        tracemalloc.Filter(False, path)
-        for path in ("*/_emulator/*", "*/aiohttp/*", "*/tracemalloc.py")
-    ]
-    traces = tracemalloc.take_snapshot().filter_traces(others).traces
-    return sum(trace.size for trace in traces), threading.active_count()
+def a_day():
+    """Resident memory, Python's live blocks and threads, after each hour of watching ten TPUs."""
+    clock, hourly = PacedClock(), []
+    with (
+        tempfile.TemporaryDirectory() as home,
+        mock.patch.dict(os.environ, TPUKIT_HOME=home),
+        emulator(),
+    ):
+        session = tpukit.Session(progress=False)
+        session._clock = clock
+        tpus = [session.tpu("v6e-4").zones(A).create() for _ in range(10)]
+        for tpu in tpus:
+            tpu.on("state", print)
+        for _ in range(24):
+            clock.run_for(3600)
+            assert all(clock.now() - tpu._tracker.seen_at <= SLOW for tpu in tpus)
+            gc.collect()
+            memory = psutil.Process().memory_info().rss
+            hourly.append((memory, sys.getallocatedblocks(), threading.active_count()))
+    return hourly
 
 
 def deleting(count):
@@ -103,14 +115,12 @@ def main():
     detail = f"{fifty:.1f} s and {one:.1f} s, where a delete takes {DELETE_SECONDS} s."
     against("Deleting 50, beside deleting 1", fifty / one, 2, detail)
 
-    hourly = []
-    tracemalloc.start()
-    watching(2, 24 * 3600, lambda: hourly.append(footprint()))
-    (first, threads), (last, later_threads) = hourly[0], hourly[-1]
-    against(
-        "Python's heap after 24 simulated hours, beside the first",
-        last / first,
-        1.05,
-        f"{last / 1e6:.2f} MB.",
-    )
-    against("Threads, likewise", later_threads / threads, 1, f"{later_threads}.")
+    first, *_, last = a_day()
+    measures = {"Resident memory": 1.02, "Python's live blocks": 1.02, "Threads": 1}
+    for (what, most), early, late in zip(measures.items(), first, last, strict=True):
+        against(
+            f"{what} after 24 simulated hours, beside the first",
+            late / early,
+            most,
+            f"{early:,} and {late:,}.",
+        )
