@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import contextlib
 from collections.abc import Iterator
+from pathlib import Path
 from typing import TYPE_CHECKING
 
 import pytest
@@ -21,3 +23,15 @@ def tpu_emulator(monkeypatch: pytest.MonkeyPatch) -> Iterator[Emulator]:
             monkeypatch.setenv(name, value)
         monkeypatch.setenv("TPUKIT_HOME", str(cloud.folder / "home"))
         yield cloud
+        _end_guards(cloud.folder / "home")
+
+
+def _end_guards(home: Path) -> None:
+    """Those of this test's processes would try for ever to reach an emulator that has stopped."""
+    import psutil
+
+    for process in psutil.process_iter():
+        with contextlib.suppress(psutil.Error):
+            is_guard = "tpukit._guard" in " ".join(process.cmdline())
+            if is_guard and process.environ().get("TPUKIT_HOME") == str(home):
+                process.kill()

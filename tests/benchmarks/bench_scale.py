@@ -28,11 +28,15 @@ def watching(count, seconds):
         cloud.page_size(PAGE)
         for index in range(count):
             foreign_node(cloud, f"n{index}", (A, B)[index % 2])
+        seen = []
         for index in range(count):
-            tpukit.attach(f"n{index}", (A, B)[index % 2]).on("state", print)
+            tpukit.attach(f"n{index}", (A, B)[index % 2]).on("health", seen.append)
         clock.run_for(2 * SLOW)
         since = clock.now()
+        for index in range(count):
+            cloud.set_state(f"n{index}", health="TIMEOUT")
         clock.run_for(seconds)
+        assert len(seen) == count
         return sum(call.time > since for call in cloud.calls) * 60 / seconds
 
 
@@ -103,7 +107,7 @@ def main():
     rates = {count: watching(count, 120) for count in (1, 100, 1000)}
     for count, rate in rates.items():
         pages = math.ceil(count / PAGE)
-        detail = f"{rate:.0f} a minute for {pages} page(s)."
+        detail = f"{rate:.0f} a minute for {pages} page(s); one per TPU is {count * 60 / SLOW:.0f}."
         against(
             f"Reads per page watching {count}, beside watching 1",
             rate / pages / rates[1],

@@ -75,6 +75,8 @@ def main():
         name: statistics.mean(t - ready[name, z] for z, t in times.items())
         for name, times in knew.items()
     }
+    if not gclouds:
+        print("gcloud is not installed, so the delay is beside Google's client alone.")
     best = min(delay for name, delay in delays.items() if name != "tpukit")
     means = ", ".join(f"{name} {delay:.2f} s" for name, delay in delays.items())
     against("Mean delay from READY until the caller knows", delays["tpukit"] / best, 0.2, means)

@@ -5,8 +5,10 @@ It is its own pytest plugin, in place of the conftest files, which keep tests on
 
 import contextlib
 import os
+import re
 import secrets
 import sys
+import warnings
 from pathlib import Path
 
 import pytest
@@ -22,8 +24,10 @@ def smallest_in(zone, route):
     offered = []
     for row in tpukit.accelerators().itertuples():
         if zone in row.zones and row.hosts == 1:
-            with contextlib.suppress(tpukit.InvalidSpecError):
-                price = tpukit.tpu(row.type).via(route).zones(zone).spot().estimate().per_hour
+            spec = tpukit.tpu(row.type).via(route).zones(zone).spot()
+            with contextlib.suppress(tpukit.InvalidSpecError):  # That route lacks the type.
+                spec.requests()
+                price = spec.estimate().per_hour
                 offered.append((row.chips, price or float("inf"), row.type))
     if not offered:
         sys.exit(f"The catalogue has no single-host TPU for {route} in {zone}. Give a TYPE.")
@@ -34,6 +38,7 @@ class Live:
     def __init__(self, zone, type, route):
         self.where = {"zone": zone, "type": type, "route": route}
         self.spec = tpukit.tpu(type).via(route).zones(zone).spot().ttl(f"{TTL_MINUTES}m")
+        self.spec.requests()  # It refuses what cannot be sent.
         self.estimate = self.spec.estimate()
 
     def pytest_collection_modifyitems(self, items):
@@ -45,7 +50,9 @@ class Live:
         place = os.environ.get("TPUKIT_ENDPOINT") or "Google Cloud"
         print(f"\n{count} spot TPUs, one at a time, in {os.environ['PROJECT']} at {place}.")
         print(self.estimate)
-        if price is not None:
+        if price is None:
+            print(f"The cost is unknown: up to {count * TTL_MINUTES} minutes of that TPU.")
+        else:
             likely, most = (count * price * each / 60 for each in (LIKELY_MINUTES, TTL_MINUTES))
             print(f"Likely ${likely:.2f} in all, or ${most:.2f} if each lasts until its ttl.")
         answer = os.environ.get("CONFIRM") or (sys.stdin.isatty() and input("Type yes to go on: "))
@@ -76,7 +83,14 @@ class Live:
 
     @pytest.fixture
     def left(self, name):
-        return lambda: [each for each in tpukit.fleet().name if each.startswith(name)]
+        def listed():
+            with warnings.catch_warnings():  # A silent zone must not pass for an empty one.
+                warnings.filterwarnings(
+                    "error", f".*{re.escape(self.where['zone'])}.*did not answer"
+                )
+                return [each for each in tpukit.fleet().name if each.startswith(name)]
+
+        return listed
 
     @pytest.fixture
     def hosts(self):
@@ -87,13 +101,23 @@ def main(arguments):
     project, zone = os.environ.get("PROJECT"), os.environ.get("ZONE")
     if not (project and zone):
         sys.exit(f"This creates real TPUs, so it is off unless you name where:\n  {USAGE}")
+    if set(zone) & set("*?"):
+        sys.exit(f"ZONE is one zone, not a pattern such as {zone}.")
     route = os.environ.get("VIA") or "tpu-api"
     try:
         tpukit.configure(project=project)
+        tpukit.tpu("v6e-1").zones(zone).via(route)  # It refuses what is misspelt.
         live = Live(zone, os.environ.get("TYPE") or smallest_in(zone, route), route)
     except tpukit.TpukitError as error:
         sys.exit(str(error))
-    options = ["--noconftest", "--capture=no", "--verbose", f"--timeout={TEST_MINUTES * 60}"]
+    options = [
+        "--noconftest",
+        "-p",
+        "no:xdist",
+        "--capture=no",
+        "--verbose",
+        f"--timeout={TEST_MINUTES * 60}",
+    ]
     options += [
         "--override-ini=filterwarnings=ignore::pytest.PytestAssertRewriteWarning",
         str(Path(__file__).with_name("test_promises.py")),

@@ -29,9 +29,11 @@ def live(cloud, *arguments, **variables):
     [
         ({"ZONE": A, "CONFIRM": "yes"}, "off unless you name where"),
         ({"PROJECT": "my-project", "ZONE": A}, "Likely $"),
+        ({"PROJECT": "my-project", "ZONE": "us-*", "CONFIRM": "yes"}, "not a pattern"),
+        ({"PROJECT": "my-project", "ZONE": A, "TYPE": "tpu7x-8", "CONFIRM": "yes"}, "tpu7x"),
     ],
 )
-def test_it_sends_nothing_without_a_project_a_zone_and_a_yes(cloud, variables, said):
+def test_it_sends_nothing_without_a_project_one_zone_a_type_and_a_yes(cloud, variables, said):
     done = live(cloud, **variables)
     assert (bool(done.returncode), said in done.stdout, cloud.calls) == (True, True, [])
 

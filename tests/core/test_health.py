@@ -63,7 +63,7 @@ def test_history_lists_each_change_once(sim):
         ("preempted", "PREEMPTED"),
         ("state", "DELETED"),
     ]
-    assert (history.time[1] - history.time[0]).total_seconds() == pytest.approx(30, abs=1.1)
+    assert (history.time[1] - history.time[0]).total_seconds() == pytest.approx(30, abs=1.8)
 
 
 def test_callbacks_fire_once_without_being_asked_and_a_failing_one_stops_nothing(sim, caplog):

@@ -5,11 +5,13 @@ import re
 import subprocess
 import sys
 
+import psutil
 import pytest
 
 import tpukit
 from tests.core.pages import PAGES, sections_of, text_of
 from tests.outside import ROOT
+from tests.scenes import eventually
 
 NOTEBOOKS = sorted((ROOT / "notebooks").glob("*.ipynb"))
 
@@ -72,7 +74,9 @@ def test_the_public_names_are_these():
     assert [name for name in functions if not hasattr(tpukit.Session, name)] == []
 
 
-def test_users_get_the_emulator_as_a_fixture_that_reaches_their_scripts(tmp_path):
+def test_users_get_the_emulator_as_a_fixture_that_reaches_their_scripts_and_leaves_no_guard(
+    tmp_path,
+):
     (tmp_path / "test_launch.py").write_text(
         """
 import subprocess, sys
@@ -80,9 +84,20 @@ import subprocess, sys
 def test_launch(tpu_emulator):
     subprocess.run([sys.executable, "-c", "import tpukit; tpukit.tpu('v4-8').create()"], check=True)
     assert len(tpu_emulator.nodes()) == 1
+
+def test_crash(tpu_emulator):
+    crash = "import os, tpukit\\nwith tpukit.tpu('v4-8').ttl('1h'): os._exit(1)"
+    tpu_emulator.fail(503, method="DELETE", times=1000)
+    subprocess.run([sys.executable, "-c", crash])
+    print((tpu_emulator.folder / "home" / "guard.log").read_text())
 """
     )
     done = subprocess.run(
-        [sys.executable, "-m", "pytest", "-q"], cwd=tmp_path, capture_output=True, text=True
+        [sys.executable, "-m", "pytest", "-qs"], cwd=tmp_path, capture_output=True, text=True
     )
-    assert "1 passed" in done.stdout, done.stdout
+    assert "2 passed" in done.stdout, done.stdout
+    guard = int(re.search(r"guard (\d+): On duty", done.stdout)[1])
+    eventually(
+        lambda: not any(p.pid == guard and p.status() != "zombie" for p in psutil.process_iter()),
+        seconds=20,
+    )

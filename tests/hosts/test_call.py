@@ -277,6 +277,13 @@ def test_a_cell_keeps_state_and_shows_identical_output_once(shell, capsys):
     assert sorted(lines) == ["42", "I am 0", "I am 1", "same", "same"]
 
 
+def test_a_cell_has_one_file_name_on_all_hosts_and_its_source_can_be_read(shell):
+    cell = "import inspect\ndef f(): pass\nseen = f.__code__.co_filename, inspect.getsource(f)"
+    shell.run_cell_magic("tpu", "--fetch seen", cell)
+    first, second = shell.user_ns["seen"]
+    assert (first, first[1]) == (second, "def f(): pass\n")
+
+
 def test_a_cell_sends_and_fetches_variables(shell):
     shell.run_cell("def double(x): return 2 * x\nn = 4")
     cell = "import os\nm = double(n) + int(os.environ['TPUKIT_WORKER'])"

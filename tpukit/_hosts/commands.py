@@ -62,7 +62,8 @@ async def run(
     runs = [_Run(machines, link, console, logs, len(links)) for link in links]
     tasks = [asyncio.create_task(each.result(command)) for each in runs]
     try:
-        failed = await _outcome(tasks, check, timeout)
+        await _await_ends(tasks, check, timeout)
+        failed = check and any(task.done() and task.result().exit_code for task in tasks)
         stopped = await _stop(runs, tasks)
         if stopped and not failed:
             raise WaitTimeoutError(
@@ -96,21 +97,19 @@ async def run(
     return results
 
 
-async def _outcome(
+async def _await_ends(
     tasks: Sequence[asyncio.Task[RunResult]], check: bool, timeout: float | None
-) -> bool:
-    """Wait for all, or until the timeout or a failure's grace is over. Whether one failed."""
+) -> None:
+    """Wait for all, or until the timeout or a failure's grace is over."""
     ended: asyncio.Queue[asyncio.Task[RunResult]] = asyncio.Queue()
     for task in tasks:
         task.add_done_callback(ended.put_nowait)
-    failed = False
     with contextlib.suppress(TimeoutError):
         async with asyncio.timeout(timeout) as limit:
             for _ in tasks:
-                if (await ended.get()).result().exit_code and check and not failed:
-                    failed, grace = True, asyncio.get_running_loop().time() + GRACE_SECONDS
+                if (await ended.get()).result().exit_code and check:
+                    grace = asyncio.get_running_loop().time() + GRACE_SECONDS
                     limit.reschedule(min(grace, limit.when() or grace))
-    return failed
 
 
 async def _stop(runs: Sequence[_Run], tasks: Sequence[asyncio.Task[RunResult]]) -> list[int]:

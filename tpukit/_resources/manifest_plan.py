@@ -68,7 +68,7 @@ class Plan(tuple[Step, ...]):
         notices: A line for each document that was skipped.
     """
 
-    notices: Sequence[str]
+    notices: Sequence[str] = ()
 
     def __new__(cls, steps: Iterable[Step], notices: Sequence[str] = ()) -> Self:
         plan = super().__new__(cls, steps)

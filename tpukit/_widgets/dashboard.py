@@ -239,8 +239,8 @@ class Dashboard(Panel):
             with contextlib.suppress(TpukitError):
                 race.step()
             self._canvas.draw()
-        if race and not race.failed and handle._snapshot.phase is not Phase.READY:
-            return False
+        if race and not race.failed:
+            return handle._snapshot.phase is Phase.READY
         handle.wait()  # After a failure, this withdraws what was sent and raises the cause.
         return True
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 import asyncio
 import contextlib
 import fcntl
+import hashlib
 import importlib
 import json
 import os
@@ -90,10 +91,19 @@ def start(folder: Path, ident: str) -> None:
     shell.showtraceback = shell.showsyntaxerror = lambda *args, **kwargs: None
     # exit() would end the engine after its cell had succeeded, and all its state with it.
     shell.ask_exit = sys.exit
+    shell.compile.get_code_name = _cell_name
     state = json.loads((folder / "security" / "ipcontroller-client.json").read_text())
     state.update(ident=ident, pid=os.getpid(), python="{}.{}".format(*sys.version_info))
     (folder / "state").write_text(json.dumps(state))
     fcntl.lockf(os.open(folder / "alive", os.O_WRONLY | os.O_CREAT), fcntl.LOCK_EX)
+
+
+def _cell_name(raw_code: str, transformed_code: str, number: int) -> str:
+    """The same on every host, where ipykernel's has the process id.
+
+    With JAX 0.12, programs whose source files differ in name hang in their first collective.
+    """
+    return f"<cell {hashlib.sha256(raw_code.encode(errors='replace')).hexdigest()[:12]}>"
 
 
 def perform(header: bytes, payload: bytes) -> bytes:
