@@ -27,8 +27,11 @@ def end_processes(marks: tuple[str, ...], children: Collection[int] = ()) -> Non
     """
     deadline = time.monotonic() + _PATIENCE_SECONDS
     sessions = set(children)
-    # A process can fork between being found and being killed, so look until none is left.
-    while (found := _find(marks, sessions)) and time.monotonic() < deadline:
+    # A process can fork between being found and being killed, so look until none is left. One look
+    # can miss both a parent that exits meanwhile and its new child, so an empty one is repeated.
+    while (
+        found := _find(marks, sessions) or _find(marks, sessions)
+    ) and time.monotonic() < deadline:
         for process in found:
             with contextlib.suppress(psutil.Error):
                 process.kill()
