@@ -19,5 +19,5 @@ for name in sys.argv[1:] or every:
     print(f"\n== {name}", flush=True)
     # A process each, so that none warms another. The tests' set-up keeps them on loopback.
     program = f"import tests.conftest, tests.benchmarks.bench_{name} as benchmark; benchmark.main()"
-    failed |= subprocess.run([sys.executable, "-c", program]).returncode != 0
+    failed |= subprocess.run([sys.executable, "-W", "ignore", "-c", program]).returncode != 0
 sys.exit(failed)

@@ -9,7 +9,7 @@ import time
 import warnings
 from collections.abc import Awaitable, Callable, Sequence
 from pathlib import Path
-from typing import Generic, TypeVar
+from typing import Any, Generic, TypeVar
 
 from tpukit._hosts import keys, loop
 from tpukit._hosts.routes import Route, with_environment
@@ -40,6 +40,7 @@ _ASLEEP_SECONDS = 5.0
 _FILES_PER_HOST = 16
 # AES-GCM runs in hardware; asyncssh's first choice, ChaCha20, costs several calls per packet.
 _CIPHERS = "^aes128-gcm@openssh.com"
+_SSH_MSG_IGNORE = 2
 
 
 class Unreachable(RemoteError):
@@ -113,6 +114,19 @@ class Pool:
 class _Client(asyncssh.SSHClient):
     def __init__(self, first_use: bool) -> None:
         self._first_use = first_use
+
+    def connection_made(self, conn: asyncssh.SSHClientConnection) -> None:
+        """Halve the packets: asyncssh puts an empty one before each, which only CBC ciphers need.
+
+        None of those is offered.
+        """
+        send = conn.send_packet
+
+        def send_unless_empty(kind: int, *parts: bytes, **options: Any) -> None:
+            if kind != _SSH_MSG_IGNORE:
+                send(kind, *parts, **options)
+
+        vars(conn)["send_packet"] = send_unless_empty
 
     def validate_host_public_key(
         self, host: str, addr: str, port: int, key: asyncssh.SSHKey
