@@ -1,5 +1,6 @@
 """Runs every benchmark, or those named: ``make bench ARGS="race guard"``."""
 
+import compileall
 import os
 import platform
 import subprocess
@@ -14,6 +15,8 @@ if unknown := set(sys.argv[1:]) - set(every):
 print(
     platform.system(), platform.machine(), f"{os.cpu_count()} cores, Python", sys.version.split()[0]
 )
+# As an install does, and as the peers have it, even where Python is told to write no bytecode.
+compileall.compile_dir(Path(__file__).parents[2] / "tpukit", quiet=1)
 failed = False
 for name in sys.argv[1:] or every:
     print(f"\n== {name}", flush=True)

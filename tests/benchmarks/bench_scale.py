@@ -104,6 +104,7 @@ def deleting(count):
 
 
 def main():
+    first, *_, last = a_day()  # before anything else has used memory
     rates = {count: watching(count, 120) for count in (1, 100, 1000)}
     for count, rate in rates.items():
         pages = math.ceil(count / PAGE)
@@ -119,7 +120,6 @@ def main():
     detail = f"{fifty:.1f} s and {one:.1f} s, where a delete takes {DELETE_SECONDS} s."
     against("Deleting 50, beside deleting 1", fifty / one, 2, detail)
 
-    first, *_, last = a_day()
     measures = {"Resident memory": 1.02, "Python's live blocks": 1.02, "Threads": 1}
     for (what, most), early, late in zip(measures.items(), first, last, strict=True):
         against(

@@ -98,7 +98,7 @@ def test_nothing_is_polled_while_nobody_watches(sim):
 def test_a_waiter_looks_more_often_than_every_two_seconds(sim):
     sim.delay(create=100)
     small().create()
-    assert 55 <= len(reads(sim, 0)) <= 65
+    assert 65 <= len(reads(sim, 0)) <= 75
     assert sim.clock.now() - sim.history()[0].ready < 2
 
 

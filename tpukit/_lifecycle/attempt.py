@@ -14,7 +14,7 @@ from tpukit._model.orders import Order
 from tpukit._model.snapshots import DEAD, GRANTED, Phase, Ref, Snapshot
 from tpukit.errors import CloudError, ConflictError, NotFoundError, PreemptedError, TpukitError
 
-_OPERATION_CHECK_SECONDS = 60
+_OPERATION_CHECK_SECONDS = 120
 _APPEARING_SECONDS = 30
 
 

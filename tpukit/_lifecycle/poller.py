@@ -19,7 +19,7 @@ from tpukit.errors import CloudError, TpukitError
 # Seconds between reads: for a delete and a create's first moments; while Google provisions, which
 # takes minutes; and in a long queue or for a resource that is merely watched.
 FAST = 1.0
-STEADY = 1.75
+STEADY = 1.5
 SLOW = 5.0
 
 Answer = Snapshot | TpukitError | None
