@@ -73,8 +73,14 @@ def play(seed, kind=None, death=None, keep=None):
                 _end(owner, death)
             if keep:
                 _run_the_cell_again(cloud, owners, spec)
-            # No guard minds the open row of a create() that was killed before it was answered.
-            eventually(lambda: (keep or _is_settled(owners)) and _identities(cloud) <= bystanders)
+            # No guard minds the open row of a create() that was killed before it was answered,
+            # nor that of a block killed before it had started its guard, and so sent its create.
+            eventually(
+                lambda: (
+                    (keep or _is_settled(owners) or not _had_guard_or_create(cloud, owners, before))
+                    and _identities(cloud) <= bystanders
+                )
+            )
             assert _identities(cloud) == bystanders, "a bystander was deleted"
             _assert_no_duplicates(cloud)
         except AssertionError as error:
@@ -152,6 +158,10 @@ def _is_settled(owners):
         if not (said and "watching" in said[-1] and owners.guards()):
             return False
     return True
+
+
+def _had_guard_or_create(cloud, owners, since):
+    return owners.read("guard.log") or any(call.method == "POST" for call in cloud.calls[since:])
 
 
 def _assert_no_duplicates(cloud):
