@@ -43,7 +43,9 @@ def watching(count, seconds):
 class PacedClock(tpukit.emulator.SimulatedClock):
     """The poller's own waits move time, up to a limit."""
 
-    limit, idle = 0, threading.Event()
+    def __init__(self):
+        super().__init__()
+        self.limit, self.idle = 0, threading.Event()
 
     def run_for(self, seconds):
         self.idle.clear()
@@ -79,6 +81,7 @@ def a_day():
             gc.collect()
             memory = psutil.Process().memory_info().rss
             hourly.append((memory, sys.getallocatedblocks(), threading.active_count()))
+        session._close()
     return hourly
 
 
