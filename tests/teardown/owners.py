@@ -6,6 +6,7 @@ import signal
 import sqlite3
 import subprocess
 import sys
+import tempfile
 
 import psutil
 from jupyter_client import KernelManager
@@ -54,7 +55,9 @@ class Owners:
 
     def kernel(self, cell):
         """A real Jupyter kernel that is running that cell."""
-        manager = KernelManager(kernel_name="python3")
+        # TCP ports are picked before the kernel binds them, and another test can take one.
+        sockets = self._stack.enter_context(tempfile.TemporaryDirectory())
+        manager = KernelManager(kernel_name="python3", transport="ipc", ip=f"{sockets}/kernel")
         manager.start_kernel(env=self.environment, stderr=subprocess.DEVNULL)
         self._stack.callback(lambda: manager.has_kernel and manager.shutdown_kernel(now=True))
         client = manager.client()
