@@ -23,11 +23,12 @@ def tpu_emulator(monkeypatch: pytest.MonkeyPatch) -> Iterator[Emulator]:
             monkeypatch.setenv(name, value)
         monkeypatch.setenv("TPUKIT_HOME", str(cloud.folder / "home"))
         yield cloud
-        _end_guards(cloud.folder / "home")
+        # They would try for ever to reach an emulator that has stopped.
+        end_guards(cloud.folder / "home")
 
 
-def _end_guards(home: Path) -> None:
-    """Those of this test's processes would try for ever to reach an emulator that has stopped."""
+def end_guards(home: Path) -> None:
+    """Kill every guard with that TPUKIT_HOME, also one that is not in its ledger yet."""
     import psutil
 
     for process in psutil.process_iter():

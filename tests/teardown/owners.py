@@ -8,10 +8,10 @@ import subprocess
 import sys
 import tempfile
 
-import psutil
 from jupyter_client import KernelManager
 
 from tpukit._lifecycle.process import Process
+from tpukit._pytest import end_guards
 
 PRELUDE = """
 import os, sys, time, warnings, tpukit
@@ -30,7 +30,7 @@ class Owners:
         self._stack = contextlib.ExitStack()
 
     def __enter__(self):
-        self._stack.callback(self._end_guards)
+        self._stack.callback(end_guards, self.home)
         return self
 
     def __exit__(self, *_):
@@ -81,14 +81,6 @@ class Owners:
         """Those that are on duty and alive."""
         listed = [Process.parse(text) for (text,) in self.query("SELECT process FROM guards")]
         return [guard for guard in listed if not guard.has_ended()]
-
-    def _end_guards(self):
-        """Also one that is not in the ledger, or not yet: this home is in its environment."""
-        for process in psutil.process_iter(["cmdline"]):
-            with contextlib.suppress(psutil.Error):
-                is_guard = "tpukit._guard" in " ".join(process.info["cmdline"] or ())
-                if is_guard and process.environ().get("TPUKIT_HOME") == str(self.home):
-                    process.kill()
 
 
 def kill_group(process):
