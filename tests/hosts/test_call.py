@@ -103,6 +103,27 @@ def test_engines_listen_only_on_loopback(box, servers):
     assert listeners == {"127.0.0.1"}
 
 
+def test_ipyparallels_magics_are_left_to_the_users_own_cluster(box, shell, caplog):
+    box.call(worker)
+    assert "px" not in shell.magics_manager.magics["cell"]
+    assert not caplog.records
+
+
+def test_closing_a_handle_leaves_no_thread_or_socket(box):
+    def held():
+        return threading.active_count(), psutil.Process().num_fds()
+
+    box.call(worker)
+    opened = held()
+    box._close_hosts()
+    eventually(lambda: held()[0] <= opened[0] - 2 and held()[1] <= opened[1] - 30)
+    closed = held()
+    for _ in range(3):
+        box.call(worker)
+        box._close_hosts()
+    eventually(lambda: held()[1] <= closed[1])
+
+
 def test_what_cannot_be_sent_is_refused_here(box, source):
     for wrong in [("ls",), (print, threading.Lock())]:
         with pytest.raises(InvalidSpecError):

@@ -10,7 +10,7 @@ import pytest
 
 from tests import outside
 from tests.hosts.sshd import Source, Spec, eventually
-from tpukit._hosts import connections, keys, loop, scripts
+from tpukit._hosts import dialling, keys, loop, scripts
 from tpukit.errors import CloudError, LedgerError, PreemptedError, RemoteError
 
 RELAY = """
@@ -140,7 +140,7 @@ def test_a_command_in_flight_is_not_run_again_after_a_drop(box, server):
 
 
 def test_a_connection_that_died_in_sleep_is_replaced(box, server, monkeypatch):
-    monkeypatch.setattr(connections, "KEEPALIVE_SECONDS", 0.3)
+    monkeypatch.setattr(dialling, "KEEPALIVE_SECONDS", 0.3)
     box.run("true")
     monkeypatch.undo()
     for session in server.sessions():
@@ -170,7 +170,7 @@ def test_it_reconnects_while_the_clouds_api_is_down(box, source, server, monkeyp
 
 
 def test_a_host_that_goes_silent_raises_what_the_cloud_says(box, source, server, monkeypatch):
-    monkeypatch.setattr(connections, "KEEPALIVE_SECONDS", 0.3)
+    monkeypatch.setattr(dialling, "KEEPALIVE_SECONDS", 0.3)
 
     def preempt():
         source.lost = PreemptedError("taken back")

@@ -6,8 +6,7 @@ import asyncio
 import contextlib
 import linecache
 import re
-import uuid
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -63,6 +62,7 @@ class Calls:
                     _check_versions(engines)
                 else:
                     console.merge(len(engines))
+                await held.enter_async_context(machines.vigil.over(links, console.note))
                 return await self._perform(engines, action, payload, console)
 
         return values.unpack(machines.block(work))
@@ -70,36 +70,34 @@ class Calls:
     async def _perform(
         self, engines: Sequence[Engine], action: str, payload: bytes, console: Console
     ) -> list[Outcome]:
-        request = {
-            "id": uuid.uuid4().hex,
-            "action": action,
+        settings = {
+            "modules": self._environments.module_versions(),
             "variables": self._machines.variables,
             "secrets": self._machines.mask.lines,
         }
-        running = {e: asyncio.create_task(e.perform(request, payload, console)) for e in engines}
+        running = {
+            engine: asyncio.create_task(engine.perform(action, settings, payload, console))
+            for engine in engines
+        }
         try:
-            pending, failed = set(running.values()), False
             try:
-                while pending and not failed:
-                    _, pending = await asyncio.wait(pending, return_when=asyncio.FIRST_COMPLETED)
-                    failed = any("error" in each for each in _outcomes(running).values())
-                if pending:
-                    await asyncio.wait(pending, timeout=GRACE_SECONDS)
-                outcomes = _outcomes(running)
-            except (asyncio.CancelledError, RemoteError) as error:
+                failed = await _await_ends(running)
+            except (asyncio.CancelledError, RemoteError):
                 # Hosts that wait for one that has gone silent need freeing as much as any.
-                if isinstance(error, RemoteError):
-                    running = {e: task for e, task in running.items() if not _broke(task)}
                 with contextlib.suppress(TpukitError):
                     if remark := await self._free(running):
                         console.note(remark)
                 raise
+            outcomes = _outcomes(running)
             for engine, outcome in outcomes.items():
                 if size := outcome.get("withheld"):
                     where = f"{outcome['log']} on {engine.link}"
                     console.note(f"{byte_size(size)} more of output is in {where}.")
             if failed:
-                raise await self._failure(outcomes, await self._free(running))
+                remark = await self._free(running)
+                # A host can turn out dead only after the others have raised for want of it.
+                outcomes |= {e: each for e, each in _outcomes(running).items() if each.get("gone")}
+                raise await self._failure(outcomes, remark)
             return list(outcomes.values())
         finally:
             await loop.cancel(running.values())
@@ -119,6 +117,7 @@ class Calls:
         outcomes = _outcomes(running)
         stuck = [engine for engine in heard if engine not in outcomes]
         died = [engine for engine, outcome in outcomes.items() if outcome.get("died")]
+        gone = {engine for engine in died if outcomes[engine].get("gone")}
         remarks = []
         if silent := [each for each in running if each not in outcomes and each not in heard]:
             remarks.append(
@@ -130,11 +129,12 @@ class Calls:
         if stuck or died:
             await loop.cancel(running.values())
             # JAX's cluster cannot take back one member, and soon ends the others itself.
-            lost = stuck + died + [e for e, each in outcomes.items() if each.get("in_cluster")]
-            await loop.together(engine.stop() for engine in set(lost))
-            remarks.append(
-                f"Python was restarted on worker {_numbers(lost)}, and its state was lost."
-            )
+            cluster = [engine for engine, each in outcomes.items() if each.get("in_cluster")]
+            if lost := {*stuck, *died, *cluster} - gone:
+                await loop.together(engine.stop() for engine in lost)
+                remarks.append(
+                    f"Python was restarted on worker {_numbers(lost)}, and its state was lost."
+                )
         return " ".join(remarks) or None
 
     async def _failure(self, outcomes: dict[Engine, Outcome], remark: str | None) -> RemoteError:
@@ -168,15 +168,28 @@ class Calls:
         self._machines.block(work)
 
 
+async def _await_ends(running: Running) -> bool:
+    """Wait for all, or until a failure's grace is over. Tells whether any failed."""
+    pending, failures = set(running.values()), list[Outcome]()
+    while pending and not failures:
+        done, pending = await asyncio.wait(pending, return_when=asyncio.FIRST_COMPLETED)
+        failures = [task.result() for task in done if "error" in task.result()]
+    # Finding that a host has gone took longer than the grace.
+    if pending and not any(each.get("gone") for each in failures):
+        for task in (await asyncio.wait(pending, timeout=GRACE_SECONDS))[0]:
+            task.result()
+    return bool(failures)
+
+
 def _outcomes(running: Running) -> dict[Engine, Outcome]:
-    return {engine: task.result() for engine, task in running.items() if task.done()}
+    return {
+        engine: task.result()
+        for engine, task in running.items()
+        if task.done() and not (task.cancelled() or task.exception())
+    }
 
 
-def _broke(task: asyncio.Task[Outcome]) -> bool:
-    return task.done() and task.exception() is not None
-
-
-def _numbers(engines: Sequence[Engine]) -> str:
+def _numbers(engines: Iterable[Engine]) -> str:
     return worker_ranges({engine.link.worker for engine in engines})
 
 

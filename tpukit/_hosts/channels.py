@@ -1,35 +1,47 @@
-"""One connection to one host's ipyparallel controller, in ipyparallel's own protocol.
+"""ipyparallel's client of one host's controller, through tunnels and for use on the loop.
 
-ipyparallel's Client costs a thread and seven sockets for each controller, and keeps all output in
-memory. This needs two of those sockets, and uses the library's messages and serialisation.
+The library's client neither notices a lost connection nor mends it. So a channel ends with the
+first of its tunnels, and the next one asks the controller what became of a call in flight.
 """
 
 from __future__ import annotations
 
 import asyncio
+import contextlib
+import threading
 from collections.abc import Callable
-from typing import Any
+from concurrent.futures import Future
+from typing import Any, TypeVar
 
-import zmq
-import zmq.asyncio
-from ipyparallel.serialize import Reference, deserialize_object, pack_apply_message
-from jupyter_client.session import Session
+import ipyparallel
+from ipyparallel.serialize import Reference, deserialize_object
 
+from tpukit._hosts.clients import TUNNELLED, Client
 from tpukit._hosts.connections import Link
 from tpukit._hosts.machines import Machines
 from tpukit._hosts.tunnels import Tunnel
 from tpukit.errors import RemoteError
 
-_PERFORM = "__import__('tpukit_kernel').perform"
+T = TypeVar("T")
+
 _OUTPUT_SECONDS = 5.0
+_BUSY_SECONDS = 5.0
 
 
 class Broken(Exception):
     """The network dropped or the engine ended; only the host can say which."""
 
 
+class NeverRan(Exception):
+    """The engine did not get that call, and will refuse it should it yet arrive."""
+
+
 class Channel:
-    """For use on the loop, by one request at a time."""
+    """For one caller at a time.
+
+    Attributes:
+        on_output: Hears the type and content of whatever the engine shows, from any thread.
+    """
 
     def __init__(self, machines: Machines, link: Link, state: dict[str, Any]) -> None:
         self.is_broken = False
@@ -37,30 +49,33 @@ class Channel:
         self._machines = machines
         self._link = link
         self._state = state
-        self._session = Session(key=state["key"].encode())
         self._closers: list[Callable[[], object]] = []
         self._changed = asyncio.Event()
-        self._sent: set[str] = set()
-        self._reply: dict[str, Any] | None = None
-        self._is_idle = False
+        self._loop = asyncio.get_running_loop()
+        self._greeting = ""
 
-    async def open(self) -> None:
+    async def open(self, on_delay: Callable[[], None] = lambda: None) -> None:
+        """Connect, and wait until the engine has done all that it was given before."""
         self._machines.closers.add(self.close)
-        self._requests = await self._socket(zmq.DEALER, "mux")
-        (await self._socket(zmq.SUB, "iopub")).subscribe(b"")
+        try:
+            await self._connect()
+            await self._greet(on_delay)
+        except BaseException:
+            self.close()
+            raise
 
-    async def _socket(self, kind: int, name: str) -> zmq.asyncio.Socket:
-        tunnel = Tunnel(self._machines, self._link, self._state[name], on_end=self.close)
-        port = await tunnel.listen()
-        self._closers.append(tunnel.close)
-        socket = zmq.asyncio.Context.instance().socket(kind)
-        socket.linger = 0
-        # Only who can read the host's files knows this key, which keeps other users out.
-        socket.curve_serverkey = self._state["curve_serverkey"].encode()
-        socket.curve_publickey, socket.curve_secretkey = zmq.curve_keypair()
-        socket.connect(f"tcp://127.0.0.1:{port}")
-        self._closers += [asyncio.create_task(self._read(socket)).cancel, socket.close]
-        return socket
+    async def _connect(self) -> None:
+        ports = {}
+        for name in TUNNELLED:
+            tunnel = Tunnel(self._machines, self._link, self._state[name], on_end=self.close)
+            ports[name] = await tunnel.listen()
+            self._closers.append(tunnel.close)
+        made = _in_thread(lambda: Client(self._state, ports, self._machines.home, self._show))
+        self._closers.append(lambda: made.add_done_callback(_close_client))
+        try:
+            self._client = await self._result(made)
+        except TimeoutError:
+            raise Broken from None
 
     def close(self) -> None:
         self.is_broken = True
@@ -70,64 +85,122 @@ class Channel:
             closer()
         self._changed.set()
 
-    async def _read(self, socket: zmq.asyncio.Socket) -> None:
+    def _show(self, kind: str, content: dict[str, Any]) -> None:
+        if listener := self.on_output:
+            listener(kind, content)
+
+    async def _greet(self, on_delay: Callable[[], None]) -> None:
+        """Both sockets drop what is sent before they have joined, so this repeats."""
+        notice, pause = self._loop.call_later(_BUSY_SECONDS, on_delay), 0.1
         try:
-            while True:
-                _, frames = self._session.feed_identities(await socket.recv_multipart())
-                self._take(self._session.deserialize(frames))
+            sent = self.send("greet")
+            while not (await self._wait(sent, pause) and await self._wait(sent.shown, 0.5)):
+                sent, pause = self.send("greet"), pause * 2
         finally:
-            self.close()
+            notice.cancel()
+        self._value(sent)
+        (self._greeting,) = sent.msg_ids
 
-    def _take(self, message: dict[str, Any]) -> None:
-        kind, content = message["msg_type"], message["content"]
-        if message["parent_header"].get("msg_id") in self._sent:
-            if kind == "apply_reply":
-                self._reply = message
-            self._is_idle |= kind == "status" and content["execution_state"] == "idle"
-            self._changed.set()
-        if self.on_output:
-            self.on_output(kind, content)
-
-    def _send(self, header: bytes, payload: bytes) -> None:
+    def send(self, function: str, *arguments: Any) -> Any:
+        """Have the engine apply a function of the kernel module, and give the AsyncResult."""
         if self.is_broken:
             raise Broken
-        message = self._session.msg("apply_request", {})
-        self._sent.add(message["msg_id"])
-        frames = self._session.serialize(message, ident=self._state["ident"].encode())
-        buffers = pack_apply_message(Reference(_PERFORM), (header, payload), {})
-        self._requests.send_multipart([*frames, *buffers], copy=False)
+        reference = Reference(f"__import__('tpukit_kernel').{function}")
+        return self._client.apply(reference, *arguments)
 
-    async def _until(self, condition: Callable[[], object], seconds: float | None) -> bool:
+    async def outcome(self, sent: Any) -> Any:
+        """What it returned, once its output has come too."""
+        await self._wait(sent)
+        with contextlib.suppress(Broken):
+            await self._wait(sent.shown, _OUTPUT_SECONDS)
+        return self._value(sent)
+
+    async def rejoin(self, sent: Any) -> Any:
+        """In place of `open`: connect, and give the outcome of what an earlier channel sent."""
+        (identity,) = sent.msg_ids
+        self._machines.closers.add(self.close)
         try:
+            await self._connect()
+            await self._result(self._client.abort(identity, block=False))
+            await self._greet(lambda: None)
+            # The controller records in order, so once it knows of the greeting its word is final.
+            while await self._recorded(self._greeting) != "completed":
+                await asyncio.sleep(0.02)
+            if not await self._recorded(identity):
+                raise NeverRan
+            found = await self._ask(
+                self._client.db_query, {"msg_id": identity}, ["result_content", "result_buffers"]
+            )
+        except (Broken, asyncio.CancelledError):
+            self.close()
+            raise
+        if not found:
+            raise self._failure("the call ended, but later ones have replaced its result")
+        reply = found[0]["result_content"]
+        if reply["status"] == "aborted":
+            raise NeverRan
+        if reply["status"] != "ok":
+            raise self._failure(f"{reply.get('ename')}: {reply.get('evalue')}")
+        return deserialize_object(found[0]["result_buffers"])[0]
+
+    async def _recorded(self, identity: str) -> str | None:
+        try:
+            status = await self._ask(self._client.result_status, [identity])
+        except ipyparallel.RemoteError as error:
+            if error.ename == "KeyError":
+                return None
+            raise self._failure(f"{error.ename}: {error.evalue}") from None
+        return "completed" if status["completed"] else "pending"
+
+    def _value(self, sent: Any) -> Any:
+        if error := sent.exception():
+            raise self._failure(str(error))
+        return sent.result()
+
+    def _failure(self, what: str) -> RemoteError:
+        return RemoteError(
+            self._machines.mask(f"Python on {self._link} failed: {what}"),
+            hint="restart_python() gives a fresh one.",
+            worker=self._link.worker,
+        )
+
+    async def _ask(self, query: Callable[..., T], *arguments: Any) -> T:
+        return await self._result(_in_thread(lambda: query(*arguments)))
+
+    async def _result(self, future: Future[T]) -> T:
+        await self._wait(future)
+        if future.exception() and self.is_broken:
+            raise Broken
+        return future.result()
+
+    async def _wait(self, future: Future[Any], seconds: float | None = None) -> bool:
+        """Whether it ends in time. Unlike asyncio's wrapper, this never cancels it."""
+        if not future.done():
+            future.add_done_callback(lambda _: self._loop.call_soon_threadsafe(self._changed.set))
+        with contextlib.suppress(TimeoutError):
             async with asyncio.timeout(seconds):
-                while not condition():
+                while not future.done():
                     if self.is_broken:
                         raise Broken
                     self._changed.clear()
                     await self._changed.wait()
-        except TimeoutError:
-            return False
-        return True
+        return future.done()
 
-    async def greet(self, on_delay: Callable[[], None]) -> None:
-        """Wait until the engine answers on both sockets, which drop what is sent too early."""
-        pause = 0.1
-        self._send(b"null", b"")
-        while not await self._until(lambda: self._reply and self._is_idle, pause):
-            if pause < 5.0 <= pause * 2:
-                on_delay()
-            pause = min(pause * 2, 5.0)
-            self._send(b"null", b"")
 
-    async def request(self, header: bytes, payload: bytes) -> bytes:
-        """What the kernel's `perform` returns, once its output has come too."""
-        self._sent, self._reply, self._is_idle = set(), None, False
-        self._send(header, payload)
-        await self._until(lambda: self._reply, None)
-        await self._until(lambda: self._is_idle or self.is_broken, _OUTPUT_SECONDS)
-        reply: Any = self._reply
-        self._reply = None
-        if reply["content"]["status"] != "ok":
-            what = f"{reply['content'].get('ename')}: {reply['content'].get('evalue')}"
-            raise RemoteError(f"Python on {self._link} failed: {what}", worker=self._link.worker)
-        return bytes(deserialize_object(reply["buffers"])[0])
+def _in_thread(work: Callable[[], T]) -> Future[T]:
+    """Not in a pool: each host needs one at once, and none may hold up the interpreter's exit."""
+    future: Future[T] = Future()
+
+    def run() -> None:
+        try:
+            future.set_result(work())
+        except Exception as error:
+            future.set_exception(error)
+
+    threading.Thread(target=run, name="tpukit-engine", daemon=True).start()
+    return future
+
+
+def _close_client(made: Future[Client]) -> None:
+    if not made.exception():
+        made.result().close()

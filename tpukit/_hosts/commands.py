@@ -17,6 +17,7 @@ from tpukit._hosts.connections import Link, connect
 from tpukit._hosts.detached import Detached
 from tpukit._hosts.machines import Machines
 from tpukit._hosts.processes import Dropped, Process, Sink, started
+from tpukit._hosts.vigil import Dead
 from tpukit._model.results import PerHost, RunResult, worker_ranges
 from tpukit._render.output import Console
 from tpukit.errors import InvalidSpecError, RemoteError, WaitTimeoutError
@@ -57,12 +58,29 @@ async def run(
     """Run shell text, streaming to the console if there is one."""
     # No host starts unless all can, since one program alone would wait for the rest.
     await connect(links)
+    async with machines.vigil.over(links, console.note if console else lambda text: None):
+        return await _run(machines, links, command, console, check, timeout)
+
+
+async def _run(
+    machines: Machines,
+    links: Sequence[Link],
+    command: str,
+    console: Console | None,
+    check: bool,
+    timeout: float | None,
+) -> PerHost[RunResult]:
     stamp = f"{time.strftime('%Y%m%d-%H%M%S')}-{uuid.uuid4().hex[:6]}"
     logs = machines.home / "logs" / machines.name / stamp
     runs = [_Run(machines, link, console, logs, len(links)) for link in links]
     tasks = [asyncio.create_task(each.result(command)) for each in runs]
     try:
-        await _await_ends(tasks, check, timeout)
+        try:
+            await _await_ends(tasks, check, timeout)
+        except Dropped as error:
+            # Google may take a while to admit a preemption; a host that answers again settles it.
+            await next(link for link in links if link.worker == error.worker).connection()
+            raise
         failed = check and any(task.done() and task.result().exit_code for task in tasks)
         stopped = await _stop(runs, tasks)
         if stopped and not failed:
@@ -74,10 +92,11 @@ async def run(
     except asyncio.CancelledError:
         await _stop(runs, tasks)
         raise
+    except Dead as error:
+        if stopped := await _stop(runs, tasks):
+            error.message += f" The command was stopped on worker {worker_ranges(stopped)}."
+        raise
     except Dropped as error:
-        await loop.cancel(tasks)
-        # Google may take a while to admit a preemption; a host that answers again settles it.
-        await next(link for link in links if link.worker == error.worker).connection()
         raise RemoteError(
             f"{error.message} `{shown(machines.mask(command))}` may still be running, and was "
             "not run again.",

@@ -6,22 +6,17 @@ import asyncio
 import contextlib
 import sys
 import time
-import warnings
 from collections.abc import Awaitable, Callable, Sequence
 from pathlib import Path
-from typing import Any, Generic, TypeVar
+from typing import Generic, TypeVar
 
-from tpukit._hosts import keys, loop
+from tpukit._hosts import dialling, keys, loop
+from tpukit._hosts.dialling import asyncssh
 from tpukit._hosts.routes import Route, with_environment
 from tpukit._hosts.trail import Trail
 from tpukit._model.hosts import Host, HostSource, Login
 from tpukit._model.software import SshOptions
 from tpukit.errors import RemoteError, TpukitError
-
-with warnings.catch_warnings():
-    # It imports ciphers that `cryptography` has deprecated, none of which is offered here.
-    warnings.simplefilter("ignore")
-    import asyncssh
 
 T = TypeVar("T")
 
@@ -29,18 +24,10 @@ NETWORK_ERRORS = (OSError, asyncssh.Error, asyncio.IncompleteReadError)
 # asyncssh reopens a channel's window whenever it hands over data, even with more still buffered.
 # So only a reader that takes all that has come keeps a fast sender from filling memory.
 ALL_THAT_HAS_COME = 1 << 30
-# A preempted host goes silent, so only unanswered keepalives show that it is gone.
-KEEPALIVE_SECONDS = 4.0
-_KEEPALIVES_MISSED = 4
-_ATTEMPT_SECONDS = 15.0
-_PROXIED_ATTEMPT_SECONDS = 60.0
 _LONGEST_PAUSE = 5.0
 _CLOSING_SECONDS = 0.25
 _ASLEEP_SECONDS = 5.0
-_FILES_PER_HOST = 16
-# AES-GCM runs in hardware; asyncssh's first choice, ChaCha20, costs several calls per packet.
-_CIPHERS = "^aes128-gcm@openssh.com"
-_SSH_MSG_IGNORE = 2
+_FILES_PER_HOST = 40
 
 
 class Unreachable(RemoteError):
@@ -111,40 +98,22 @@ class Pool:
             link.drop()
 
 
-class _Client(asyncssh.SSHClient):
-    def __init__(self, first_use: bool) -> None:
-        self._first_use = first_use
-
-    def connection_made(self, conn: asyncssh.SSHClientConnection) -> None:
-        """Halve the packets: asyncssh puts an empty one before each, which only CBC ciphers need.
-
-        None of those is offered.
-        """
-        send = conn.send_packet
-
-        def send_unless_empty(kind: int, *parts: bytes, **options: Any) -> None:
-            if kind != _SSH_MSG_IGNORE:
-                send(kind, *parts, **options)
-
-        vars(conn)["send_packet"] = send_unless_empty
-
-    def validate_host_public_key(
-        self, host: str, addr: str, port: int, key: asyncssh.SSHKey
-    ) -> bool:
-        return self._first_use
-
-
 class Link:
     """The connection to one host.
 
     Attributes:
         epoch: Goes up after each spell with no connection, in which the host may have changed.
+        heard: When the host last said anything, on the monotonic clock.
+        verdict: While set, it is raised in place of connecting.
     """
 
     def __init__(self, pool: Pool, login: Login) -> None:
         self.pool = pool
         self.login = login
         self.epoch = 0
+        self.heard = 0.0
+        self.verdict: TpukitError | None = None
+        self._waits: set[asyncio.Timeout] = set()
         self._connections: list[asyncssh.SSHClientConnection] = []
         self._connecting: asyncio.Task[asyncssh.SSHClientConnection] | None = None
         self._dialled = False
@@ -167,6 +136,20 @@ class Link:
     @property
     def is_connected(self) -> bool:
         return any(not each.is_closed() for each in self._connections)
+
+    @property
+    def silence(self) -> float:
+        return time.monotonic() - self.heard
+
+    def _hear(self) -> None:
+        self.heard = time.monotonic()
+
+    def give_up(self, verdict: TpukitError) -> None:
+        """End all that waits for the host with that error."""
+        self.verdict = verdict
+        self.drop()
+        while self._waits:
+            self._waits.pop().reschedule(0)
 
     def drop(self) -> None:
         """Close the connections; the next use opens another."""
@@ -204,6 +187,17 @@ class Link:
         return self._connections[-1] if self._connections else await self._connect()
 
     async def _connect(self) -> asyncssh.SSHClientConnection:
+        while not self.verdict:
+            with contextlib.suppress(TimeoutError):
+                async with asyncio.timeout(None) as wait:
+                    self._waits.add(wait)
+                    try:
+                        return await self._keep_trying()
+                    finally:
+                        self._waits.discard(wait)
+        raise self.verdict
+
+    async def _keep_trying(self) -> asyncssh.SSHClientConnection:
         started, pause, slept = time.monotonic(), 0.25, _time_asleep()
         while True:
             tried = time.monotonic()
@@ -240,27 +234,8 @@ class Link:
             await self.pool.reauthorize(now)
         self._dialled = True
         route = self.route
-        trusted, proxy = route.trusted_keys(), route.proxy_command
-        connection = await asyncssh.connect(
-            route.address,
-            self.login.ssh_port,
-            username=self.login.user,
-            client_keys=[str(keys.private_key_path(route.home))],
-            client_factory=lambda: _Client(first_use=not trusted),
-            known_hosts=(_parsed(trusted), [], []),
-            proxy_command=["sh", "-c", f"exec {proxy}"] if proxy else None,
-            connect_timeout=_PROXIED_ATTEMPT_SECONDS if proxy else _ATTEMPT_SECONDS,
-            keepalive_interval=KEEPALIVE_SECONDS,
-            keepalive_count_max=_KEEPALIVES_MISSED,
-            encryption_algs=_CIPHERS,
-            compression_algs=None,
-            preferred_auth="publickey",
-            # Nothing of the user's own SSH set-up is read.
-            config=None,
-            agent_path=None,
-            gss_host=None,
-            x509_trusted_certs=None,
-        )
+        trusted = route.trusted_keys()
+        connection = await dialling.dial(route, trusted, on_data=self._hear)
         if self.pool.closed:
             connection.abort()
             await self.pool.raise_if_lost()
@@ -327,12 +302,3 @@ def _allow_open_files(hosts: int) -> None:
         if soft != resource.RLIM_INFINITY and soft < wanted:
             with contextlib.suppress(OSError, ValueError):
                 resource.setrlimit(resource.RLIMIT_NOFILE, (wanted, hard))
-
-
-def _parsed(texts: Sequence[str]) -> list[asyncssh.SSHKey]:
-    parsed = []
-    for text in texts:
-        # A key of a kind that this library lacks just cannot be the one that matches.
-        with contextlib.suppress(asyncssh.KeyImportError):
-            parsed.append(asyncssh.import_public_key(text))
-    return parsed

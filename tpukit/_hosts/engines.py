@@ -4,19 +4,18 @@ from __future__ import annotations
 
 import asyncio
 import contextlib
-import json
-import pickle
 from typing import Any
 
 from tpukit._hosts import scripts
-from tpukit._hosts.channels import Broken, Channel
+from tpukit._hosts.channels import Broken, Channel, NeverRan
 from tpukit._hosts.connections import Link
 from tpukit._hosts.environments import Environments, engine_requirements
 from tpukit._hosts.machines import Machines
+from tpukit._hosts.vigil import Dead
 from tpukit._render.output import Console
 from tpukit.errors import RemoteError
 
-_SOURCES = ("supervisor", "kernel", "pickling")
+_SOURCES = ("supervisor", "kernel", "pickling", "results")
 _DISPLAYS = ("display_data", "update_display_data", "execute_result")
 _ATTEMPTS = 3
 
@@ -57,19 +56,10 @@ class Engine:
             if self._ident not in (None, state["ident"]):
                 console.note(f"Python on {self.link} has restarted, and its state was lost.")
             self._ident, self.python = state["ident"], state["python"]
-            channel = await self._connect(state)
-            try:
-                with contextlib.suppress(Broken):
-                    return await channel.greet(lambda: console.note(busy))
-            except asyncio.CancelledError:
-                channel.close()
-                raise
+            self._channel = Channel(self._machines, self.link, state)
+            with contextlib.suppress(Broken):
+                return await self._channel.open(lambda: console.note(busy))
         raise self._no_tunnel()
-
-    async def _connect(self, state: dict[str, Any]) -> Channel:
-        self._channel = Channel(self._machines, self.link, state)
-        await self._channel.open()
-        return self._channel
 
     def _no_tunnel(self) -> RemoteError:
         return RemoteError(
@@ -79,10 +69,21 @@ class Engine:
         )
 
     async def perform(
-        self, request: dict[str, Any], payload: bytes, console: Console
+        self, function: str, settings: dict[str, Any], payload: bytes, console: Console
     ) -> dict[str, Any]:
-        """The outcome, which has an ``error`` if it raised, and ``died`` too if it did."""
+        """Apply the kernel's ``call`` or ``cell``, once however often the connection drops.
 
+        The outcome has an ``error`` if it raised, ``died`` too if it did, and ``gone`` as well
+        if its host did.
+        """
+        try:
+            return await self._see_through(function, settings, payload, console)
+        except Dead as error:
+            return {"error": str(error), "died": True, "gone": True}
+
+    async def _see_through(
+        self, function: str, settings: dict[str, Any], payload: bytes, console: Console
+    ) -> dict[str, Any]:
         def show(kind: str, content: dict[str, Any]) -> None:
             if kind == "stream":
                 stream = "stdout" if content["name"] == "stdout" else "stderr"
@@ -90,14 +91,20 @@ class Engine:
             elif kind in _DISPLAYS:
                 console.display(self.link.worker, content["data"], content.get("metadata", {}))
 
-        modules = self._environments.module_versions()
-        header = json.dumps(request | {"modules": modules}).encode()
         assert self._channel
         channel, quick_breaks, clock = self._channel, 0, asyncio.get_running_loop().time
+        sent, is_open = None, True
         while quick_breaks < 4 * _ATTEMPTS:
             channel.on_output, began = show, clock()
             try:
-                return dict(pickle.loads(await channel.request(header, payload)))
+                if sent is not None:
+                    with contextlib.suppress(NeverRan):
+                        return dict(await channel.rejoin(sent))
+                elif not is_open:
+                    await channel.open()
+                sent = None
+                sent = channel.send(function, settings, payload)
+                return dict(await channel.outcome(sent))
             except Broken:
                 quick_breaks = quick_breaks + 1 if clock() - began < 1.0 else 0
             finally:
@@ -108,8 +115,8 @@ class Engine:
                 await self.link.pool.raise_if_lost()
                 self._ident = None
                 return {"error": state.get("ended", "It was restarted."), "died": True}
-            # The engine knows the request by its id, so sending it again cannot run it twice.
-            channel = await self._connect(state)
+            channel = self._channel = Channel(self._machines, self.link, state)
+            is_open = False
             console.note(f"Reconnected to {self.link}; output in between is only in its log.")
         raise self._no_tunnel()
 

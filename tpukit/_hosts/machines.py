@@ -11,6 +11,7 @@ from typing import Any, TypeVar
 from tpukit._hosts import frameworks, loop
 from tpukit._hosts.connections import Link, Pool
 from tpukit._hosts.trail import Trail
+from tpukit._hosts.vigil import Vigil
 from tpukit._model.hosts import HostSource
 from tpukit._model.masking import Mask
 from tpukit._model.software import Software
@@ -44,7 +45,8 @@ class Machines:
         self.platform = platform
         self.pool = Pool(source, name, home, software.ssh, trail)
         self.mask = Mask(value for _, value in software.secrets)
-        self.closers: set[Callable[[], None]] = set()
+        self.vigil = Vigil(self.pool)
+        self.closers: set[Callable[[], None]] = {self.vigil.close}
         self.pid = os.getpid()
 
     @property

@@ -1,4 +1,4 @@
-"""What runs inside the engine: calls and cells, each at most once."""
+"""What the engine is asked to apply: `greet`, `call` and `cell`."""
 
 from __future__ import annotations
 
@@ -14,7 +14,7 @@ import signal
 import sys
 import time
 import traceback
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 from zipimport import zipimporter
@@ -73,8 +73,6 @@ class _Output:
 
 
 _output: _Output
-_performed: set[str] = set()
-_latest: tuple[str, bytes] = ("", b"")
 _module_versions: dict[str, str] = {}
 _variables: dict[str, str] = {}
 _users_loop = asyncio.new_event_loop()
@@ -106,36 +104,42 @@ def _cell_name(raw_code: str, transformed_code: str, number: int) -> str:
     return f"<cell {hashlib.sha256(raw_code.encode(errors='replace')).hexdigest()[:12]}>"
 
 
-def perform(header: bytes, payload: bytes) -> bytes:
-    """Do a request, or give its outcome again to a client that lost the first reply."""
-    global _latest
-    # An interrupt that came outside the user's code would lose the outcome.
+def greet() -> None:
+    """Its answer shows that the engine is connected and has nothing else to do."""
+    _ignore_interrupts()
+
+
+def call(settings: dict[str, Any], payload: bytes) -> dict[str, Any]:
+    """The outcome of a pickled function with its arguments."""
+    return _outcome(_call, settings, payload)
+
+
+def cell(settings: dict[str, Any], payload: bytes) -> dict[str, Any]:
+    """The outcome of a cell's pickled code, with the variables to set and the names to fetch."""
+    return _outcome(_cell, settings, payload)
+
+
+def _ignore_interrupts() -> None:
+    """One that came outside the user's code would lose the outcome."""
     signal.signal(signal.SIGINT, lambda *_: None)
-    request = json.loads(header)
-    if request is None:
-        return b""
-    if request["id"] == _latest[0]:
-        return _latest[1]
-    if request["id"] in _performed:
-        return pickle.dumps({"error": "It ran, but another client's call replaced its result."})
-    _performed.add(request["id"])
-    _latest = "", b""
+
+
+def _outcome(work: Callable[..., Any], settings: dict[str, Any], payload: bytes) -> dict[str, Any]:
     outcome: dict[str, Any] = {}
     try:
         try:
             signal.signal(signal.SIGINT, signal.default_int_handler)
-            _enter(request)
+            _enter(settings)
             pickler = importlib.import_module("tpukit_pickling").Pickler()
             with _outside_the_event_loop():
-                pickler.dump(_ACTIONS[request["action"]](*pickle.loads(payload)))
+                pickler.dump(work(*pickle.loads(payload)))
             outcome.update(value=pickler.file.getvalue(), parts=pickle.dumps(pickler.parts))
         finally:
-            signal.signal(signal.SIGINT, lambda *_: None)
+            _ignore_interrupts()
     except BaseException as error:
         outcome.update(error=_traceback(error))
     outcome.update(in_cluster=_keep_jax_runtime(), withheld=_output.withheld, log=str(_output.path))
-    _latest = request["id"], pickle.dumps(outcome)
-    return _latest[1]
+    return outcome
 
 
 @contextlib.contextmanager
@@ -158,16 +162,16 @@ def _outside_the_event_loop() -> Iterator[None]:
             asyncio._enter_task(loop, task)
 
 
-def _enter(request: dict[str, Any]) -> None:
-    for name, value in request["variables"].items():
+def _enter(settings: dict[str, Any]) -> None:
+    for name, value in settings["variables"].items():
         # What a cell has set stays, and so does tpukit's own folder at the head of a search path.
         extended = name.endswith("PATH") and os.environ.get(name, "").endswith(f":{value}")
         if _variables.get(name) != value and not extended:
             os.environ[name] = value
         _variables[name] = value
-    _output.secrets = sorted({*_output.secrets, *request["secrets"]}, key=len, reverse=True)
+    _output.secrets = sorted({*_output.secrets, *settings["secrets"]}, key=len, reverse=True)
     _output.refill()
-    for name, version in request["modules"].items():
+    for name, version in settings["modules"].items():
         if _module_versions.get(name) != version:
             for loaded in [each for each in sys.modules if each.partition(".")[0] == name]:
                 del sys.modules[loaded]
@@ -203,9 +207,6 @@ def _cell(code: str, sent: dict[str, Any], fetched: list[str]) -> dict[str, Any]
         if name not in shell.user_ns:
             raise NameError(f"There is no variable {name!r} to fetch.")
     return {name: shell.user_ns[name] for name in fetched}
-
-
-_ACTIONS: dict[str, Any] = {"call": _call, "cell": _cell}
 
 
 def _traceback(error: BaseException) -> str:

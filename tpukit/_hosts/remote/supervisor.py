@@ -9,6 +9,7 @@ import contextlib
 import faulthandler
 import importlib
 import os
+import secrets
 import signal
 import socket
 import sys
@@ -34,10 +35,15 @@ def main() -> None:
                 *_COMMON,
                 "--ip=127.0.0.1",
                 "--usethreads",
-                "--nodb",
+                "--IPController.db_class=tpukit_results.Results",
+                "--IPController.registration_timeout=600",
                 "--IPController.enable_curve=True",
+                # Without one, every client warns that its messages are unsigned.
+                f"--Session.key={secrets.token_hex(16)}",
                 "--IPController.broadcast_scheduler_depth=0",
                 "--TaskScheduler.scheme_name=none",
+                # An engine is registered at its second heartbeat.
+                "--HeartMonitor.period=250",
                 # The supervisor sees a death at once; heartbeats could only be wrong about one.
                 "--HeartMonitor.max_heartmonitor_misses=1000000000",
             ]
