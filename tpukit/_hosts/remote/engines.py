@@ -16,11 +16,10 @@ from pathlib import Path
 from typing import Any
 
 _FOLDER = Path.home() / ".tpukit" / "engine"
-_REGISTERED = "log/engines.json"
 _START_SECONDS = 180
 _STOP_SECONDS = 60
-# The controller complains of an engine until its first heartbeat, to no effect.
-_CHATTER = re.compile(r"^.*\[IPController\].* (queue::|heartbeat::|Monitor message).*\n", re.M)
+# What the controller says at every start.
+_CHATTER = re.compile(r"^.*\[IPController\].* (heartbeat::|Monitor message|Notifying hub).*\n", re.M)
 
 
 def find() -> dict[str, Any]:
@@ -90,7 +89,7 @@ def _state() -> dict[str, Any] | None:
 def _start(sources: dict[str, str]) -> dict[str, Any] | None:
     for name, text in sources.items():
         (_FOLDER / f"tpukit_{name}.py").write_text(text)
-    for name in ("exit", "crash.log", "security/ipcontroller-engine.json", _REGISTERED):
+    for name in ("exit", "crash.log", "security/ipcontroller-engine.json"):
         (_FOLDER / name).unlink(missing_ok=True)
     python = os.environ.get("TPUKIT_HOST_PYTHON") or str(_FOLDER.parent / "env" / "bin" / "python")
     with open(_FOLDER / "crash.log", "ab") as log:
@@ -102,7 +101,7 @@ def _start(sources: dict[str, str]) -> dict[str, Any] | None:
             start_new_session=True,
         )
     deadline = time.monotonic() + _START_SECONDS
-    while not (_is_alive() and (_FOLDER / _REGISTERED).exists()) and supervisor.poll() is None:
+    while not _is_alive() and supervisor.poll() is None:
         if time.monotonic() > deadline:
             os.killpg(supervisor.pid, signal.SIGKILL)
             sys.exit(f"Python did not start within {_START_SECONDS} s: {_ending()}")

@@ -18,6 +18,7 @@ import time
 import traceback
 from collections.abc import Callable
 from pathlib import Path
+from typing import Any
 
 _FOLDER = Path(__file__).parent
 _COMMON = [f"--profile-dir={_FOLDER}", "--log-level=ERROR", "--location=127.0.0.1"]
@@ -26,9 +27,18 @@ _COMMON = [f"--profile-dir={_FOLDER}", "--log-level=ERROR", "--location=127.0.0.
 def main() -> None:
     # Imported once, before the fork, since importing is most of the start-up time.
     from ipyparallel.controller.app import IPController
+    from ipyparallel.controller.hub import Hub
     from ipyparallel.engine.app import IPEngine
 
+    register = Hub.register_engine
+
+    def register_at_once(hub: Any, sender: Any, message: dict[str, Any]) -> None:
+        """The library waits for the engine's second heartbeat, which takes seconds."""
+        register(hub, sender, message)
+        hub.finish_registration(message["content"]["uuid"].encode())
+
     def controller() -> None:
+        Hub.register_engine = register_at_once
         threading.excepthook = lambda failure: os._exit(1)
         IPController.launch_instance(
             [
@@ -36,14 +46,11 @@ def main() -> None:
                 "--ip=127.0.0.1",
                 "--usethreads",
                 "--IPController.db_class=tpukit_results.Results",
-                "--IPController.registration_timeout=600",
                 "--IPController.enable_curve=True",
                 # Without one, every client warns that its messages are unsigned.
                 f"--Session.key={secrets.token_hex(16)}",
                 "--IPController.broadcast_scheduler_depth=0",
                 "--TaskScheduler.scheme_name=none",
-                # An engine is registered at its second heartbeat.
-                "--HeartMonitor.period=250",
                 # The supervisor sees a death at once; heartbeats could only be wrong about one.
                 "--HeartMonitor.max_heartmonitor_misses=1000000000",
             ]
