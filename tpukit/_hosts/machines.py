@@ -12,7 +12,7 @@ from tpukit._hosts import frameworks, loop
 from tpukit._hosts.connections import Link, Pool
 from tpukit._hosts.trail import Trail
 from tpukit._hosts.vigil import Vigil
-from tpukit._model.hosts import HostSource
+from tpukit._model.hosts import Host, HostSource, Login
 from tpukit._model.masking import Mask
 from tpukit._model.software import Software
 from tpukit._render.output import Console
@@ -48,6 +48,7 @@ class Machines:
         self.vigil = Vigil(self.pool)
         self.closers: set[Callable[[], None]] = {self.vigil.close}
         self.pid = os.getpid()
+        self._preludes: dict[Link, tuple[Login, str]] = {}
 
     @property
     def variables(self) -> dict[str, str]:
@@ -85,7 +86,15 @@ class Machines:
 
     async def prelude(self, link: Link) -> str:
         """Shell code that enters the working directory and sets the environment."""
-        hosts = [each.host for each in await self.pool.links()]
+        links = await self.pool.links()
+        login, text = self._preludes.get(link, (None, ""))
+        # Every login is replaced when addresses are learnt afresh.
+        if login is not link.login:
+            text = self._prelude([each.host for each in links], link)
+            self._preludes[link] = link.login, text
+        return text
+
+    def _prelude(self, hosts: Sequence[Host], link: Link) -> str:
         lines = ["cd", *(f"export {k}={shlex.quote(v)}" for k, v in self.variables.items()), _PATHS]
         defaults = self.platform.defaults(hosts, link.host, self.software.pip)
         lines += _unless_set({"PYTHONUNBUFFERED": "1"} | defaults)

@@ -30,8 +30,8 @@ def _loader(script: bytes) -> str:
     That keeps secrets off every command line, and makes opening the session safe to repeat, since
     nothing runs before the script's closing NUL.
     """
-    # Looking for the NUL costs bash a system call a byte, so plain text is mostly read by count.
-    bulk = len(script) // 64 * 64 if re.fullmatch(rb"[\n -~]*", script) else 0
+    # Looking for the NUL costs bash a system call a byte, so plain text is read by count.
+    bulk = len(script) if re.fullmatch(rb"[\n -~]*", script) else 0
     start = f"IFS= read -r -N {bulk} _tpukit_a 2>/dev/null; " if bulk else ""
     read = start + 'IFS= read -r -d "" _tpukit_b && eval "$_tpukit_a$_tpukit_b"'
     # The login shell is nearly always bash, and starting another would double a command's cost.
@@ -134,6 +134,8 @@ async def started(link: Link, script: str) -> AsyncIterator[Process]:
         Dropped: The connection went, and the cloud does not say that the host is gone.
     """
     text = b"echo " + _STARTED + b"$$\n" + script.encode(errors="surrogateescape")
+    # Its length shows on a command line, where it must not tell a secret's.
+    text = b"\n" * (-len(text) % 64) + text
     channel: asyncssh.SSHClientProcess[bytes] = await link.open(
         lambda connection: connection.create_process(_loader(text), encoding=None)
     )
