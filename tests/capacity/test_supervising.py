@@ -5,9 +5,11 @@ import pytest
 from typer.testing import CliRunner
 
 import tpukit
-from tests.scenes import A, B, api, creates, eventually, everything, small
+from tests.scenes import A, B, after, api, creates, eventually, everything, small
 from tpukit import PreemptedError
 from tpukit._cli import app
+from tpukit._resources import supervision
+from tpukit.emulator import Emulator, SimulatedClock
 
 spot = small().zones(A, B).spot()
 
@@ -247,3 +249,91 @@ def test_googles_own_deadline_for_a_replacement_is_the_first_ones(sim):
 
     assert tpukit.supervise(spot.via("compute").ttl("1h"), job) == ("google", [])
     assert deadlines == [deadlines[0]] * 2
+
+
+def spot_or_else_flex_start(route):
+    first = small().via(route).spot().name("n")
+    return first.or_else(small().via(route).flex_start())
+
+
+def replace_after_a_queue(cloud, tpu, seconds):
+    """The spot TPU is refused, and flex-start is granted that much later."""
+    cloud.fail_late(8, "There is no more capacity in the zone.")
+    cloud.delay(queue=seconds)
+    preempted(cloud, tpu)
+
+
+@pytest.mark.parametrize("route", ["tpu-api", "compute"])
+def test_a_flex_start_replacement_ends_at_the_shared_deadline_without_worker_0(sim, route):
+    deadlines = []
+
+    def job(tpu):
+        deadlines.append(tpu.expires_at.timestamp())
+        if tpu.attempt == 1:
+            replace_after_a_queue(sim, tpu, 1500)
+        assert list(tpukit.fleet()["tier"]) == ["flex-start"]
+        sim.clock.advance(deadlines[0] - sim.clock.now() - 60)
+        time.sleep(0.1)
+        assert everything(sim)
+        eventually(lambda: not everything(sim), sim)
+        tpu.run("true")
+
+    with pytest.raises(tpukit.NotFoundError):
+        tpukit.supervise(spot_or_else_flex_start(route).ttl("1h"), job)
+    assert deadlines == [deadlines[0]] * 2
+    assert 0 <= sim.history()[-1].deleted - deadlines[0] < 600
+
+
+@pytest.mark.parametrize("route", ["tpu-api", "compute"])
+def test_worker_0_ends_a_flex_start_replacement_while_the_laptop_sleeps(route):
+    def job(tpu):
+        if tpu.attempt == 1:
+            replace_after_a_queue(cloud, tpu, 1500)
+        eventually(lambda: not everything(cloud))
+        tpu.wait()
+
+    # The hosts go by real time, in which the deadline has passed. For all else it never comes.
+    with Emulator(clock=SimulatedClock(time.time() - 7200)) as cloud:
+        spec = small().via("compute").spot().or_else(small().via(route).flex_start())
+        with pytest.raises(tpukit.NotFoundError):
+            tpukit.supervise(spec.ttl("1h"), job)
+        first, *_, second = cloud.history()
+        assert second.deleted < first.ready + 3600
+
+
+def test_too_little_time_for_compute_engine_is_the_end_of_the_ttl(sim):
+    def job(tpu):
+        sim.clock.advance(tpu.expires_at.timestamp() - sim.clock.now() - 20)
+        preempted(sim, tpu)
+
+    with pytest.raises(tpukit.WaitTimeoutError, match="ttl ran out"):
+        tpukit.supervise(spot_or_else_flex_start("compute").ttl("1h"), job)
+
+
+def down(*words):
+    return CliRunner().invoke(app, ["down", *words])
+
+
+def test_down_stops_a_supervisor_that_is_between_two_tries(sim):
+    def job(tpu):
+        sim.stockout(duration=900)
+        after(sim, 90, lambda: results.extend([everything(sim), down("other"), down("n")]))
+        preempted(sim, tpu)
+
+    results = []
+    with pytest.raises(tpukit.NotFoundError, match="deleted on purpose"):
+        tpukit.supervise(spot.name("n"), job)
+    assert (results[0], results[1].exit_code, results[2].exit_code) == ([], 1, 0)
+    assert down("n").exit_code == 1
+    sim.restock()
+    assert tpukit.supervise(spot.name("n"), lambda tpu: tpu.attempt) == 1
+
+
+def test_deleting_the_remains_that_a_supervisor_has_seen_stops_it_too(sim, monkeypatch):
+    def delete_meanwhile(supervisor, error):
+        tpukit.attach("n").delete()
+
+    monkeypatch.setattr(supervision.Supervisor, "_count_preemption", delete_meanwhile)
+    with pytest.raises(tpukit.NotFoundError, match="deleted on purpose"):
+        tpukit.supervise(spot.name("n"), lambda tpu: preempted(sim, tpu))
+    assert len(creates(sim)) == 1

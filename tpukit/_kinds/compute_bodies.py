@@ -162,16 +162,18 @@ def _tpu_fields(api: ComputeApi, order: Order) -> Fields:
             {"reservationAffinity": tpu.reserved.affinity(api.connection.project)}
         )
     expires = labels.seconds(order.marks, labels.EXPIRES)
-    if expires and tpu.tier != FLEX_START and compute_tpu.google_ends(tpu):
+    flex, google_ends = tpu.tier == FLEX_START, compute_tpu.google_ends(tpu)
+    if expires and google_ends and not flex:
         # A replacement keeps the deadline of the TPU that it replaces, however long it waits.
         ending = {
             "terminationTime": moment(expires).isoformat(),
             "instanceTerminationAction": "DELETE",
         }
         fields = fields.merged({"scheduling": ending})
-    elif tpu.tier == FLEX_START or compute_tpu.google_ends(tpu):
+    elif flex or google_ends:
         fields = _with_deadline(fields, tpu.ttl or LONGEST_FLEX_START)
-    elif tpu.ttl:
+    # Google counts flex-start's run from its grant, which would overrun an earlier TPU's deadline.
+    if expires if flex else tpu.ttl and not google_ends:
         whole = compute.GROUPS if tpu.kind == "slice" else compute.INSTANCES
         urls = api.url(api.path(compute.INSTANCES, zone)), api.url(api.path(whole, zone, name))
         script = startup.with_watchdog(script, [order.uid, *urls])

@@ -85,7 +85,8 @@ def _metadata(api: TpuApi, order: Order) -> dict[str, str]:
     tpu, (_, zone, name) = TpuDescription.of(order.description), order.ref
     metadata = ssh_keys.with_key(dict(tpu.metadata), order.public_key)
     script = tpu.users_startup_script
-    if tpu.ttl and tpu.tier != FLEX_START:
+    # Google counts flex-start's run from its grant, which would overrun an earlier TPU's deadline.
+    if tpu.ttl and (tpu.tier != FLEX_START or labels.EXPIRES in order.marks):
         first_node = api.url(zone, NODES, f"{name}-0" if tpu.slices > 1 else name)
         request = [api.url(zone, REQUESTS, name)] if tpu.races else []
         script = startup.with_watchdog(script, [order.uid, first_node, *request])

@@ -2,7 +2,10 @@
 
 from __future__ import annotations
 
+import contextlib
 import math
+import threading
+from collections.abc import Iterator
 from dataclasses import replace
 
 from tpukit._lifecycle.context import Context
@@ -11,6 +14,9 @@ from tpukit._lifecycle.tracker import Tracker
 from tpukit._model import labels
 from tpukit._model.snapshots import Phase, Snapshot
 from tpukit.errors import ConflictError, InvalidSpecError, TpukitError
+
+# A wait does not count the time for which this machine sleeps, and a deadline does.
+_LONGEST_WAIT = 30
 
 
 def start_ttl(context: Context, tracker: Tracker) -> None:
@@ -73,6 +79,26 @@ def keep_for(context: Context, snapshot: Snapshot, seconds: float) -> tuple[floa
         return until, weakness
     context.note(row, expires=until)
     return until, weakness if snapshot.enforcer != "worker-0" else None
+
+
+@contextlib.contextmanager
+def enforcing(context: Context, snapshot: Snapshot) -> Iterator[None]:
+    """Meanwhile, have the guard delete it at its deadline, which must be one that cannot move."""
+    clock, stop, deadline = context.clock, threading.Event(), snapshot.expires or math.inf
+
+    def watch() -> None:
+        while (left := deadline - clock.now()) > 0:
+            if clock.wait(stop, min(left, _LONGEST_WAIT)):
+                return
+        hand_over(context, [context.row_for(snapshot)])
+
+    watcher = threading.Thread(target=watch, name="tpukit-deadline", daemon=True)
+    watcher.start()
+    try:
+        yield
+    finally:
+        stop.set()
+        watcher.join()
 
 
 def _relabel(context: Context, snapshot: Snapshot, changes: dict[str, str | None]) -> None:

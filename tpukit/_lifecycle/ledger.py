@@ -85,6 +85,11 @@ class Ledger:
         self.path = home / "ledger.sqlite3"
         self._scope = {"endpoint": endpoint, "project": project}
 
+    def aside(self, topic: str) -> Ledger:
+        """Rows of the same project that are kept apart from these."""
+        endpoint, project = self._scope["endpoint"], self._scope["project"]
+        return Ledger(self.path.parent, f"{endpoint} {topic}", project)
+
     def put(self, row: Row) -> None:
         values = self._values(row)
         names, places = ", ".join(values), ", ".join(f":{name}" for name in values)

@@ -7,11 +7,13 @@ from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING
 
 from tpukit._lifecycle.acquisition import Acquisition
+from tpukit._lifecycle.standing import between_tries, call_off
 from tpukit._lifecycle.teardown import tear_down
 from tpukit._lifecycle.tracker import Tracker
 from tpukit._model import labels, rules
 from tpukit._model.descriptions import Description
 from tpukit._model.snapshots import DEAD, Phase, Ref, Snapshot, TpuSnapshot
+from tpukit._render.progress import say
 from tpukit._resources import families
 from tpukit._resources.backend import Backend
 from tpukit._resources.fleet import gather
@@ -59,15 +61,26 @@ def delete_named(
 ) -> None:
     """Delete them together, in any state. If one name is at fault, none is deleted."""
     backend, rows = session._backend, []
-    lister = _lister(backend, family)
+    lister, awaited = _lister(backend, family), []
+    supervised = between_tries(backend.context) if family == "tpu" else []
     for name in dict.fromkeys(names):
-        found = _find(session, name, zone, family, lister)
+        orders = [each for each in supervised if each.name == name and zone in (None, each.zone)]
+        try:
+            found = _find(session, name, zone, family, lister)
+        except NotFoundError:
+            if not orders:
+                raise
+            awaited += orders
+            continue
         require_one_race(backend, found)
         for snapshot in found:
             backend.require_own(snapshot, force)
             if objection := backend.context.kinds(snapshot.ref.kind).why_undeletable(snapshot):
                 raise objection
             rows.append(backend.context.row_for(snapshot))
+    call_off(backend.context, [*rows, *awaited])
+    for order in awaited:
+        say(f"{order.name} is gone already. Its supervisor is told not to replace it.")
     with session._progress() as report:
         notices = tear_down(backend.context, rows, report)
     if notices:  # A script that calls this must not go on as if they were gone.

@@ -16,6 +16,7 @@ from tpukit._lifecycle.kind import Kind
 from tpukit._lifecycle.ledger import GUARDED, Row
 from tpukit._lifecycle.poller import gone
 from tpukit._lifecycle.process import Process
+from tpukit._lifecycle.standing import call_off
 from tpukit._lifecycle.teardown import finishing_command, tear_down
 from tpukit._lifecycle.tracker import Tracker
 from tpukit._lifecycle.waiting import wait_until_ready
@@ -140,7 +141,10 @@ class Handle(HandleDisplay):
     def delete(self, force: bool = False) -> None:
         """Delete it and confirm that it is gone. What another person owns needs `force`."""
         self._backend.require_own(self._snapshot, force)
-        for notice in self._tear_down(self._all_rows()):
+        rows = self._all_rows()
+        if not self._created:
+            call_off(self._context, rows)
+        for notice in self._tear_down(rows):
             warn(notice)
 
     def to_manifest(self) -> str:

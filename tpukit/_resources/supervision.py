@@ -2,17 +2,21 @@
 
 from __future__ import annotations
 
+import contextlib
 import math
 from collections.abc import Callable
 from dataclasses import replace
 from typing import TYPE_CHECKING, TypeVar
 
 from tpukit._lifecycle.attempt import ending
+from tpukit._lifecycle.expiry import enforcing
 from tpukit._lifecycle.poller import SLOW
+from tpukit._lifecycle.standing import StandingOrder
 from tpukit._model import rules
 from tpukit._model.durations import Duration, parse_timeout
+from tpukit._model.instance_fields import SHORTEST_RUN
 from tpukit._model.snapshots import Phase, Snapshot
-from tpukit._model.tpu import TpuDescription
+from tpukit._model.tpu import FLEX_START, TpuDescription
 from tpukit._render.progress import say
 from tpukit._resources.creation import create
 from tpukit._resources.host_source import loss_in
@@ -65,25 +69,37 @@ class Supervisor:
         self._timeout = parse_timeout(timeout)
         self._expires: float | None = None
         self._calls = 0
-        self._replacing = False
         self._maintained = False
+        self._order: StandingOrder | None = None
 
     def run(self, job: Callable[[Tpu], T]) -> T:
         if not callable(job):
             raise InvalidSpecError(f"supervise() takes a function, not {type(job).__name__}.")
-        while True:
-            try:
-                with self._acquire() as tpu:
-                    return self._work(tpu, job)
-            except _Replace as lost:
-                say(f"{lost} Getting another.")
+        try:
+            while True:
+                try:
+                    with self._acquire() as tpu, self._within_ttl(tpu):
+                        self._order = self._order or StandingOrder(tpu._context)
+                        self._order.follow(tpu._snapshot)
+                        return self._work(tpu, job)
+                except _Replace as lost:
+                    say(f"{lost} Getting another.")
+        finally:
+            if self._order:
+                self._order.withdraw()
+
+    def _within_ttl(self, tpu: Tpu) -> contextlib.AbstractContextManager[None]:
+        """Google ends a flex-start replacement late, and its worker 0 may not be allowed to."""
+        if self._expires is not None and tpu._granted.tier == FLEX_START:
+            return enforcing(tpu._context, tpu._snapshot)
+        return contextlib.nullcontext()
 
     def _acquire(self) -> Tpu:
         began = self._clock.now()
         give_up = began + (math.inf if self._timeout is None else self._timeout)
         while True:
             try:
-                tpu = self._create(give_up)
+                return self._create(give_up)
             except (CapacityError, CloudError, PreemptedError, QuotaError) as error:
                 # Preemptions come when stock is short, so a replacement has to be waited for.
                 # Quota comes back soon, if it is the remains that hold it.
@@ -92,17 +108,17 @@ class Supervisor:
                     if isinstance(error, QuotaError)
                     else give_up
                 )
-                if not self._replacing or self._clock.now() + _RETRY_SECONDS >= last:
+                if not self._order or self._clock.now() + _RETRY_SECONDS >= last:
                     raise
-                self._clock.sleep(_RETRY_SECONDS)
-            else:
-                self._replacing = True
-                return tpu
+                self._order.pause(_RETRY_SECONDS)
 
     def _create(self, give_up: float) -> Tpu:
         description, now = self._description, self._clock.now()
+        if self._order:
+            self._order.require_wanted()
         if self._expires is not None:
-            if self._expires <= now:
+            on_compute = any(each.route == "compute" for each in description.choices())
+            if self._expires <= now + (SHORTEST_RUN if on_compute else 0):
                 raise _out_of_time()
             description = _with_ttl(description, self._expires - now)
             give_up = min(give_up, self._expires)

@@ -19,7 +19,9 @@ _FOLDER = Path.home() / ".tpukit" / "engine"
 _START_SECONDS = 180
 _STOP_SECONDS = 60
 # What the controller says at every start.
-_CHATTER = re.compile(r"^.*\[IPController\].* (heartbeat::|Monitor message|Notifying hub).*\n", re.M)
+_CHATTER = re.compile(
+    r"^.*\[IPController\].* (heartbeat::|Monitor message|Notifying hub).*\n", re.M
+)
 
 
 def find() -> dict[str, Any]:
