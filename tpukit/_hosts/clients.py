@@ -31,7 +31,8 @@ class Client(ipyparallel.Client):  # type: ignore[misc]
     ) -> None:
         """`state` is the host's connection file. Only its keys are used: the rest names code."""
         self._on_output = on_output
-        self._shown: Future[None] = Future()
+        self._unshown: dict[str, Future[None]] = {}
+        self._view: Any = None
         self._query: Future[Any] = Future()
         connection = {
             **_UNUSED,
@@ -56,9 +57,12 @@ class Client(ipyparallel.Client):  # type: ignore[misc]
 
     def apply(self, function: Any, *arguments: Any) -> Any:
         """The AsyncResult, whose `shown` is a future for the end of its output."""
-        result = self[self.ids[0]].apply_async(function, *arguments)
+        if self._view is None:
+            self._view = self[self.ids[0]]
+        result = self._view.apply_async(function, *arguments)
         result.shown = self._shown
         self.history.clear()
+        self._view.history.clear()
         return result
 
     def activate(self, targets: object = "all", suffix: str = "") -> None:
@@ -67,18 +71,23 @@ class Client(ipyparallel.Client):  # type: ignore[misc]
     def create_message_futures(self, msg_id: str, header: Any, **options: Any) -> list[Any]:
         futures: list[Any] = super().create_message_futures(msg_id, header, **options)
         if header["msg_type"] == "apply_request":
-            self._shown = futures[1]
+            self._shown = self._unshown[msg_id] = futures[1]
         elif header["msg_type"] in _QUERIES:
             self._query = futures[0]
         return futures
 
     def _dispatch_iopub(self, parts: list[zmq.Frame]) -> None:
         _, frames = self.session.feed_identities(parts, copy=False)
-        if self.session.unpack(frames[1].bytes)["msg_type"] == "status":
-            super()._dispatch_iopub(parts)
-        else:
-            message = self.session.deserialize(frames, copy=False)
-            self._on_output(message["msg_type"], message["content"])
+        message = self.session.deserialize(frames, copy=False)
+        kind, content = message["msg_type"], message["content"]
+        if kind != "status":
+            self._on_output(kind, content)
+        elif (
+            content["execution_state"] == "idle"
+            and (shown := self._unshown.pop(message["parent_header"].get("msg_id"), None))
+            and not shown.done()
+        ):
+            shown.set_result(None)
 
     def close(self, linger: int | None = None) -> None:
         """Also frees a thread that waits for the controller's answer."""

@@ -90,10 +90,21 @@ def start(folder: Path, ident: str) -> None:
     # exit() would end the engine after its cell had succeeded, and all its state with it.
     shell.ask_exit = sys.exit
     shell.compile.get_code_name = _cell_name
+    _send_less(shell.kernel)
     state = json.loads((folder / "security" / "ipcontroller-client.json").read_text())
     state.update(ident=ident, pid=os.getpid(), python="{}.{}".format(*sys.version_info))
     (folder / "state").write_text(json.dumps(state))
     fcntl.lockf(os.open(folder / "alive", os.O_WRONLY | os.O_CREAT), fcntl.LOCK_EX)
+
+
+def _send_less(kernel: Any) -> None:
+    """Nobody reads when a call began, and relaying and parsing that is much of a small cell."""
+    describe, publish = kernel.init_metadata, getattr(kernel, "_publish_status", None)
+    kernel.init_metadata = lambda parent: describe(parent) | {"started": None}
+    if publish:
+        kernel._publish_status = lambda status, *args, **kwargs: (
+            None if status == "busy" else publish(status, *args, **kwargs)
+        )
 
 
 def _cell_name(raw_code: str, transformed_code: str, number: int) -> str:

@@ -10,18 +10,16 @@ _LEAST_BYTES = 64 << 20
 
 
 class Results(DictDB):  # type: ignore[misc]
-    """Keeps results alone. Arguments hold secrets, and output has no end."""
+    """Keeps results alone. Arguments hold secrets."""
 
     def __init__(self, **options: Any) -> None:
         super().__init__(size_limit=_LEAST_BYTES, **options)
 
     def add_record(self, msg_id: str, rec: dict[str, Any]) -> None:
-        if rec["submitted"]:
-            super().add_record(msg_id, rec | {"buffers": None})
+        super().add_record(msg_id, rec | {"buffers": None})
 
     def update_record(self, msg_id: str, rec: dict[str, Any]) -> None:
-        if "result_buffers" in rec:
-            # The oldest go when the limit is passed, which must never reach the newest.
-            size = sum(map(len, rec["result_buffers"]))
-            self.size_limit: int = max(self.size_limit, 2 * size)
-            super().update_record(msg_id, rec)
+        # The oldest go when the limit is passed, which must never reach the newest.
+        size = sum(map(len, rec["result_buffers"] or ()))
+        self.size_limit: int = max(self.size_limit, 2 * size)
+        super().update_record(msg_id, rec)

@@ -39,6 +39,8 @@ def main() -> None:
 
     def controller() -> None:
         Hub.register_engine = register_at_once
+        # It would keep all output, which the engine logs.
+        Hub.monitor_iopub_message = lambda *_: None
         threading.excepthook = lambda failure: os._exit(1)
         IPController.launch_instance(
             [
