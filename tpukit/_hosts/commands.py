@@ -58,29 +58,18 @@ async def run(
     """Run shell text, streaming to the console if there is one."""
     # No host starts unless all can, since one program alone would wait for the rest.
     await connect(links)
-    async with machines.vigil.over(links, console.note if console else lambda text: None):
-        return await _run(machines, links, command, console, check, timeout)
-
-
-async def _run(
-    machines: Machines,
-    links: Sequence[Link],
-    command: str,
-    console: Console | None,
-    check: bool,
-    timeout: float | None,
-) -> PerHost[RunResult]:
     stamp = f"{time.strftime('%Y%m%d-%H%M%S')}-{uuid.uuid4().hex[:6]}"
     logs = machines.home / "logs" / machines.name / stamp
     runs = [_Run(machines, link, console, logs, len(links)) for link in links]
     tasks = [asyncio.create_task(each.result(command)) for each in runs]
     try:
-        try:
-            await _await_ends(tasks, check, timeout)
-        except Dropped as error:
-            # Google may take a while to admit a preemption; a host that answers again settles it.
-            await next(link for link in links if link.worker == error.worker).connection()
-            raise
+        async with machines.vigil.over(links, runs[0].note):
+            try:
+                await _await_ends(tasks, check, timeout)
+            except Dropped as error:
+                # Google may be slow to admit a preemption; a host that answers again settles it.
+                await next(link for link in links if link.worker == error.worker).connection()
+                raise
         failed = check and any(task.done() and task.result().exit_code for task in tasks)
         stopped = await _stop(runs, tasks)
         if stopped and not failed:
@@ -181,7 +170,7 @@ class _Run:
 
         return sink
 
-    def _note(self, text: str) -> None:
+    def note(self, text: str) -> None:
         if self._console:
             self._console.note(text)
 
@@ -189,7 +178,7 @@ class _Run:
         prelude = await self._machines.prelude(self.link)
         sinks = {stream: self._sink(stream) for stream in self._captures}
         if self.detached:
-            return await self.detached.finish(prelude, command, sinks, self._note)
+            return await self.detached.finish(prelude, command, sinks, self.note)
         script = (
             f"{prelude}\nexec </dev/null; unset _tpukit_a _tpukit_b; eval -- {shlex.quote(command)}"
         )
@@ -205,7 +194,7 @@ class _Run:
             stdout, stderr = (capture.close() for capture in self._captures.values())
         logs = tuple(capture.log for capture in self._captures.values() if capture.log)
         if logs:
-            self._note(f"The whole output of worker {self.link.worker} is in {logs[0]}")
+            self.note(f"The whole output of worker {self.link.worker} is in {logs[0]}")
         return RunResult(self.link.worker, code, stdout, stderr, logs, self._machines.mask)
 
     async def stop(self) -> None:

@@ -189,7 +189,8 @@ class Supervisor:
     def _confirmed(self, tpu: Tpu, error: Exception) -> Snapshot:
         """What Google says of it, however long an outage lasts."""
         # Hosts can fall a little before Google's record says why.
-        until = self._clock.now() + (_CONFIRMATION_SECONDS if _host_fell(error) else 0)
+        unexplained = _host_fell(error) and not self._maintained
+        until = self._clock.now() + (_CONFIRMATION_SECONDS if unexplained else 0)
         while True:
             try:
                 snapshot = tpu.refresh()._snapshot
