@@ -178,6 +178,13 @@ def test_the_cost_of_what_ended_at_an_unknown_time_is_unknown(sim, end):
     assert tpu.cost().total is None
 
 
+def test_the_cost_does_not_go_on_growing_for_a_tpu_that_went_unseen(sim):
+    tpu = small().name("n").create()
+    api(sim, "DELETE", "nodes/n")
+    sim.clock.advance(36000)
+    assert tpu.cost().total is None
+
+
 def test_what_google_did_not_answer_for_is_not_passed(sim):
     sim.unreachable(A)
     assert statuses(tpukit.doctor())["dead requests"] == "unknown"

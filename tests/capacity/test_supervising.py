@@ -9,7 +9,6 @@ from tests.scenes import A, B, after, api, creates, eventually, everything, smal
 from tpukit import PreemptedError
 from tpukit._cli import app
 from tpukit._resources import supervision
-from tpukit.emulator import Emulator, SimulatedClock
 
 spot = small().zones(A, B).spot()
 
@@ -244,89 +243,97 @@ def test_googles_own_deadline_for_a_replacement_is_the_first_ones(sim):
         if tpu.attempt == 1:
             sim.delay(create=240)
             preempted(sim, tpu)
+        protection, calls = tpu.protection, len(sim.calls)
         sim.clock.advance(tpu.expires_at.timestamp() - sim.clock.now() + 5)
-        return tpu.protection, everything(sim)
+        left = everything(sim)
+        assert "DELETE" not in [call.method for call in list(sim.calls)[calls:]]
+        return protection, left
 
     assert tpukit.supervise(spot.via("compute").ttl("1h"), job) == ("google", [])
     assert deadlines == [deadlines[0]] * 2
-
-
-def spot_or_else_flex_start(route):
-    first = small().via(route).spot().name("n")
-    return first.or_else(small().via(route).flex_start())
-
-
-def replace_after_a_queue(cloud, tpu, seconds):
-    """The spot TPU is refused, and flex-start is granted that much later."""
-    cloud.fail_late(8, "There is no more capacity in the zone.")
-    cloud.delay(queue=seconds)
-    preempted(cloud, tpu)
-
-
-@pytest.mark.parametrize("route", ["tpu-api", "compute"])
-def test_a_flex_start_replacement_ends_at_the_shared_deadline_without_worker_0(sim, route):
-    deadlines = []
-
-    def job(tpu):
-        deadlines.append(tpu.expires_at.timestamp())
-        if tpu.attempt == 1:
-            replace_after_a_queue(sim, tpu, 1500)
-        assert list(tpukit.fleet()["tier"]) == ["flex-start"]
-        sim.clock.advance(deadlines[0] - sim.clock.now() - 60)
-        time.sleep(0.1)
-        assert everything(sim)
-        eventually(lambda: not everything(sim), sim)
-        tpu.run("true")
-
-    with pytest.raises(tpukit.NotFoundError):
-        tpukit.supervise(spot_or_else_flex_start(route).ttl("1h"), job)
-    assert deadlines == [deadlines[0]] * 2
-    assert 0 <= sim.history()[-1].deleted - deadlines[0] < 600
-
-
-@pytest.mark.parametrize("route", ["tpu-api", "compute"])
-def test_worker_0_ends_a_flex_start_replacement_while_the_laptop_sleeps(route):
-    def job(tpu):
-        if tpu.attempt == 1:
-            replace_after_a_queue(cloud, tpu, 1500)
-        eventually(lambda: not everything(cloud))
-        tpu.wait()
-
-    # The hosts go by real time, in which the deadline has passed. For all else it never comes.
-    with Emulator(clock=SimulatedClock(time.time() - 7200)) as cloud:
-        spec = small().via("compute").spot().or_else(small().via(route).flex_start())
-        with pytest.raises(tpukit.NotFoundError):
-            tpukit.supervise(spec.ttl("1h"), job)
-        first, *_, second = cloud.history()
-        assert second.deleted < first.ready + 3600
-
-
-def test_too_little_time_for_compute_engine_is_the_end_of_the_ttl(sim):
-    def job(tpu):
-        sim.clock.advance(tpu.expires_at.timestamp() - sim.clock.now() - 20)
-        preempted(sim, tpu)
-
-    with pytest.raises(tpukit.WaitTimeoutError, match="ttl ran out"):
-        tpukit.supervise(spot_or_else_flex_start("compute").ttl("1h"), job)
 
 
 def down(*words):
     return CliRunner().invoke(app, ["down", *words])
 
 
-def test_down_stops_a_supervisor_that_is_between_two_tries(sim):
+@pytest.mark.parametrize("seconds", [1, 12, 25, 45, 70, 100, 130])
+@pytest.mark.parametrize(
+    "spec",
+    [spot, spot.queued(), tpukit.tpu("v6e-16").zones(A, B).spot().via("compute").name("n")],
+    ids=["plain", "queued", "compute"],
+)
+def test_down_stops_a_supervisor_at_any_moment_of_a_recovery(sim, spec, seconds):
+    def stop(name):
+        codes.append(down(name).exit_code)
+        sim.restock()
+
     def job(tpu):
-        sim.stockout(duration=900)
-        after(sim, 90, lambda: results.extend([everything(sim), down("other"), down("n")]))
+        assert tpu.attempt == 1
+        sim.delay(create=10, delete=8)
+        sim.stockout()
+        after(sim, seconds, lambda: stop(tpu.name))
         preempted(sim, tpu)
 
-    results = []
+    codes = []
+    with pytest.raises(tpukit.NotFoundError):
+        tpukit.supervise(spec.ttl("1h"), job)
+    assert (codes, everything(sim)) == ([0], [])
+
+
+def test_down_stops_a_supervisor_whose_tpu_vanished_unseen_and_then_forgets_it(sim):
+    def job(tpu):
+        sim.preempt("n")
+        assert "Leave out the zone" in str(down("n", "--zone", A).exception)
+        assert (down("other").exit_code, down("n").exit_code) == (1, 0)
+        tpu.wait()
+
+    spec = spot.via("compute").name("n")
     with pytest.raises(tpukit.NotFoundError, match="deleted on purpose"):
-        tpukit.supervise(spot.name("n"), job)
-    assert (results[0], results[1].exit_code, results[2].exit_code) == ([], 1, 0)
-    assert down("n").exit_code == 1
-    sim.restock()
-    assert tpukit.supervise(spot.name("n"), lambda tpu: tpu.attempt) == 1
+        tpukit.supervise(spec, job)
+    assert (len(sim.history()), down("n").exit_code) == (1, 1)
+    assert tpukit.supervise(spec, lambda tpu: tpu.attempt) == 1
+
+
+@pytest.mark.parametrize("spec", [spot.queued(), spot.queued().name("n"), spot.name("n")])
+@pytest.mark.parametrize("outage", [False, True])
+def test_a_replacement_is_asked_for_only_once_the_remains_are_gone(sim, spec, outage):
+    def job(tpu):
+        if tpu.attempt == 1:
+            sim.delay(delete=120)
+            if outage:
+                sim.fail(503, method="DELETE", times=None)
+                after(sim, 600, sim.heal)
+            preempted(sim, tpu)
+        return tpu.attempt
+
+    assert tpukit.supervise(spec.zones(A).ttl("1h"), job) == 2
+    first, second = sim.history()
+    assert (first.name, first.deleted <= second.created) == (second.name, True)
+
+
+def test_remains_that_may_not_be_deleted_are_not_replaced(sim):
+    def job(tpu):
+        sim.fail(403, method="DELETE", times=None)
+        sim.set_state(f"{tpu.name}-1", "PREEMPTED")
+        tpu.wait()
+
+    with pytest.raises(tpukit.PermissionDeniedError):
+        tpukit.supervise(small().spot().slices(2).ttl("1h"), job)
+    assert len(creates(sim)) == 1
+
+
+def test_a_retry_ends_the_daemons_of_the_failed_call_but_not_those_of_the_set_up(cloud):
+    def daemon(name):
+        return f"setsid sleep 600 >/dev/null 2>&1 </dev/null & echo $! > {name}"
+
+    def job(tpu):
+        if tpu.attempt == 1:
+            tpu.run(f"{daemon('writer')}; exit 1")
+        alive = "grep -qs sleep /proc/$(cat {0})/cmdline && echo {0}; "
+        return tpu.run(alive.format("writer") + alive.format("server"))[0].stdout
+
+    assert tpukit.supervise(spot.setup(daemon("server")), job, max_failures=1) == "server\n"
 
 
 def test_deleting_the_remains_that_a_supervisor_has_seen_stops_it_too(sim, monkeypatch):

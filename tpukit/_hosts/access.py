@@ -9,7 +9,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from tpukit._hosts import commands, detached, jobs, loop, probes, ray, transfers
+from tpukit._hosts import commands, detached, jobs, loop, probes, ray, scripts, transfers
 from tpukit._hosts.connections import connect
 from tpukit._hosts.environments import Environments, names_program
 from tpukit._hosts.jobs import Record
@@ -64,18 +64,25 @@ class Access:
         return machines.block(work)
 
     def end_work(self) -> None:
-        """End the detached commands and the interpreters that the handle left on its hosts."""
+        """End the detached commands and interpreters of the handle, and what its work started."""
         trail = self.machines.pool.trail
 
         async def work(console: Console) -> None:
             links = {link.worker: link for link in await self.machines.links()}
             await loop.together(detached.discard(links[w], each) for w, each in set(trail.runs))
 
+        async def end_strays(console: Console) -> None:
+            links = await self.machines.links(sorted(trail.marked))
+            await loop.together(scripts.ask(e, "jobs.end_marked", mark=trail.mark) for e in links)
+
         if trail.runs:
             self.machines.block(work)
         if trail.interpreters:
             self.calls.restart(sorted(trail.interpreters))
             trail.interpreters.clear()
+        if trail.marked:
+            self.machines.block(end_strays)
+            trail.marked.clear()
 
     def upload(self, workers: Workers, local: object, remote: object) -> Transfer:
         source = _local_path(local)

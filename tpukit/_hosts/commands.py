@@ -175,7 +175,7 @@ class _Run:
             self._console.note(text)
 
     async def _finish(self, command: str) -> int:
-        prelude = await self._machines.prelude(self.link)
+        prelude = await self._machines.work_prelude(self.link)
         sinks = {stream: self._sink(stream) for stream in self._captures}
         if self.detached:
             return await self.detached.finish(prelude, command, sinks, self.note)

@@ -49,7 +49,7 @@ class Engine:
             state = await scripts.ask(
                 self.link,
                 "engines.ensure",
-                await self._machines.prelude(self.link),
+                await self._machines.work_prelude(self.link),
                 self._machines.mask,
                 sources={name: scripts.source(name) for name in _SOURCES},
             )

@@ -67,7 +67,7 @@ async def submit(
                 raise taken
 
     async def start(link: Link) -> None:
-        prelude = await machines.prelude(link)
+        prelude = await machines.work_prelude(link)
         job = {"job": record, "command": command, "secrets": machines.mask.lines}
         if not await scripts.ask(link, "jobs.start", prelude, machines.mask, **job):
             raise taken

@@ -94,6 +94,14 @@ class Machines:
             self._preludes[link] = link.login, text
         return text
 
+    async def work_prelude(self, link: Link) -> str:
+        """`prelude` for the user's commands, jobs and calls, as opposed to the host's set-up."""
+        trail, text = self.pool.trail, await self.prelude(link)
+        if not trail.rejoins:
+            return text
+        trail.marked.add(link.worker)
+        return f"{text}\nexport TPUKIT_WORK={trail.mark}"
+
     def _prelude(self, hosts: Sequence[Host], link: Link) -> str:
         lines = ["cd", *(f"export {k}={shlex.quote(v)}" for k, v in self.variables.items()), _PATHS]
         defaults = self.platform.defaults(hosts, link.host, self.software.pip)

@@ -6,7 +6,7 @@ import contextlib
 import contextvars
 import threading
 from collections import Counter, deque
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 
 from tpukit import errors
@@ -51,8 +51,17 @@ class Acquisition:
         finished: It has succeeded, failed or been cancelled, and sends nothing more.
     """
 
-    def __init__(self, context: Context, waves: Waves, *, scoped: bool, found: Found = ()) -> None:
-        """`found` are the caller's own candidates that exist already."""
+    def __init__(
+        self,
+        context: Context,
+        waves: Waves,
+        *,
+        scoped: bool,
+        found: Found = (),
+        check: Callable[[], None] = lambda: None,
+    ) -> None:
+        """`found` are the caller's own candidates that exist already. `check` may end a round."""
+        self._check = check
         self._context = context
         self._plan = waves
         self._scoped = scoped
@@ -187,6 +196,7 @@ class Acquisition:
 
     def _advance(self) -> bool:
         """One round. True if another is due at once."""
+        self._check()
         self._remove_leavers()
         if not self._live:
             self._submit_next()
@@ -262,7 +272,7 @@ class Acquisition:
         if is_stalled(attempt.snapshot):
             raise error
         self._live.remove(attempt)
-        if not refused and self._context.row_for(attempt.snapshot).mode is Mode.DOOMED:
+        if not refused and self._context.row_for(attempt.snapshot).mode in LEAVING:
             error = deleted_early(ref)  # Someone has asked for its delete, which is never undone.
         if refused and not attempt.row.doubt_until:
             self._context.forget(attempt.row)

@@ -9,6 +9,7 @@ from collections.abc import Iterator
 from dataclasses import replace
 
 from tpukit._lifecycle.context import Context
+from tpukit._lifecycle.poller import SLOW
 from tpukit._lifecycle.teardown import hand_over
 from tpukit._lifecycle.tracker import Tracker
 from tpukit._model import labels
@@ -81,24 +82,38 @@ def keep_for(context: Context, snapshot: Snapshot, seconds: float) -> tuple[floa
     return until, weakness if snapshot.enforcer != "worker-0" else None
 
 
+def shorten(context: Context, snapshot: Snapshot, deadline: float) -> None:
+    """If Google does not take the label, the later deadline stands."""
+    with contextlib.suppress(TpukitError):
+        _relabel(context, snapshot, {labels.EXPIRES: str(math.ceil(deadline))})
+        context.note(context.row_for(snapshot), expires=math.ceil(deadline))
+
+
 @contextlib.contextmanager
-def enforcing(context: Context, snapshot: Snapshot) -> Iterator[None]:
-    """Meanwhile, have the guard delete it at its deadline, which must be one that cannot move."""
-    clock, stop, deadline = context.clock, threading.Event(), snapshot.expires or math.inf
+def enforcing(context: Context, tracker: Tracker) -> Iterator[None]:
+    """Meanwhile, have the guard delete it at its deadline, should nothing else have done so."""
+    clock, stop = context.clock, threading.Event()
+
+    def left() -> float:
+        return (tracker.expires or math.inf) - clock.now()
 
     def watch() -> None:
-        while (left := deadline - clock.now()) > 0:
-            if clock.wait(stop, min(left, _LONGEST_WAIT)):
-                return
-        hand_over(context, [context.row_for(snapshot)])
+        while not clock.wait(stop, min(max(left(), SLOW), _LONGEST_WAIT)):
+            with contextlib.suppress(TpukitError):
+                # Only a fresh look shows an extension that was made elsewhere.
+                if left() <= 0 and context.poller.refresh(tracker.snapshot.ref) and left() <= 0:
+                    with handing_over:
+                        if not stop.is_set():
+                            hand_over(context, [context.row_for(tracker.snapshot)])
+                    return
 
-    watcher = threading.Thread(target=watch, name="tpukit-deadline", daemon=True)
-    watcher.start()
+    handing_over = threading.Lock()
+    threading.Thread(target=watch, name="tpukit-deadline", daemon=True).start()
     try:
         yield
     finally:
-        stop.set()
-        watcher.join()
+        with handing_over:
+            stop.set()
 
 
 def _relabel(context: Context, snapshot: Snapshot, changes: dict[str, str | None]) -> None:

@@ -1,69 +1,64 @@
-"""Standing orders: a supervisor's intent to replace a TPU, which a deliberate delete calls off.
+"""Standing orders: a supervisor's intent to keep a TPU, which a deliberate delete calls off.
 
-Between two tries nothing exists in the cloud for a delete to find. So the last TPU of each
-supervisor has a second row in the ledger, in a scope of its own that no guard or reaper reads.
-Its `doubt_until` is the time of the next try.
+In mid-recovery a delete may find nothing in the cloud, or only a try that has failed. So each
+supervisor has a row in the ledger, in a scope of its own that no guard or reaper reads.
 """
 
 from __future__ import annotations
 
 import contextlib
 from collections.abc import Iterable
-from dataclasses import replace
 
 from tpukit._lifecycle.context import Context
 from tpukit._lifecycle.ledger import Ledger, Mode, Row
 from tpukit._lifecycle.poller import FAST
 from tpukit._lifecycle.process import Process
-from tpukit._model.snapshots import Snapshot
+from tpukit._model.orders import unique_id
 from tpukit.errors import LedgerError, NotFoundError
 
 
 class StandingOrder:
     """The supervisor's side. A ledger that fails must not cost it its job."""
 
-    def __init__(self, context: Context) -> None:
-        self._context = context
-        self._row: Row | None = None
-
-    def follow(self, snapshot: Snapshot) -> None:
-        """From now on, it is this TPU that would be replaced."""
-        self.require_wanted()
-        self.withdraw()
-        row = self._context.row_from_labels(snapshot)
-        self._row = replace(row, mode=Mode.KEPT, process=str(Process.current()))
+    def __init__(self, context: Context, name: str) -> None:
+        self._clock = context.clock
+        self._book = _book(context)
+        self._row = Row(
+            uid=unique_id(),
+            kind="supervisor",
+            zone="",
+            name=name,
+            mode=Mode.KEPT,
+            process=str(Process.current()),
+            written_at=context.clock.now(),
+        )
         with contextlib.suppress(LedgerError):
-            _book(self._context).put(self._row)
+            self._book.put(self._row)
+
+    def follow(self, row: Row) -> None:
+        """That is its TPU now, whose unique id goes in `google_id`."""
+        with contextlib.suppress(LedgerError):
+            self._book.update(self._row, google_id=row.uid)
 
     def pause(self, seconds: float) -> None:
-        """Wait between two tries, and raise as soon as someone calls it off."""
-        clock, book = self._context.clock, _book(self._context)
-        until = clock.now() + seconds
-        assert self._row
-        with contextlib.suppress(LedgerError):
-            book.update(self._row, doubt_until=until)
-        while (left := until - clock.now()) > 0:
-            clock.sleep(min(left, FAST))
+        """Wait, and raise as soon as someone calls it off."""
+        until = self._clock.now() + seconds
+        while (left := until - self._clock.now()) > 0:
+            self._clock.sleep(min(left, FAST))
             self.require_wanted()
 
     def require_wanted(self) -> None:
         with contextlib.suppress(LedgerError):
-            row = self._row and _book(self._context).find(self._row.ref, self._row.uid)
+            row = self._book.find(self._row.ref, self._row.uid)
             if row and row.mode is Mode.DOOMED:
-                raise NotFoundError(f"{row.ref} was deleted on purpose, so it is not replaced.")
+                raise NotFoundError(f"{row.name} was deleted on purpose, so it is not replaced.")
 
     def withdraw(self) -> None:
-        if self._row:
-            with contextlib.suppress(LedgerError):
-                _book(self._context).close(self._row)
+        with contextlib.suppress(LedgerError):
+            self._book.close(self._row)
 
 
-def between_tries(context: Context) -> list[Row]:
-    """The lost TPUs whose supervisors have nothing else just now that could be deleted."""
-    return [row for row in _standing_orders(context) if row.doubt_until > context.clock.now()]
-
-
-def _standing_orders(context: Context) -> list[Row]:
+def standing_orders(context: Context) -> list[Row]:
     """Those of living supervisors. The others' are cleared away."""
     living = []
     with contextlib.suppress(LedgerError):
@@ -75,11 +70,11 @@ def _standing_orders(context: Context) -> list[Row]:
     return living
 
 
-def call_off(context: Context, rows: Iterable[Row]) -> None:
-    """Whoever supervises those resources is to replace them no more."""
-    unwanted = {row.uid for row in rows}
-    for order in _standing_orders(context):
-        if order.uid in unwanted:
+def call_off(context: Context, rows: Iterable[Row], names: Iterable[str] = ()) -> None:
+    """Stop whoever supervises one of those very resources, or anything of those names."""
+    uids, named = {row.uid for row in rows} - {""}, set(names)
+    for order in standing_orders(context):
+        if order.google_id in uids or order.name in named:
             with contextlib.suppress(LedgerError):
                 _book(context).update(order, mode=Mode.DOOMED)
 

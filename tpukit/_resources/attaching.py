@@ -7,7 +7,7 @@ from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING
 
 from tpukit._lifecycle.acquisition import Acquisition
-from tpukit._lifecycle.standing import between_tries, call_off
+from tpukit._lifecycle.standing import call_off, standing_orders
 from tpukit._lifecycle.teardown import tear_down
 from tpukit._lifecycle.tracker import Tracker
 from tpukit._model import labels, rules
@@ -61,26 +61,31 @@ def delete_named(
 ) -> None:
     """Delete them together, in any state. If one name is at fault, none is deleted."""
     backend, rows = session._backend, []
-    lister, awaited = _lister(backend, family), []
-    supervised = between_tries(backend.context) if family == "tpu" else []
+    lister = _lister(backend, family)
+    orders = standing_orders(backend.context) if family == "tpu" else []
     for name in dict.fromkeys(names):
-        orders = [each for each in supervised if each.name == name and zone in (None, each.zone)]
+        supervisors = {order.process for order in orders if order.name == name}
         try:
             found = _find(session, name, zone, family, lister)
-        except NotFoundError:
-            if not orders:
+        except NotFoundError as error:
+            if supervisors and zone:
+                error.hint = "A supervisor keeps a TPU of that name. Leave out the zone to stop it."
+            if zone or not supervisors:
                 raise
-            awaited += orders
             continue
-        require_one_race(backend, found)
+        # A supervisor's tries in several zones are all one TPU.
+        if not {backend.context.row_for(each).process for each in found} <= supervisors:
+            require_one_race(backend, found)
         for snapshot in found:
             backend.require_own(snapshot, force)
             if objection := backend.context.kinds(snapshot.ref.kind).why_undeletable(snapshot):
                 raise objection
             rows.append(backend.context.row_for(snapshot))
-    call_off(backend.context, [*rows, *awaited])
-    for order in awaited:
-        say(f"{order.name} is gone already. Its supervisor is told not to replace it.")
+    # With a zone, it may be just the loser of a race that is meant.
+    supervised = [] if zone else [name for name in names if name in {o.name for o in orders}]
+    call_off(backend.context, rows, supervised)
+    for name in supervised:
+        say(f"The supervisor of {name} is told to stop, and to delete whatever it has asked for.")
     with session._progress() as report:
         notices = tear_down(backend.context, rows, report)
     if notices:  # A script that calls this must not go on as if they were gone.

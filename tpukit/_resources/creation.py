@@ -5,8 +5,8 @@ from __future__ import annotations
 import contextlib
 import math
 import os
-from collections.abc import Mapping, Sequence
-from dataclasses import replace
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING
 
 from tpukit._lifecycle.acquisition import Acquisition, Found
@@ -32,6 +32,20 @@ if TYPE_CHECKING:
     from tpukit._resources.session import Session
 
 
+@dataclass(frozen=True)
+class Terms:
+    """What a supervisor carries over from one TPU to the next.
+
+    Attributes:
+        name: The description's own, or one that was made up for it and so cannot be taken.
+        check: Raises once the resource is no longer wanted.
+    """
+
+    name: str | None = None
+    expires: float | None = None
+    check: Callable[[], None] = lambda: None
+
+
 def create(
     session: Session,
     description: Description,
@@ -39,13 +53,14 @@ def create(
     scoped: bool = False,
     wait: bool = True,
     timeout: float | None = None,
-    expires: float | None = None,
     prepare: bool = True,
+    terms: Terms | None = None,
 ) -> Handle:
-    """`scoped` ties it to this process. `expires` is a deadline that has already been set.
+    """`scoped` ties it to this process.
 
     Without `prepare`, the hosts' set-up is left to the handle's next `wait`.
     """
+    terms = terms or Terms()
     choices = planning.choose(session, description, ask_google=True)
     for choice, _ in choices:
         _require_local_files(choice.software)
@@ -60,12 +75,12 @@ def create(
         )
     marks = {labels.OWNER: backend.owner_label}
     marks |= {labels.PROCESS: str(Process.current())} if scoped else {}
-    marks |= {labels.EXPIRES: str(math.ceil(expires))} if expires else {}
-    waves = planning.plan(session, choices, marks, _valid_until(session, choices, timeout))
+    until = _valid_until(session, choices, timeout, terms.expires)
+    waves = planning.plan(session, choices, marks, until, name=terms.name, expires=terms.expires)
     found = _claim_name(session, waves, scoped) if description.name else []
     if found and (race := found[0][1].labels.get(labels.RACE)):
         waves, found = _in_race(waves, found, {labels.RACE: race})
-    acquisition = Acquisition(context, waves, scoped=scoped, found=found)
+    acquisition = Acquisition(context, waves, scoped=scoped, found=found, check=terms.check)
     handle = families.family(description.family).handle_class(
         session,
         acquisition.tracker,
@@ -80,11 +95,11 @@ def create(
 
 
 def _valid_until(
-    session: Session, choices: planning.Choices, timeout: float | None
+    session: Session, choices: planning.Choices, timeout: float | None, expires: float | None
 ) -> float | None:
     """When a queue is to give up: at the timeout, or once the ttl would outlast the grant."""
     limits = [session._clock.now() + timeout] if timeout else []
-    if (end := session._profile.grant_end) is not None:
+    if (end := session._profile.grant_end) is not None and expires is None:
         limits.append(end - max(choice.ttl or 0 for choice, _ in choices))
     return min(limits, default=None)
 

@@ -235,7 +235,7 @@ class HostMethods(_HostWork):
         for job in list(opener.submitted):
             job.cancel()
             opener.submitted.remove(job)
-        if opener.trail.runs or opener.trail.interpreters:
+        if opener.trail.runs or opener.trail.interpreters or opener.trail.marked:
             opener.open().end_work()
 
     def _close_hosts(self) -> None:

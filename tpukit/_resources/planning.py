@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import fnmatch
+import math
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any
@@ -39,17 +40,30 @@ def choose(session: Session, description: Description, *, ask_google: bool) -> C
     return [(each, _zones(session, profile, each, ask_google)) for each in completed.choices()]
 
 
+def name_for(description: Description) -> str:
+    return description.name or f"{description.name_stem}{unique_id()[:10]}"
+
+
 def plan(
-    session: Session, choices: Choices, marks: Mapping[str, str], valid_until: float | None = None
+    session: Session,
+    choices: Choices,
+    marks: Mapping[str, str],
+    valid_until: float | None = None,
+    *,
+    name: str | None = None,
+    expires: float | None = None,
 ) -> Waves:
-    first = choices[0][0]
-    name = first.name or f"{first.name_stem}{unique_id()[:10]}"
+    """`expires` is a deadline that has been set already, for the choices that would outlast it."""
+    name = name or name_for(choices[0][0])
     if any(choice.races and len(zones) > 1 for choice, zones in choices):
         marks = {labels.RACE: unique_id(), **marks}
     key = public_key(session._home)
     waves: list[list[Order]] = []
     for choice, zones in choices:
-        orders = [Order(choice.ref(z, name), choice, marks, key, valid_until) for z in zones]
+        own = dict(marks)
+        if expires and session._clock.now() + (choice.ttl or math.inf) >= expires - 1:
+            own[labels.EXPIRES] = str(math.ceil(expires))
+        orders = [Order(choice.ref(z, name), choice, own, key, valid_until) for z in zones]
         waves += [orders] if choice.races else [[order] for order in orders]
     return waves
 

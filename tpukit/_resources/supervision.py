@@ -5,31 +5,24 @@ from __future__ import annotations
 import contextlib
 import math
 from collections.abc import Callable
-from dataclasses import replace
 from typing import TYPE_CHECKING, TypeVar
 
 from tpukit._lifecycle.attempt import ending
 from tpukit._lifecycle.expiry import enforcing
 from tpukit._lifecycle.poller import SLOW
-from tpukit._lifecycle.standing import StandingOrder
 from tpukit._model import rules
 from tpukit._model.durations import Duration, parse_timeout
-from tpukit._model.instance_fields import SHORTEST_RUN
 from tpukit._model.snapshots import Phase, Snapshot
-from tpukit._model.tpu import FLEX_START, TpuDescription
 from tpukit._render.progress import say
-from tpukit._resources.creation import create
 from tpukit._resources.host_source import loss_in
+from tpukit._resources.succession import Succession, out_of_time
 from tpukit._resources.tpu_handle import Tpu
 from tpukit._resources.tpu_spec import TpuSpec
 from tpukit.errors import (
-    CapacityError,
     CloudError,
     InvalidSpecError,
     PreemptedError,
-    QuotaError,
     RemoteError,
-    WaitTimeoutError,
 )
 
 if TYPE_CHECKING:
@@ -39,8 +32,6 @@ T = TypeVar("T")
 
 _MOST = 1_000_000
 _CONFIRMATION_SECONDS = 30
-_RETRY_SECONDS = 60
-_QUOTA_SECONDS = 30 * 60
 _KILLED = (137, 143, 255)
 
 
@@ -67,72 +58,24 @@ class Supervisor:
         )
         self._failures_left = rules.count(max_failures, "max_failures", 0, _MOST)
         self._timeout = parse_timeout(timeout)
-        self._expires: float | None = None
         self._calls = 0
         self._maintained = False
-        self._order: StandingOrder | None = None
 
     def run(self, job: Callable[[Tpu], T]) -> T:
         if not callable(job):
             raise InvalidSpecError(f"supervise() takes a function, not {type(job).__name__}.")
-        try:
+        with contextlib.closing(
+            Succession(self._session, self._description, self._timeout)
+        ) as tpus:
+            self._tpus = tpus
             while True:
                 try:
-                    with self._acquire() as tpu, self._within_ttl(tpu):
-                        self._order = self._order or StandingOrder(tpu._context)
-                        self._order.follow(tpu._snapshot)
-                        return self._work(tpu, job)
+                    with tpus.next() as tpu:
+                        tpus.take_up(tpu)
+                        with enforcing(tpu._context, tpu._tracker):
+                            return self._work(tpu, job)
                 except _Replace as lost:
                     say(f"{lost} Getting another.")
-        finally:
-            if self._order:
-                self._order.withdraw()
-
-    def _within_ttl(self, tpu: Tpu) -> contextlib.AbstractContextManager[None]:
-        """Google ends a flex-start replacement late, and its worker 0 may not be allowed to."""
-        if self._expires is not None and tpu._granted.tier == FLEX_START:
-            return enforcing(tpu._context, tpu._snapshot)
-        return contextlib.nullcontext()
-
-    def _acquire(self) -> Tpu:
-        began = self._clock.now()
-        give_up = began + (math.inf if self._timeout is None else self._timeout)
-        while True:
-            try:
-                return self._create(give_up)
-            except (CapacityError, CloudError, PreemptedError, QuotaError) as error:
-                # Preemptions come when stock is short, so a replacement has to be waited for.
-                # Quota comes back soon, if it is the remains that hold it.
-                last = (
-                    min(give_up, began + _QUOTA_SECONDS)
-                    if isinstance(error, QuotaError)
-                    else give_up
-                )
-                if not self._order or self._clock.now() + _RETRY_SECONDS >= last:
-                    raise
-                self._order.pause(_RETRY_SECONDS)
-
-    def _create(self, give_up: float) -> Tpu:
-        description, now = self._description, self._clock.now()
-        if self._order:
-            self._order.require_wanted()
-        if self._expires is not None:
-            on_compute = any(each.route == "compute" for each in description.choices())
-            if self._expires <= now + (SHORTEST_RUN if on_compute else 0):
-                raise _out_of_time()
-            description = _with_ttl(description, self._expires - now)
-            give_up = min(give_up, self._expires)
-        timeout = None if give_up == math.inf else max(give_up - now, 0)
-        tpu = create(
-            self._session,
-            description,
-            scoped=True,
-            timeout=timeout,
-            expires=self._expires,
-            prepare=False,
-        )
-        assert isinstance(tpu, Tpu)
-        return tpu
 
     def _work(self, tpu: Tpu, job: Callable[[Tpu], T]) -> T:
         while True:
@@ -161,13 +104,12 @@ class Supervisor:
     def _recover(self, tpu: Tpu, error: Exception) -> None:
         """Return to call the job again on this TPU; raise to leave it."""
         snapshot = self._confirmed(tpu, error)
-        self._expires = tpu._tracker.expires
-        expired = self._expires is not None and self._expires <= self._clock.now()
+        self._tpus.note_deadline(tpu)
         loss = loss_in(snapshot)
         if loss and not isinstance(loss, PreemptedError):
             raise loss from error  # Someone deleted or stopped it, which is not to be undone.
-        if expired:
-            raise _out_of_time() if loss else error
+        if self._tpus.has_expired:
+            raise out_of_time() if loss else error
         if snapshot.phase is Phase.LOST:
             self._count_preemption(ending(snapshot))
             raise _Replace(ending(snapshot).message) from error
@@ -203,6 +145,9 @@ class Supervisor:
     def _outlast_maintenance(self, tpu: Tpu) -> None:
         while self._confirmed(tpu, Exception()).under_maintenance:
             self._clock.sleep(SLOW)
+            self._tpus.note_deadline(tpu)
+            if self._tpus.has_expired:
+                raise out_of_time()
         tpu._close_hosts()
         tpu._prepared = False  # Maintenance can erase the boot disks.
 
@@ -211,17 +156,6 @@ class Supervisor:
             error.add_note("tpukit: max_preemptions is used up.")
             raise error
         self._preemptions_left -= 1
-
-
-def _out_of_time() -> WaitTimeoutError:
-    return WaitTimeoutError(
-        "The ttl ran out before the job was complete.",
-        hint="It covers all attempts together: allow a longer one.",
-    )
-
-
-def _with_ttl(tpu: TpuDescription, ttl: float) -> TpuDescription:
-    return replace(tpu, ttl=ttl, alternatives=tuple(_with_ttl(a, ttl) for a in tpu.alternatives))
 
 
 def _host_fell(error: BaseException | None) -> bool:

@@ -16,7 +16,9 @@ from tpukit._model import advice, cost, rules
 from tpukit._model.snapshots import Phase, Scheduling, Symptom, TpuSnapshot
 from tpukit._model.tpu import ON_DEMAND
 from tpukit._resources.machine_handle import MachineHandle
-from tpukit.errors import ConflictError, InvalidSpecError
+from tpukit.errors import ConflictError, InvalidSpecError, TpukitError
+
+_STALE_SECONDS = 60
 
 
 @dataclass(frozen=True)
@@ -107,6 +109,9 @@ class Tpu(MachineHandle):
 
     def cost(self) -> cost.Estimate:
         """An estimate of its price per hour, and of what it has cost so far."""
+        if self._context.clock.now() - self._tracker.seen_at > _STALE_SECONDS:
+            with contextlib.suppress(TpukitError):
+                self.refresh()
         over = self._tpu.phase is Phase.GONE
         until = self._tracker.seen_at if over else self._context.clock.now()
         spent = cost.cost_so_far(self._tpu, until, self._session._profile.prices)

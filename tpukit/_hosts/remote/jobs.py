@@ -240,6 +240,23 @@ def discard(id: str) -> None:
     shutil.rmtree(_FOLDER / id, ignore_errors=True)
 
 
+def end_marked(mark: str) -> None:
+    """Kill every process of this user's that has inherited the mark, daemons too."""
+    entry, deadline = f"TPUKIT_WORK={mark}".encode(), time.monotonic() + 12 * _STOP_SECONDS
+    while True:
+        found = []
+        for path in Path("/proc").glob("[0-9]*/environ"):
+            with contextlib.suppress(OSError):
+                if entry in path.read_bytes().split(b"\0"):
+                    found.append(path.parent.name)
+                    os.kill(int(found[-1]), signal.SIGKILL)
+        if not found:
+            return
+        if time.monotonic() > deadline:
+            sys.exit(f"Process {found[0]} does not end, even when killed.")
+        time.sleep(0.02)
+
+
 def _end(folder: Path, gently: int, seconds: float) -> None:
     with _exclusive():
         if _state(folder)["state"] != "running":
