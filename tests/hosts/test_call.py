@@ -1,6 +1,8 @@
 import asyncio
+import gc
 import os
 import signal
+import socket
 import sys
 import threading
 import time
@@ -16,7 +18,8 @@ from traitlets.config import Config
 
 from tests import outside
 from tests.hosts.sshd import Handle, Source, Spec, Sshd, eventually
-from tpukit._hosts import calls
+from tpukit._hosts import freeing
+from tpukit._render import output, rich_output
 from tpukit.errors import InvalidSpecError, RemoteError
 
 
@@ -124,6 +127,71 @@ def test_closing_a_handle_leaves_no_thread_or_socket(box):
     eventually(lambda: held()[1] <= closed[1])
 
 
+def test_a_dropped_handle_lets_go_unless_it_forwards_a_port(source, servers, home):
+    def connections():
+        gc.collect()
+        return len(servers[1].sessions())
+
+    eventually(lambda: not connections())
+    Handle(source, home).call(worker)
+    eventually(lambda: not connections())
+    port = Handle(source, home).workers(1).forward(servers[0].port).port
+    gc.collect()
+    with socket.create_connection(("127.0.0.1", port)) as client:
+        assert client.recv(4) == b"SSH-"
+    servers[1].disconnect()
+
+
+def test_a_cell_that_leaves_stdout_closed_still_ends(shell, capsys):
+    shell.run_cell_magic("tpu", "", "import sys\nwith open('o', 'w') as sys.stdout: print(1)")
+    shell.run_cell_magic("tpu", "", "print('back')")
+    assert capsys.readouterr().out == "[0-1] back\n"
+
+
+def test_a_forked_child_ends_with_its_own_exit_code(box):
+    def work():
+        if (child := os.fork()) == 0:
+            sys.exit(3)
+        return os.waitstatus_to_exitcode(os.waitpid(child, 0)[1])
+
+    assert box.call(work) == [3, 3]
+
+
+def test_a_result_that_cannot_be_unpickled_says_that_the_work_is_done(box):
+    class Odd:
+        def __reduce__(self):
+            return int, ([],)
+
+    with pytest.raises(RemoteError, match="The work is done"):
+        box.call(Odd)
+
+
+def test_tqdm_draws_in_text_since_widgets_are_not_relayed(shell, capsys):
+    shell.run_cell_magic("tpu", "", "from tqdm.auto import tqdm\nfor _ in tqdm(range(3)): pass")
+    assert "3/3" in capsys.readouterr().err
+
+
+def test_a_notebook_gets_updates_and_clears_but_no_flood(shell, monkeypatch, capsys):
+    shown = []
+    monkeypatch.setattr(output, "_in_notebook", lambda: True)
+    monkeypatch.setattr(rich_output, "_BURST", 1 << 20)
+    monkeypatch.setattr(shell.display_pub, "clear_output", lambda wait: shown.append("clear"))
+    monkeypatch.setattr(
+        shell.display_pub,
+        "publish",
+        lambda data, metadata, transient, update: shown.append((data["text/html"][0], update)),
+    )
+    cell = """
+from IPython.display import HTML, clear_output, display
+display(HTML("a"), display_id="loss").update(HTML("b"))
+clear_output(wait=True)
+for letter in "cde": display(HTML(letter * 700_000))
+"""
+    shell.run_cell_magic("tpu", "", cell)
+    assert shown == [("a", False), ("b", True), "clear", ("c", False)]
+    assert "1.4 MB of output is not shown" in capsys.readouterr().err
+
+
 def test_what_cannot_be_sent_is_refused_here(box, source):
     for wrong in [("ls",), (print, threading.Lock())]:
         with pytest.raises(InvalidSpecError):
@@ -194,7 +262,7 @@ def test_ctrl_c_during_an_outage_returns_and_loses_no_state(box, servers, monkey
         servers[0].stop()
         os.kill(os.getpid(), signal.SIGINT)
 
-    monkeypatch.setattr(calls, "_SIGNAL_SECONDS", 0.2)
+    monkeypatch.setattr(freeing, "_SIGNAL_SECONDS", 0.2)
     before = box.call(os.getpid)
     once_started(servers[:1], cut_off)
     with pytest.raises(KeyboardInterrupt):

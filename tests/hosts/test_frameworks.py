@@ -152,14 +152,14 @@ def visit(address):
     places = [On(node["NodeID"], soft=False) for node in ray.nodes()]
     return sorted(ray.get([task.options(scheduling_strategy=on).remote() for on in places]))
 
-spec = tpukit.tpu("v4-16").env(
+spec = tpukit.tpu("v6e-16").env(
     http_proxy="http://127.0.0.1:9", RAY_USAGE_STATS_ENABLED=0, RAY_TMPDIR=os.environ["SHORT"],
     RAY_DEFAULT_OBJECT_STORE_MAX_MEMORY_BYTES=100_000_000,
 )
 with tpukit.emulator.Emulator(), spec as tpu:
     address = tpu.ray()
     assert tpu.ray() == address
-    assert tpu.workers(0).call(visit, address) == [["0", "1"]]
+    assert tpu.workers(0).call(visit, address) == [["0", "1", "2", "3"]]
     assert [(job.name, job.status) for job in tpu.jobs()] == [("ray", "running")]
 """
 

@@ -10,7 +10,7 @@ import pytest
 
 from tests.hosts.network import ADDRESS, Network
 from tests.hosts.sshd import Spec, eventually
-from tpukit._hosts import calls, dialling, vigil
+from tpukit._hosts import connections, dialling, freeing, vigil
 from tpukit.errors import PreemptedError, RemoteError
 
 LONG_ENOUGH_FOR_A_VERDICT = 2.5
@@ -69,7 +69,7 @@ def cut_power(server, network):
 def test_a_dead_host_ends_a_call_and_the_others_keep_their_state(box, servers, networks):
     before = box.call(os.getpid)
     once_up(servers, lambda: cut_power(servers[1], networks[1]))
-    with pytest.raises(RemoteError, match=r"(?s)died on worker 1 .* nor worker 0 can") as caught:
+    with pytest.raises(RemoteError, match=r"(?s)lost with worker 1 .* nor worker 0 can") as caught:
         box.call(until_go)
     assert caught.value.worker == 1
     assert box.workers(0).call(os.getpid) == before[:1]
@@ -83,7 +83,7 @@ def test_a_host_stuck_for_want_of_a_dead_one_is_restarted(box, servers, networks
         signal.signal(signal.SIGINT, signal.SIG_IGN)
         until_go()
 
-    monkeypatch.setattr(calls, "GRACE_SECONDS", 0.3)
+    monkeypatch.setattr(freeing, "GRACE_SECONDS", 0.3)
     once_up(servers, lambda: cut_power(servers[1], networks[1]))
     with pytest.raises(RemoteError, match="restarted on worker 0, and its state was lost"):
         box.call(stuck)
@@ -94,9 +94,11 @@ def test_a_dead_host_is_blamed_for_what_the_others_raise(box, servers, networks,
         until_go()
         raise ConnectionResetError("by peer")
 
-    monkeypatch.setattr(calls, "GRACE_SECONDS", 0.01)
+    monkeypatch.setattr(freeing, "GRACE_SECONDS", 0.01)
     once_up(servers, lambda: (cut_power(servers[1], networks[1]), go(servers)))
-    with pytest.raises(RemoteError, match=r"(?s)died on worker 1.*Worker 0 failed in another way"):
+    with pytest.raises(
+        RemoteError, match=r"(?s)lost with worker 1.*Worker 0 failed in another way"
+    ):
         box.call(collective)
 
 
@@ -134,7 +136,7 @@ def test_living_hosts_are_waited_for(box, servers, networks, cut_off, monkeypatc
         for network in networks:
             network.resume()
 
-    monkeypatch.setattr(vigil, "_NOTICE_SECONDS", 1)
+    monkeypatch.setattr(vigil, "NOTICE_SECONDS", 1)
     once_up(servers, outage)
     assert box.call(until_go) == ["x", "x"]
     assert "which may be the network" in capsys.readouterr().err
@@ -150,6 +152,19 @@ def test_hosts_that_never_reach_each_other_are_no_witnesses(box, source, servers
     source.ip_address = "127.0.0.3"
     once_up(servers, outage)
     assert box.call(until_go) == ["x", "x"]
+
+
+def test_a_wait_for_a_host_that_is_down_is_told_and_not_blamed_on_a_firewall(
+    connect, source, servers, monkeypatch, capsys
+):
+    monkeypatch.setattr(connections, "NOTICE_SECONDS", 0.2)
+    box = connect(source, Spec().ssh(timeout=1))
+    box.run("true")
+    servers[1].stop()
+    time.sleep(0.2)
+    with pytest.raises(RemoteError, match="It answered earlier"):
+        box.run("true")
+    assert "Waiting for SSH on worker 1 of box" in capsys.readouterr().err
 
 
 def test_under_supervision_only_the_cloud_is_a_witness(box, servers):

@@ -6,26 +6,24 @@ import asyncio
 import contextlib
 import linecache
 import re
-from collections.abc import Iterable, Sequence
+import uuid
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from tpukit._hosts import loop, probes, values
-from tpukit._hosts.connections import Link, Unreachable
+from tpukit._hosts import freeing, loop, probes, values
+from tpukit._hosts.connections import Link
 from tpukit._hosts.engines import Engine
 from tpukit._hosts.environments import PYTHON_VERSION, Environments
+from tpukit._hosts.freeing import Outcome, Running, numbers
 from tpukit._hosts.machines import Machines
-from tpukit._model.results import byte_size, worker_ranges
+from tpukit._hosts.turns import Turns, turns_at
+from tpukit._model.results import byte_size
 from tpukit._render.output import Console
 from tpukit.errors import RemoteError, TpukitError
 
-# After one host fails, the others get this long to end by themselves, and again once interrupted.
-GRACE_SECONDS = 3.0
-_SIGNAL_SECONDS = 10.0
+_BUSY_SECONDS = 5.0
 _BARE_FRAME = re.compile(r'^  File "(.+)", line (\d+), in .+\n(?!    )', re.MULTILINE)
-
-Outcome = dict[str, Any]
-Running = dict[Engine, asyncio.Task[Outcome]]
 
 
 class Calls:
@@ -35,6 +33,8 @@ class Calls:
         self._machines = machines
         self._environments = environments
         self._engines: dict[int, Engine] = {}
+        self._turns: Turns | None = None
+        self._untold: str | None = None
 
     def _of(self, links: Sequence[Link]) -> list[Engine]:
         for link in links:
@@ -53,9 +53,10 @@ class Calls:
             engines = self._of(links)
             machines.pool.trail.interpreters.update(link.worker for link in links)
             async with contextlib.AsyncExitStack() as held:
-                # Two calls that reached hosts in different orders would deadlock in a collective.
-                for engine in engines:
-                    await held.enter_async_context(engine.lock)
+                await self._take_turn(held, links, console)
+                if self._untold:
+                    console.note(f"After the last call was interrupted: {self._untold}")
+                    self._untold = None
                 if cold := [engine for engine in engines if not engine.is_connected]:
                     await loop.together(engine.ready(console) for engine in cold)
                 if action == "call":
@@ -67,10 +68,25 @@ class Calls:
 
         return values.unpack(machines.block(work))
 
+    async def _take_turn(
+        self, held: contextlib.AsyncExitStack, links: Sequence[Link], console: Console
+    ) -> None:
+        machines = self._machines
+        if self._turns is None:
+            self._turns = turns_at(machines.home, (await machines.links())[0].route.alias)
+        busy = f"{machines.name} is busy with an earlier call; restart_python() would end that."
+        notice = asyncio.get_running_loop().call_later(_BUSY_SECONDS, console.note, busy)
+        try:
+            await held.enter_async_context(self._turns.on(link.worker for link in links))
+        finally:
+            notice.cancel()
+
     async def _perform(
         self, engines: Sequence[Engine], action: str, payload: bytes, console: Console
     ) -> list[Outcome]:
+        tag = uuid.uuid4().hex
         settings = {
+            "tag": tag,
             "modules": self._environments.module_versions(),
             "variables": self._machines.variables,
             "secrets": self._machines.mask.lines,
@@ -82,60 +98,31 @@ class Calls:
         try:
             try:
                 failed = await _await_ends(running)
-            except (asyncio.CancelledError, RemoteError):
+            except (asyncio.CancelledError, RemoteError) as error:
                 # Hosts that wait for one that has gone silent need freeing as much as any.
+                waiting = None if isinstance(error, RemoteError) else console
                 with contextlib.suppress(TpukitError):
-                    if remark := await self._free(running):
+                    remark = await freeing.free(running, tag, waiting)
+                    if console.is_closed:
+                        self._untold = remark
+                    elif remark:
                         console.note(remark)
                 raise
-            outcomes = _outcomes(running)
+            outcomes = freeing.outcomes(running)
             for engine, outcome in outcomes.items():
                 if size := outcome.get("withheld"):
                     where = f"{outcome['log']} on {engine.link}"
                     console.note(f"{byte_size(size)} more of output is in {where}.")
             if failed:
-                remark = await self._free(running)
+                remark = await freeing.free(running, tag)
                 # A host can turn out dead only after the others have raised for want of it.
-                outcomes |= {e: each for e, each in _outcomes(running).items() if each.get("gone")}
+                outcomes |= {
+                    e: each for e, each in freeing.outcomes(running).items() if each.get("gone")
+                }
                 raise await self._failure(outcomes, remark)
             return list(outcomes.values())
         finally:
             await loop.cancel(running.values())
-
-    async def _free(self, running: Running) -> str | None:
-        """Interrupt what still runs, restart if that is not enough, and say if state was lost."""
-        heard: set[Engine] = set()
-
-        async def interrupt(engine: Engine) -> None:
-            with contextlib.suppress(TimeoutError, Unreachable):
-                await asyncio.wait_for(engine.interrupt(), _SIGNAL_SECONDS)
-                heard.add(engine)
-
-        await loop.together(interrupt(e) for e, task in running.items() if not task.done())
-        if heard:
-            await asyncio.wait([running[engine] for engine in heard], timeout=GRACE_SECONDS)
-        outcomes = _outcomes(running)
-        stuck = [engine for engine in heard if engine not in outcomes]
-        died = [engine for engine, outcome in outcomes.items() if outcome.get("died")]
-        gone = {engine for engine in died if outcomes[engine].get("gone")}
-        remarks = []
-        if silent := [each for each in running if each not in outcomes and each not in heard]:
-            remarks.append(
-                f"Worker {_numbers(silent)} could not be reached, and may still be at work; "
-                "restart_python() ends that."
-            )
-        if stuck:
-            remarks.append(f"Worker {_numbers(stuck)} did not answer an interrupt.")
-        if stuck or died:
-            await loop.cancel(running.values())
-            # JAX's cluster cannot take back one member, and soon ends the others itself.
-            cluster = [engine for engine, each in outcomes.items() if each.get("in_cluster")]
-            if lost := {*stuck, *died, *cluster} - gone:
-                await loop.together(engine.stop() for engine in lost)
-                remarks.append(
-                    f"Python was restarted on worker {_numbers(lost)}, and its state was lost."
-                )
-        return " ".join(remarks) or None
 
     async def _failure(self, outcomes: dict[Engine, Outcome], remark: str | None) -> RemoteError:
         failures = {engine: each for engine, each in outcomes.items() if "error" in each}
@@ -145,12 +132,12 @@ class Calls:
         last_line = text.rpartition("\n")[2]
         alike = [e for e, each in failures.items() if each["error"].endswith(last_line)]
         verb = "died" if failures[engine].get("died") else "raised"
-        message = (
-            f"Python {verb} on worker {_numbers(alike)} of {self._machines.name}:\n"
-            + _BARE_FRAME.sub(_with_source, text)
+        what = "Contact was lost with" if failures[engine].get("gone") else f"Python {verb} on"
+        message = f"{what} worker {numbers(alike)} of {self._machines.name}:\n" + _BARE_FRAME.sub(
+            _with_source, text
         )
         if others := [each for each in failures if each not in alike]:
-            message += f"\nWorker {_numbers(others)} failed in another way."
+            message += f"\nWorker {numbers(others)} failed in another way."
         hints = [remark, await probes.busy_chip_hint(self._machines, worker, text)]
         if last_line.startswith("ModuleNotFoundError"):
             hints.append("Install it with pip(...), or ship your own code with modules(...).")
@@ -176,21 +163,9 @@ async def _await_ends(running: Running) -> bool:
         failures = [task.result() for task in done if "error" in task.result()]
     # Finding that a host has gone took longer than the grace.
     if pending and not any(each.get("gone") for each in failures):
-        for task in (await asyncio.wait(pending, timeout=GRACE_SECONDS))[0]:
+        for task in (await asyncio.wait(pending, timeout=freeing.GRACE_SECONDS))[0]:
             task.result()
     return bool(failures)
-
-
-def _outcomes(running: Running) -> dict[Engine, Outcome]:
-    return {
-        engine: task.result()
-        for engine, task in running.items()
-        if task.done() and not (task.cancelled() or task.exception())
-    }
-
-
-def _numbers(engines: Iterable[Engine]) -> str:
-    return worker_ranges({engine.link.worker for engine in engines})
 
 
 def _with_source(frame: re.Match[str]) -> str:

@@ -44,6 +44,7 @@ class Channel:
     """
 
     def __init__(self, machines: Machines, link: Link, state: dict[str, Any]) -> None:
+        self.ident: str = state["ident"]
         self.is_broken = False
         self.on_output: Callable[[str, dict[str, Any]], None] | None = None
         self._machines = machines
@@ -131,7 +132,9 @@ class Channel:
             found = await self._ask(
                 self._client.db_query, {"msg_id": identity}, ["result_content", "result_buffers"]
             )
-        except (Broken, asyncio.CancelledError):
+        except NeverRan:
+            raise
+        except BaseException:
             self.close()
             raise
         if not found:

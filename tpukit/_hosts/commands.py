@@ -57,7 +57,7 @@ async def run(
 ) -> PerHost[RunResult]:
     """Run shell text, streaming to the console if there is one."""
     # No host starts unless all can, since one program alone would wait for the rest.
-    await connect(links)
+    await connect(links, console.note if console else bool)
     stamp = f"{time.strftime('%Y%m%d-%H%M%S')}-{uuid.uuid4().hex[:6]}"
     logs = machines.home / "logs" / machines.name / stamp
     runs = [_Run(machines, link, console, logs, len(links)) for link in links]

@@ -15,6 +15,7 @@ from tpukit._hosts.dialling import asyncssh
 from tpukit._hosts.routes import Route, with_environment
 from tpukit._hosts.trail import Trail
 from tpukit._model.hosts import Host, HostSource, Login
+from tpukit._model.results import worker_ranges
 from tpukit._model.software import SshOptions
 from tpukit.errors import RemoteError, TpukitError
 
@@ -24,6 +25,7 @@ NETWORK_ERRORS = (OSError, asyncssh.Error, asyncio.IncompleteReadError)
 # asyncssh reopens a channel's window whenever it hands over data, even with more still buffered.
 # So only a reader that takes all that has come keeps a fast sender from filling memory.
 ALL_THAT_HAS_COME = 1 << 30
+NOTICE_SECONDS = 10.0
 _LONGEST_PAUSE = 5.0
 _CLOSING_SECONDS = 0.25
 _ASLEEP_SECONDS = 5.0
@@ -269,7 +271,9 @@ class Link:
         else:
             what = f"{self} does not answer at {route.address}:{self.login.ssh_port}"
             hint = (
-                "Check that a firewall rule lets SSH in. Without an external address, use "
+                "It answered earlier, so the host or the network has gone down."
+                if self.epoch
+                else "Check that a firewall rule lets SSH in. Without an external address, use "
                 "ssh(jump=...) or ssh(proxy_command=...)."
             )
         return Unreachable(
@@ -279,10 +283,19 @@ class Link:
         )
 
 
-async def connect(links: Sequence[Link]) -> None:
-    """Wait until every one of those hosts answers."""
+async def connect(links: Sequence[Link], note: Callable[[str], object] = bool) -> None:
+    """Wait until every one of those hosts answers, and say so if that takes a while."""
+
+    def tell() -> None:
+        workers = worker_ranges({link.worker for link in missing if not link.is_connected})
+        note(f"Waiting for SSH on worker {workers} of {links[0].pool.name}.")
+
     if missing := [link for link in links if not link.is_connected]:
-        await loop.together(link.connection() for link in missing)
+        notice = asyncio.get_running_loop().call_later(NOTICE_SECONDS, tell)
+        try:
+            await loop.together(link.connection() for link in missing)
+        finally:
+            notice.cancel()
 
 
 def _time_asleep() -> float:

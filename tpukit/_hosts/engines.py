@@ -15,13 +15,13 @@ from tpukit._hosts.vigil import Dead
 from tpukit._render.output import Console
 from tpukit.errors import RemoteError
 
-_SOURCES = ("supervisor", "kernel", "pickling", "results")
-_DISPLAYS = ("display_data", "update_display_data", "execute_result")
+_SOURCES = ("supervisor", "kernel", "pickling", "results", "output")
+_RICH = ("display_data", "update_display_data", "execute_result", "clear_output")
 _ATTEMPTS = 3
 
 
 class Engine:
-    """For use on the loop, by whoever holds `lock`.
+    """For use on the loop, by whoever has the turn on its host.
 
     Attributes:
         python: Its version, once it has been reached.
@@ -29,7 +29,6 @@ class Engine:
 
     def __init__(self, machines: Machines, environments: Environments, link: Link) -> None:
         self.link = link
-        self.lock = asyncio.Lock()
         self.python = ""
         self._machines = machines
         self._environments = environments
@@ -88,12 +87,12 @@ class Engine:
             if kind == "stream":
                 stream = "stdout" if content["name"] == "stdout" else "stderr"
                 console.write(self.link.worker, stream, content["text"])
-            elif kind in _DISPLAYS:
-                console.display(self.link.worker, content["data"], content.get("metadata", {}))
+            elif kind in _RICH:
+                console.display(self.link.worker, kind, content)
 
         assert self._channel
         channel, quick_breaks, clock = self._channel, 0, asyncio.get_running_loop().time
-        sent, is_open = None, True
+        sent, is_open, ident = None, True, channel.ident
         while quick_breaks < 4 * _ATTEMPTS:
             channel.on_output, began = show, clock()
             try:
@@ -111,7 +110,7 @@ class Engine:
                 channel.on_output = None
             await asyncio.sleep(0.05 * quick_breaks)
             state = await self._find()
-            if state.get("ident") != self._ident:
+            if state.get("ident") != ident:
                 await self.link.pool.raise_if_lost()
                 self._ident = None
                 return {"error": state.get("ended", "It was restarted."), "died": True}
@@ -130,8 +129,10 @@ class Engine:
             await self.link.pool.raise_if_lost()
             await asyncio.sleep(1.0)
 
-    async def interrupt(self) -> None:
-        await scripts.ask(self.link, "engines.interrupt")
+    async def await_end(self, tag: str, seconds: float, *, interrupt: bool) -> dict[str, Any]:
+        """How that call stands on the host, once it is over there or the time is up."""
+        arguments = {"tag": tag, "seconds": seconds, "interrupt": interrupt}
+        return dict(await scripts.ask(self.link, "engines.await_end", **arguments))
 
     async def stop(self) -> None:
         """End the process; the next use starts another."""

@@ -54,7 +54,7 @@ class Environments:
         python = python or any(names_program(each, "python", "pip") for each in software.setup)
         if not (python or software.setup or software.modules):
             return
-        await connect(links)
+        await connect(links, console.note)
         async with self._lock:
             self._forget_reconnected(links)
             for path in software.modules:

@@ -40,6 +40,12 @@ if hasattr(os, "register_at_fork"):
     os.register_at_fork(after_in_child=_after_fork)
 
 
+def soon(work: Callable[[], object]) -> None:
+    """Have the loop call it. Safe in a finaliser, which may run anywhere and must not wait."""
+    if _loop:
+        _loop.call_soon_threadsafe(work)
+
+
 def block(work: Coroutine[Any, Any, T], tick: Callable[[], bool] = bool) -> T:
     """Wait for work on the loop. An interrupt cancels it and lets it clean up; a second does not.
 

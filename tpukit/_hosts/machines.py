@@ -28,7 +28,7 @@ export PATH PYTHONPATH="$HOME/{MODULES_FOLDER}${{PYTHONPATH:+:$PYTHONPATH}}"
 
 
 class Machines:
-    """Everything but `block` and `close` is for use on the loop."""
+    """Everything but `block`, `close` and `close_soon` is for use on the loop."""
 
     def __init__(
         self,
@@ -67,11 +67,19 @@ class Machines:
         """Let go of connections, tunnels and sockets. What runs on the hosts carries on."""
 
         async def close() -> None:
-            self.pool.close()
-            for closer in list(self.closers):
-                closer()
+            self._close()
 
         loop.block(close())
+
+    def close_soon(self) -> None:
+        """`close`, for a handle that has been dropped."""
+        if self.pid == os.getpid():
+            loop.soon(self._close)
+
+    def _close(self) -> None:
+        self.pool.close()
+        for closer in list(self.closers):
+            closer()
 
     async def links(self, workers: Sequence[int] | None = None) -> list[Link]:
         """The links of some workers, or of all."""

@@ -55,11 +55,20 @@ async def start(machines: Machines, environments: Environments, console: Console
     command = (
         f'addresses=({addresses}); role="--address={address} "\n'
         f'[ "$TPUKIT_WORKER" = 0 ] && role="--head --port={port} --include-dashboard=false"\n'
+        f"{_in_turn(links, address)}"
         f'exec {_RAY} {_PORTS} $role --node-ip-address="${{addresses[TPUKIT_WORKER]}}"'
     )
     job = await jobs.submit(machines, links, command, JOB_NAME)
     await _await_nodes(machines, links, job["id"], address)
     return address
+
+
+def _in_turn(links: Sequence[Link], address: str) -> str:
+    """Nodes that start together on one machine pick the same names for their sockets."""
+    if len({link.host.ip_address for link in links}) == len(links):
+        return ""
+    wait = shlex.join(["python", "-c", _COUNT_NODES, address])
+    return f'[ "$TPUKIT_WORKER" -lt 2 ] || {wait} "$TPUKIT_WORKER"\n'
 
 
 async def _await_nodes(machines: Machines, links: Sequence[Link], job: str, address: str) -> None:

@@ -24,6 +24,7 @@ class Tunnel:
     ) -> None:
         self.link = link
         self.remote_port = remote_port
+        self.owner: object = None
         self._closers = machines.closers
         self._on_end = on_end
         self._relays: set[asyncio.Task[None]] = set()

@@ -90,7 +90,9 @@ def unpack(outcomes: Sequence[dict[str, Any]]) -> list[Any]:
     try:
         arrays = _join([pickle.loads(each["parts"]) for each in outcomes])
         return [_Unpickler(each["value"], arrays).load() for each in outcomes]
-    except (ImportError, AttributeError) as error:
+    except RemoteError:
+        raise
+    except Exception as error:
         raise RemoteError(
             f"The work is done, but its result cannot be read here: {error}",
             hint="Install the same package here, or return plain values and NumPy arrays.",

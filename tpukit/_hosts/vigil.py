@@ -13,7 +13,7 @@ from collections.abc import AsyncIterator, Callable, Sequence
 from typing import TYPE_CHECKING
 
 from tpukit._hosts import dialling, loop
-from tpukit._hosts.connections import NETWORK_ERRORS, Link, Pool, Unreachable
+from tpukit._hosts.connections import NETWORK_ERRORS, NOTICE_SECONDS, Link, Pool, Unreachable
 from tpukit._model.results import worker_ranges
 from tpukit.errors import TpukitError
 
@@ -27,7 +27,6 @@ _LOOK_SECONDS = 0.25
 _CLOUD_SECONDS = 2.0
 _NEXT_VISIT_SECONDS = 10.0
 _NEXT_TRIAL_SECONDS = 60.0
-_NOTICE_SECONDS = 10.0
 
 
 class Dead(Unreachable):
@@ -66,7 +65,7 @@ class Vigil:
             await asyncio.sleep(_LOOK_SECONDS)
             silent = _silent(links)
             told.intersection_update(silent)
-            if untold := {e for e in silent if e.silence > _NOTICE_SECONDS} - told:
+            if untold := {e for e in silent if e.silence > NOTICE_SECONDS} - told:
                 told |= untold
                 workers = worker_ranges({link.worker for link in untold})
                 note(f"No answer from worker {workers}, which may be the network. Still waiting.")
@@ -111,7 +110,10 @@ class Vigil:
             await asyncio.sleep(_NEXT_VISIT_SECONDS)
         elif reached is not None and link.heard < began:
             message = f"Neither this machine nor worker {witness.worker} can reach {link} any more."
-            hint = "Google does not report it as lost. probe() tells when it is back."
+            hint = (
+                "Google does not report it as lost, so if only its SSH is down, the work goes on "
+                "there. probe() tells when it is back."
+            )
             link.give_up(Dead(message, hint=hint, worker=link.worker))
 
     async def _reaches(self, witness: Link, link: Link) -> bool | None:

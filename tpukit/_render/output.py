@@ -5,13 +5,12 @@ from __future__ import annotations
 import sys
 import time
 from collections import Counter, deque
-from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import Any
 
 from tpukit._model.masking import Mask
 from tpukit._model.results import byte_size, worker_ranges
-from tpukit._render.ipython import running_shell
+from tpukit._render.rich_output import Display, RichOutput
 
 _MOST_WAITING = 1 << 19
 _LONGEST_LINE = 1 << 16
@@ -21,7 +20,6 @@ _REDRAW_SECONDS = 1.0
 # A notebook stores all that it is shown, and its server cuts off a kernel that floods it.
 _NOTEBOOK_BURST = 1 << 20
 _NOTEBOOK_RATE = 1 << 14
-_ENCODED = ("image/png", "image/jpeg", "image/gif", "image/webp", "application/pdf")
 
 
 def _in_notebook() -> bool:
@@ -56,6 +54,8 @@ class Console:
         self._allowance, self._refilled = float(_NOTEBOOK_BURST), time.monotonic()
         self._skipped = 0
         self._progress: Progress | None = None
+        self._rich = RichOutput(self._mask)
+        self.is_closed = False
 
     @property
     def is_behind(self) -> bool:
@@ -71,9 +71,9 @@ class Console:
         self._added += len(text)
         self._events.append((worker, stream, text))
 
-    def display(self, worker: int, data: dict[str, Any], metadata: dict[str, Any]) -> None:
-        """Add a host's rich output, by MIME type."""
-        self._events.append((worker, "display", (data, metadata)))
+    def display(self, worker: int, kind: str, content: dict[str, Any]) -> None:
+        """Add a host's rich output, as the type and content of a Jupyter message."""
+        self._events.append((worker, "display", Display(kind, content)))
 
     def note(self, text: str) -> None:
         """Add a remark of tpukit's own."""
@@ -103,6 +103,7 @@ class Console:
 
     def close(self) -> None:
         """Show all that is left."""
+        self.is_closed = True
         self.drain()
         for (worker, stream), text in self._partial.items():
             if text := text.rstrip("\r"):
@@ -112,8 +113,8 @@ class Console:
         if self._late:
             late = worker_ranges(self._late)
             print(f"tpukit: worker {late} later gave some of the same output.", file=sys.stderr)
-        if self._skipped:
-            print(f"tpukit: {byte_size(self._skipped)} of output is not shown.", file=sys.stderr)
+        if skipped := self._skipped + self._rich.skipped:
+            print(f"tpukit: {byte_size(skipped)} of output is not shown.", file=sys.stderr)
         if self._progress:
             self._progress.close()
 
@@ -149,7 +150,7 @@ class Console:
             self._seen.clear()
             self._repeats.clear()
         for each in [content] if stream == "display" else content.split("\n"):
-            identity = hash((stream, _essence(each)))
+            identity = hash((stream, each.essence if stream == "display" else each))
             # A host's second "ok" matches the others' second, so that its own repeats all show.
             self._repeats[worker, identity] += 1
             key = identity, self._repeats[worker, identity]
@@ -183,7 +184,7 @@ class Console:
             self._queue.popleft()
             label = f"[{worker_ranges(item.workers)}] " if item.workers else ""
             if item.stream == "display":
-                self._display(label, *item.content)
+                self._rich.show(label, item.content, limited=_in_notebook())
             else:
                 file = getattr(sys, item.stream)
                 file.write(label + item.content.replace("\n", "\n" + label) + "\n")
@@ -191,33 +192,6 @@ class Console:
             item.shown, item.content = True, None
         for file in written:
             file.flush()
-
-    def _masked(self, value: Any) -> Any:
-        if isinstance(value, dict):
-            return {self._masked(key): self._masked(each) for key, each in value.items()}
-        if isinstance(value, list):
-            return [self._masked(each) for each in value]
-        return self._mask(value) if isinstance(value, str) else value
-
-    def _display(self, label: str, data: dict[str, Any], metadata: dict[str, Any]) -> None:
-        data = {
-            kind: each if kind in _ENCODED else self._masked(each) for kind, each in data.items()
-        }
-        shell = running_shell()
-        if shell is None or data.keys() <= {"text/plain"}:
-            print(label + data.get("text/plain", "").replace("\n", "\n" + label), flush=True)
-        else:
-            print(label.strip(), flush=True)
-            shell.display_pub.publish(data=data, metadata=metadata)
-
-
-def _essence(content: Any) -> str:
-    if isinstance(content, str):
-        return content
-    # Beside a picture, the plain text tends to hold an address that differs from host to host.
-    data = content[0]
-    kinds: Iterable[str] = sorted(data.keys() - {"text/plain"}) or data
-    return repr([data[kind] for kind in kinds])
 
 
 class Progress:

@@ -6,6 +6,7 @@ import contextlib
 import operator
 import os
 import threading
+import weakref
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any, ParamSpec
 
@@ -76,15 +77,20 @@ class _Opener:
         from tpukit._hosts.machines import Machines
 
         with self._lock:
-            platform = Platform(*self._platform)
-            self._access = self._access or Access(
-                Machines(self.source, self.name, self._home, self._software, platform, self.trail)
-            )
+            if self._access is None:
+                platform, software = Platform(*self._platform), self._software
+                machines = Machines(
+                    self.source, self.name, self._home, software, platform, self.trail
+                )
+                self._access = Access(machines)
+                self._when_dropped = weakref.finalize(self, machines.close_soon)
+                self._when_dropped.atexit = False
             return self._access
 
     def close(self) -> None:
         access, self._access = self._own(), None
         if access:
+            self._when_dropped.detach()
             with contextlib.suppress(Exception):
                 access.machines.close()
 
@@ -161,7 +167,10 @@ class _HostWork:
 
     def forward(self, port: int, *, local_port: int = 0) -> Forward:
         """Serve a port of the first worker on this machine's loopback, by default on a free one."""
-        return self._opener.open().forward(self._chosen, port, local_port)
+        forward = self._opener.open().forward(self._chosen, port, local_port)
+        # It serves until it is closed, even if nothing holds it or its handle.
+        forward._tunnel.owner = self._opener
+        return forward
 
     def upload(self, local: AnyPath, remote: AnyPath | None = None) -> Transfer:
         """Copy a file or folder to each host, but for what is unchanged or in .gitignore.

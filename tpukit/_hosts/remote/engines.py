@@ -41,10 +41,30 @@ def ensure(sources: dict[str, str]) -> dict[str, Any]:
         sys.exit(f"Python did not start: {_ending()}")
 
 
-def interrupt() -> None:
-    state = _state()
-    if state:
-        os.killpg(state["pid"], signal.SIGINT)
+def await_end(tag: str, seconds: float, interrupt: bool) -> dict[str, Any]:
+    """Whether the engine is "running" that call, has been "interrupted" in it, or else is "idle".
+
+    An interrupt reaches that call alone, and keeps it from starting if it has not yet.
+    """
+    if interrupt:
+        # The engine names its call first and looks here second, so one of the two sees the other.
+        with contextlib.suppress(OSError):
+            (_FOLDER / f"withdrawn-{tag}").touch()
+        state = _state()
+        if state and _activity(tag)["state"] != "idle":
+            with contextlib.suppress(ProcessLookupError):
+                os.killpg(state["pid"], signal.SIGINT)
+    deadline = time.monotonic() + seconds
+    while _activity(tag)["state"] != "idle" and time.monotonic() < deadline:
+        time.sleep(0.02)
+    return _activity(tag)
+
+
+def _activity(tag: str) -> dict[str, Any]:
+    if not _is_alive():
+        return {"state": "idle"}
+    current, state, cluster = (_FOLDER / "activity").read_text().split()
+    return {"state": state if current == tag else "idle", "in_cluster": cluster == "True"}
 
 
 def stop() -> None:
@@ -93,6 +113,8 @@ def _start(sources: dict[str, str]) -> dict[str, Any] | None:
         (_FOLDER / f"tpukit_{name}.py").write_text(text)
     for name in ("exit", "crash.log", "security/ipcontroller-engine.json"):
         (_FOLDER / name).unlink(missing_ok=True)
+    for mark in _FOLDER.glob("withdrawn-*"):
+        mark.unlink()
     python = os.environ.get("TPUKIT_HOST_PYTHON") or str(_FOLDER.parent / "env" / "bin" / "python")
     with open(_FOLDER / "crash.log", "ab") as log:
         supervisor = subprocess.Popen(

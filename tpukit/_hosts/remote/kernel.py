@@ -12,67 +12,16 @@ import os
 import pickle
 import signal
 import sys
-import time
 import traceback
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 from zipimport import zipimporter
 
-_BURST = 4 << 20
-_RATE = 1 << 18
-
-
-class _Output:
-    """Logs all that is printed, and lets through to the client no more than it can take."""
-
-    def __init__(self, path: Path) -> None:
-        self.path = path
-        self.secrets: list[str] = []
-        self.withheld = 0
-        self._log = os.open(path, os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o600)
-        self.refill()
-
-    def refill(self) -> None:
-        self._allowance, self._refilled, self.withheld = float(_BURST), time.monotonic(), 0
-
-    def _record(self, text: str) -> str:
-        """Log text, and give back an end that has to wait because it may begin a secret."""
-        for secret in self.secrets:
-            text = text.replace(secret, "***")
-        starts = (each[:size] for each in self.secrets for size in range(1, len(each)))
-        held = max(filter(text.endswith, starts), key=len, default="")
-        # A full disk must not make print() raise.
-        with contextlib.suppress(OSError):
-            os.write(self._log, text[: len(text) - len(held)].encode(errors="replace"))
-        return held
-
-    def tap(self, stream: Any, descriptor: int) -> None:
-        send, owner, held = stream.write, os.getpid(), ""
-
-        def write(text: str) -> int:
-            nonlocal held
-            if not isinstance(text, str):
-                raise TypeError(f"write() argument must be str, not {type(text).__name__}")
-            if os.getpid() != owner:
-                # A forked child, such as a data loader's, has no sockets; the parent reads this.
-                os.write(descriptor, text.encode(errors="replace"))
-                return len(text)
-            held = self._record(held + text)
-            now = time.monotonic()
-            self._allowance = min(self._allowance + (now - self._refilled) * _RATE, _BURST)
-            self._refilled = now
-            if len(text) <= self._allowance:
-                send(text)
-                self._allowance -= len(text)
-            else:
-                self.withheld += len(text)
-            return len(text)
-
-        stream.write = write
-
-
-_output: _Output
+_output: Any
+_folder: Path
+_activity: int
+_streams: dict[str, Any] = {}
 _module_versions: dict[str, str] = {}
 _variables: dict[str, str] = {}
 _users_loop = asyncio.new_event_loop()
@@ -80,8 +29,13 @@ _users_loop = asyncio.new_event_loop()
 
 def start(folder: Path, ident: str) -> None:
     """Tell clients how to connect, and hold the lock that says that this process lives."""
-    global _output
-    _output = _Output(folder / "output.log")
+    global _output, _folder, _activity
+    _folder, _activity = folder, os.open(folder / "activity", os.O_WRONLY | os.O_CREAT)
+    _announce("-", "idle")
+    _streams.update(stdout=sys.stdout, stderr=sys.stderr)
+    output = importlib.import_module("tpukit_output")
+    sys.meta_path.insert(0, output.TextBars())
+    _output = output.Output(folder / "output.log")
     _output.tap(sys.stdout, 1)
     _output.tap(sys.stderr, 2)
     shell = _shell()
@@ -90,6 +44,7 @@ def start(folder: Path, ident: str) -> None:
     # exit() would end the engine after its cell had succeeded, and all its state with it.
     shell.ask_exit = sys.exit
     shell.compile.get_code_name = _cell_name
+    shell.loop_runner = _run_to_its_end
     _send_less(shell.kernel)
     state = json.loads((folder / "security" / "ipcontroller-client.json").read_text())
     state.update(ident=ident, pid=os.getpid(), python="{}.{}".format(*sys.version_info))
@@ -137,9 +92,19 @@ def _ignore_interrupts() -> None:
 
 def _outcome(work: Callable[..., Any], settings: dict[str, Any], payload: bytes) -> dict[str, Any]:
     outcome: dict[str, Any] = {}
+    tag, process = settings["tag"], os.getpid()
+
+    def interrupt(*_: object) -> None:
+        if os.getpid() == process:
+            _announce(tag, "interrupted")
+        raise KeyboardInterrupt
+
     try:
         try:
-            signal.signal(signal.SIGINT, signal.default_int_handler)
+            signal.signal(signal.SIGINT, interrupt)
+            _announce(tag, "running")
+            if (_folder / f"withdrawn-{tag}").exists():
+                raise KeyboardInterrupt
             _enter(settings)
             pickler = importlib.import_module("tpukit_pickling").Pickler()
             with _outside_the_event_loop():
@@ -148,9 +113,41 @@ def _outcome(work: Callable[..., Any], settings: dict[str, Any], payload: bytes)
         finally:
             _ignore_interrupts()
     except BaseException as error:
+        if os.getpid() != process and isinstance(error, SystemExit):
+            os._exit(error.code if isinstance(error.code, int) else int(error.code is not None))
         outcome.update(error=_traceback(error))
+    if os.getpid() != process:  # A forked child must not go on as a second engine.
+        os._exit(int("error" in outcome))
+    _mend_streams()
     outcome.update(in_cluster=_keep_jax_runtime(), withheld=_output.withheld, log=str(_output.path))
+    _announce(tag, "idle")
     return outcome
+
+
+def _announce(tag: str, state: str) -> None:
+    """For `engines.await_end`. Always as long, so that it is one write and needs no new space."""
+    os.pwrite(_activity, f"{tag} {state} {_jax_runtime() is not None}".ljust(64).encode(), 0)
+
+
+def _mend_streams() -> None:
+    """The engine flushes both before it replies, and would never reply if that raised."""
+    for name, original in _streams.items():
+        try:
+            getattr(sys, name).flush()
+        except Exception:
+            setattr(sys, name, original)
+
+
+def _run_to_its_end(cell: Any) -> Any:
+    """An interrupt only stops the loop, on which the cell would go on at the next `await`."""
+    task = _users_loop.create_task(cell)
+    try:
+        return _users_loop.run_until_complete(task)
+    except KeyboardInterrupt:
+        if task.cancel():
+            with contextlib.suppress(asyncio.CancelledError):
+                _users_loop.run_until_complete(task)
+        raise
 
 
 @contextlib.contextmanager
@@ -230,10 +227,16 @@ def _traceback(error: BaseException) -> str:
     return "".join(report.format())[-20_000:].rstrip()
 
 
+def _jax_runtime() -> Any:
+    """JAX's module for it, once this process has joined a cluster."""
+    module = sys.modules.get("jax._src.distributed")
+    return module if getattr(getattr(module, "global_state", None), "client", None) else None
+
+
 def _keep_jax_runtime() -> bool:
     """Once JAX has joined its cluster, make joining again do nothing, where it would raise."""
-    module: Any = sys.modules.get("jax._src.distributed")
-    if getattr(getattr(module, "global_state", None), "client", None) is None:
+    module = _jax_runtime()
+    if module is None:
         return False
     original = module.initialize
     if not hasattr(original, "tpukit"):

@@ -1,0 +1,161 @@
+"""An interrupt or a failure ends one call, and costs a host its state only if it is stuck."""
+
+import os
+import signal
+import subprocess
+import sys
+import threading
+import time
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import pytest
+
+import tpukit
+from tests.hosts.sshd import Handle, eventually
+from tests.hosts.test_call import once_started, servers, shell, worker  # noqa: F401
+from tpukit._hosts import calls, freeing
+from tpukit.errors import RemoteError
+
+# ruff: noqa: F811
+
+
+@pytest.fixture(autouse=True)
+def _hurry(monkeypatch, servers):
+    monkeypatch.setattr(freeing, "GRACE_SECONDS", 0.5)
+    for server in servers:
+        (server.home / "go").unlink(missing_ok=True)
+
+
+def ctrl_c():
+    os.kill(os.getpid(), signal.SIGINT)
+
+
+def until_go():
+    Path("started").touch()
+    while not Path("go").exists():
+        time.sleep(0.02)
+    return "done"
+
+
+def go(servers):
+    for server in servers:
+        (server.home / "go").touch()
+
+
+def test_a_host_whose_reply_is_slow_to_arrive_keeps_its_state(box, servers):
+    def work():
+        if worker() == 1:
+            raise NameError("params")
+        # The controller holds back the reply, as a slow network does a large one.
+        siblings = Path(f"/proc/{os.getppid()}/task/{os.getppid()}/children").read_text().split()
+        (sys.controller,) = {int(each) for each in siblings} - {os.getpid()}
+        os.kill(sys.controller, signal.SIGSTOP)
+        Path("controller").write_text(str(sys.controller))
+
+    before = box.call(os.getpid)
+    with pytest.raises(RemoteError, match="NameError") as caught:
+        box.call(work)
+    os.kill(int((servers[0].home / "controller").read_text()), signal.SIGCONT)
+    assert (caught.value.hint, box.call(os.getpid)) == (None, before)
+
+
+def test_ctrl_c_on_a_queued_call_withdraws_it_and_spares_the_running_one(
+    box, source, servers, tmp_path
+):
+    elsewhere = Handle(source, tmp_path)
+    before = box.call(os.getpid)
+    with ThreadPoolExecutor() as pool:
+        first = pool.submit(elsewhere.call, until_go)
+        once_started(servers, lambda: (time.sleep(1), ctrl_c()))
+        try:
+            eventually(lambda: all("running" in activity(server) for server in servers))
+            with pytest.raises(KeyboardInterrupt):
+                box.call(lambda: setattr(sys, "ran_anyway", True))
+        finally:
+            go(servers)
+        assert first.result() == ["done"] * 2
+    elsewhere._close_hosts()
+    assert box.call(lambda: (os.getpid(), hasattr(sys, "ran_anyway"))) == [
+        (each, False) for each in before
+    ]
+
+
+def activity(server):
+    return (server.home / ".tpukit/engine/activity").read_text()
+
+
+def test_code_that_catches_the_interrupt_has_time_to_save(box, servers, capsys):
+    def train():
+        try:
+            until_go()
+        except KeyboardInterrupt:
+            time.sleep(1.5)
+            sys.saved = True
+
+    once_started(servers, ctrl_c)
+    with pytest.raises(KeyboardInterrupt):
+        box.call(train)
+    assert "has caught the interrupt" in capsys.readouterr().err
+    assert box.call(lambda: sys.saved) == [True] * 2
+
+
+def test_a_second_ctrl_c_restarts_python_and_the_next_call_says_so(box, servers, capsys):
+    def stubborn():
+        while True:
+            try:
+                until_go()
+            except KeyboardInterrupt:
+                time.sleep(600)
+
+    before = box.call(os.getpid)
+    once_started(servers, lambda: (ctrl_c(), time.sleep(1), ctrl_c()))
+    with pytest.raises(KeyboardInterrupt):
+        box.call(stubborn)
+    assert not set(box.call(os.getpid)) & set(before)
+    assert "its state was lost" in capsys.readouterr().err
+
+
+def test_restart_python_ends_a_call_in_flight_and_the_handle_goes_on(box, servers):
+    once_started(servers, box.restart_python)
+    with pytest.raises(RemoteError, match="SIGKILL"):
+        box.call(until_go)
+    assert box.call(worker) == [0, 1]
+
+
+def test_an_interrupted_cell_does_not_go_on_at_the_next_await(shell, servers):
+    cell = (
+        "import asyncio\nn = 0\nopen('started', 'w')\nwhile True: await asyncio.sleep(.01); n += 1"
+    )
+    once_started(servers, lambda: (time.sleep(0.2), ctrl_c()))
+    with pytest.raises(KeyboardInterrupt):
+        shell.run_cell_magic("tpu", "", cell)
+    shell.run_cell_magic("tpu", "--fetch more", "m = n\nawait asyncio.sleep(.2)\nmore = n - m")
+    assert shell.user_ns["more"] == [0, 0]
+
+
+def test_calls_from_several_kernels_reach_all_hosts_in_one_order(cloud, monkeypatch, capsys):
+    code = """
+import tpukit
+tpukit.attach("box").workers(0).call(
+    lambda: __import__("os").system("touch started; until [ -e go ]; do sleep 0.05; done")
+)
+"""
+
+    def release():
+        try:
+            eventually(lambda: "busy with an earlier call" in capsys.readouterr().err, 20)
+            early.append((folders[1] / "second").exists())
+        finally:
+            (folders[0] / "go").touch()
+
+    monkeypatch.setattr(calls, "_BUSY_SECONDS", 0.5)
+    with tpukit.tpu("v4-16").name("box") as tpu:
+        tpu.call(int)
+        folders, early = [cloud.host_folder("box", n) for n in range(2)], []
+        shared = cloud.environment() | {"TPUKIT_HOME": str(cloud.folder / "tpukit")}
+        with subprocess.Popen([sys.executable, "-c", code], env=os.environ | shared):
+            eventually((folders[0] / "started").exists)
+            threading.Thread(target=release).start()
+            tpu.call(lambda: Path("second").touch())
+    assert early == [False]

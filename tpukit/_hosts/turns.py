@@ -1,0 +1,67 @@
+"""One call at a time on each host, among all the handles and kernels of this machine.
+
+Two calls that reached the hosts in different orders would deadlock in a collective, or mix.
+"""
+
+from __future__ import annotations
+
+import asyncio
+import contextlib
+import errno
+import hashlib
+import os
+import sys
+import weakref
+from collections import defaultdict
+from collections.abc import AsyncIterator, Iterable
+from pathlib import Path
+
+_RETRY_SECONDS = 0.05
+
+
+class Turns:
+    """For use on the loop. Each worker has a lock in this process, and a byte of a locked file."""
+
+    def __init__(self, path: Path) -> None:
+        self._locks: dict[int, asyncio.Lock] = defaultdict(asyncio.Lock)
+        self._file: int | None = None
+        # Without the file, the handles of this process still take turns.
+        with contextlib.suppress(OSError):
+            path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
+            self._file = os.open(path, os.O_RDWR | os.O_CREAT, 0o600)
+            weakref.finalize(self, os.close, self._file)
+
+    @contextlib.asynccontextmanager
+    async def on(self, workers: Iterable[int]) -> AsyncIterator[None]:
+        async with contextlib.AsyncExitStack() as held:
+            for worker in sorted(workers):
+                await held.enter_async_context(self._locks[worker])
+                while not self._lock_byte(worker, True):
+                    await asyncio.sleep(_RETRY_SECONDS)
+                held.callback(self._lock_byte, worker, False)
+            yield
+
+    def _lock_byte(self, worker: int, locked: bool) -> bool:
+        """False if another process has it. Unlike flock's, this lock does not pass to a fork."""
+        if sys.platform == "win32" or self._file is None:
+            return True
+        import fcntl
+
+        try:
+            how = fcntl.LOCK_EX | fcntl.LOCK_NB if locked else fcntl.LOCK_UN
+            fcntl.lockf(self._file, how, 1, worker)
+        except OSError as error:
+            return error.errno not in (errno.EACCES, errno.EAGAIN)
+        return True
+
+
+# A process must open each file only once: closing any descriptor of it drops all its locks.
+_shared: weakref.WeakValueDictionary[tuple[int, Path], Turns] = weakref.WeakValueDictionary()
+
+
+def turns_at(home: Path, alias: str) -> Turns:
+    """Those of the resource whose first host has that alias."""
+    path = home / "turns" / hashlib.sha256(alias.encode()).hexdigest()[:32]
+    key = os.getpid(), path
+    turns = _shared[key] = _shared.get(key) or Turns(path)
+    return turns
