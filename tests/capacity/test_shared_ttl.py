@@ -122,9 +122,10 @@ def test_a_wait_that_uses_up_the_ttl_says_so(sim, spec):
         sim.stockout()
         preempted(sim, tpu)
 
-    with pytest.raises(tpukit.WaitTimeoutError, match="ttl ran out"):
+    with pytest.raises(tpukit.WaitTimeoutError, match="ttl ran out") as caught:
         tpukit.supervise(spec.ttl("10m"), job)
     assert everything(sim) == []
+    assert spec is not spot or "capacity" in caught.value.message
 
 
 def test_the_job_is_not_called_again_after_a_maintenance_that_outlasts_the_ttl(sim):

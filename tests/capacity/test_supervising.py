@@ -281,6 +281,19 @@ def test_down_stops_a_supervisor_at_any_moment_of_a_recovery(sim, spec, seconds)
     assert (codes, everything(sim)) == ([0], [])
 
 
+def test_down_stops_a_supervisor_though_a_zone_is_silent_and_admits_its_doubt(sim):
+    def job(tpu):
+        assert tpu.attempt == 1
+        sim.preempt("n")
+        sim.unreachable("europe-west4-a")
+        assert "Its supervisor gets no other TPU" in str(down("n").exception)
+        tpu.wait()
+
+    with pytest.raises(tpukit.NotFoundError, match="deleted on purpose"):
+        tpukit.supervise(spot.via("compute").name("n"), job)
+    assert len(sim.history()) == 1
+
+
 def test_down_stops_a_supervisor_whose_tpu_vanished_unseen_and_then_forgets_it(sim):
     def job(tpu):
         sim.preempt("n")

@@ -60,7 +60,7 @@ def delete_named(
     session: Session, names: Sequence[str], zone: str | None, family: str, *, force: bool
 ) -> None:
     """Delete them together, in any state. If one name is at fault, none is deleted."""
-    backend, rows = session._backend, []
+    backend, rows, unsure = session._backend, [], []
     lister = _lister(backend, family)
     orders = standing_orders(backend.context) if family == "tpu" else []
     for name in dict.fromkeys(names):
@@ -72,6 +72,13 @@ def delete_named(
                 error.hint = "A supervisor keeps a TPU of that name. Leave out the zone to stop it."
             if zone or not supervisors:
                 raise
+            continue
+        except CloudError as error:
+            # Stopping it takes only the ledger, though its TPU may be where Google is silent.
+            if zone or not supervisors:
+                raise
+            error.hint = "Its supervisor gets no other TPU. Try again, to delete any that it has."
+            unsure.append(error)
             continue
         # A supervisor's tries in several zones are all one TPU.
         if not {backend.context.row_for(each).process for each in found} <= supervisors:
@@ -90,6 +97,8 @@ def delete_named(
         notices = tear_down(backend.context, rows, report)
     if notices:  # A script that calls this must not go on as if they were gone.
         raise TeardownError(" ".join(notices))
+    if unsure:
+        raise unsure[0]
 
 
 def handle_on(

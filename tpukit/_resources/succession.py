@@ -76,7 +76,11 @@ class Succession:
                 patience = _QUOTA_SECONDS if isinstance(error, QuotaError) else math.inf
                 next_try = self._clock.now() + _RETRY_SECONDS
                 if self._latest and next_try >= self._expires:
-                    raise out_of_time() from error
+                    raise WaitTimeoutError(
+                        "The ttl ran out, or would have by the next try for a replacement. "
+                        f"The last try failed: {error}",
+                        hint=out_of_time().hint,
+                    ) from error
                 if not self._latest or next_try >= min(give_up, began + patience):
                     raise
                 self._order.pause(_RETRY_SECONDS)
