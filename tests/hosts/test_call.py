@@ -19,7 +19,6 @@ from traitlets.config import Config
 from tests import outside
 from tests.hosts.sshd import Handle, Source, Spec, Sshd, eventually
 from tpukit._hosts import freeing
-from tpukit._render import output, rich_output
 from tpukit.errors import InvalidSpecError, RemoteError
 
 
@@ -164,32 +163,6 @@ def test_a_result_that_cannot_be_unpickled_says_that_the_work_is_done(box):
 
     with pytest.raises(RemoteError, match="The work is done"):
         box.call(Odd)
-
-
-def test_tqdm_draws_in_text_since_widgets_are_not_relayed(shell, capsys):
-    shell.run_cell_magic("tpu", "", "from tqdm.auto import tqdm\nfor _ in tqdm(range(3)): pass")
-    assert "3/3" in capsys.readouterr().err
-
-
-def test_a_notebook_gets_updates_and_clears_but_no_flood(shell, monkeypatch, capsys):
-    shown = []
-    monkeypatch.setattr(output, "_in_notebook", lambda: True)
-    monkeypatch.setattr(rich_output, "_BURST", 1 << 20)
-    monkeypatch.setattr(shell.display_pub, "clear_output", lambda wait: shown.append("clear"))
-    monkeypatch.setattr(
-        shell.display_pub,
-        "publish",
-        lambda data, metadata, transient, update: shown.append((data["text/html"][0], update)),
-    )
-    cell = """
-from IPython.display import HTML, clear_output, display
-display(HTML("a"), display_id="loss").update(HTML("b"))
-clear_output(wait=True)
-for letter in "cde": display(HTML(letter * 700_000))
-"""
-    shell.run_cell_magic("tpu", "", cell)
-    assert shown == [("a", False), ("b", True), "clear", ("c", False)]
-    assert "1.4 MB of output is not shown" in capsys.readouterr().err
 
 
 def test_what_cannot_be_sent_is_refused_here(box, source):

@@ -100,6 +100,23 @@ def test_code_that_catches_the_interrupt_has_time_to_save(box, servers, capsys):
     assert box.call(lambda: sys.saved) == [True] * 2
 
 
+def test_a_host_may_finish_saving_while_another_is_stuck(box, servers, capsys):
+    def train():
+        if worker() == 1:
+            signal.signal(signal.SIGINT, signal.SIG_IGN)
+        try:
+            until_go()
+        except KeyboardInterrupt:
+            time.sleep(1.5)
+            sys.checkpoint = True
+
+    once_started(servers, ctrl_c)
+    with pytest.raises(KeyboardInterrupt):
+        box.call(train)
+    assert "restarted on worker 1," in capsys.readouterr().err
+    assert box.call(lambda: hasattr(sys, "checkpoint")) == [True, False]
+
+
 def test_a_second_ctrl_c_restarts_python_and_the_next_call_says_so(box, servers, capsys):
     def stubborn():
         while True:
@@ -144,7 +161,7 @@ tpukit.attach("box").workers(0).call(
 
     def release():
         try:
-            eventually(lambda: "busy with an earlier call" in capsys.readouterr().err, 20)
+            eventually(lambda: f"process {other.pid}," in capsys.readouterr().err, 20)
             early.append((folders[1] / "second").exists())
         finally:
             (folders[0] / "go").touch()
@@ -154,8 +171,63 @@ tpukit.attach("box").workers(0).call(
         tpu.call(int)
         folders, early = [cloud.host_folder("box", n) for n in range(2)], []
         shared = cloud.environment() | {"TPUKIT_HOME": str(cloud.folder / "tpukit")}
-        with subprocess.Popen([sys.executable, "-c", code], env=os.environ | shared):
+        with subprocess.Popen([sys.executable, "-c", code], env=os.environ | shared) as other:
             eventually((folders[0] / "started").exists)
             threading.Thread(target=release).start()
             tpu.call(lambda: Path("second").touch())
     assert early == [False]
+
+
+STUBBORN = """
+import pathlib, time, tpukit
+def stubborn():
+    try:
+        pathlib.Path("started").touch()
+        time.sleep(100)
+    except KeyboardInterrupt:
+        pathlib.Path("caught").touch()
+        time.sleep(100)
+tpukit.attach("box").call(stubborn)
+"""
+
+
+@pytest.fixture
+def script(cloud):
+    """A TPU, and another process that is in a long call on it."""
+    with tpukit.tpu("v6e-4").name("box") as tpu:
+        tpu.call(int)
+        shared = cloud.environment() | {"TPUKIT_HOME": str(cloud.folder / "tpukit")}
+        with subprocess.Popen([sys.executable, "-c", STUBBORN], env=os.environ | shared) as other:
+            try:
+                eventually((cloud.host_folder("box", 0) / "started").exists)
+                yield tpu, other
+            finally:
+                other.kill()
+
+
+def test_a_script_that_ends_at_the_second_ctrl_c_still_restarts_python(cloud, script):
+    _, other = script
+    state = cloud.host_folder("box", 0) / ".tpukit/engine"
+    other.send_signal(signal.SIGINT)
+    eventually((cloud.host_folder("box", 0) / "caught").exists)
+    other.send_signal(signal.SIGINT)
+    other.wait(30)
+    eventually((state / "exit").exists, 5)
+
+
+def test_a_call_that_waits_behind_a_dead_callers_says_so(script, monkeypatch, capsys):
+    def restart():
+        try:
+            told.append(eventually(lambda: "busy with an earlier" in capsys.readouterr().err, 20))
+        finally:
+            tpu.restart_python()
+
+    (tpu, other), told = script, []
+    other.kill()
+    other.wait()
+    monkeypatch.setattr(calls, "_BUSY_SECONDS", 0.5)
+    with ThreadPoolExecutor() as pool:
+        pool.submit(restart)
+        with pytest.raises(RemoteError, match="died"):
+            tpu.call(int)
+    assert told

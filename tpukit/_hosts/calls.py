@@ -74,10 +74,18 @@ class Calls:
         machines = self._machines
         if self._turns is None:
             self._turns = turns_at(machines.home, (await machines.links())[0].route.alias)
-        busy = f"{machines.name} is busy with an earlier call; restart_python() would end that."
-        notice = asyncio.get_running_loop().call_later(_BUSY_SECONDS, console.note, busy)
+        turns = self._turns
+
+        def explain() -> None:
+            other = turns.other_process()
+            console.note(
+                f"{machines.name} is busy with an earlier call; restart_python() would end that"
+                + (f", unless its caller, process {other}, is suspended." if other else ".")
+            )
+
+        notice = asyncio.get_running_loop().call_later(_BUSY_SECONDS, explain)
         try:
-            await held.enter_async_context(self._turns.on(link.worker for link in links))
+            await held.enter_async_context(turns.on(link.worker for link in links))
         finally:
             notice.cancel()
 
@@ -95,6 +103,7 @@ class Calls:
             engine: asyncio.create_task(engine.perform(action, settings, payload, console))
             for engine in engines
         }
+        explaining = asyncio.create_task(_explain_delay(running, tag, console))
         try:
             try:
                 failed = await _await_ends(running)
@@ -122,7 +131,7 @@ class Calls:
                 raise await self._failure(outcomes, remark)
             return list(outcomes.values())
         finally:
-            await loop.cancel(running.values())
+            await loop.cancel([explaining, *running.values()])
 
     async def _failure(self, outcomes: dict[Engine, Outcome], remark: str | None) -> RemoteError:
         failures = {engine: each for engine, each in outcomes.items() if "error" in each}
@@ -153,6 +162,17 @@ class Calls:
             await loop.together(engine.stop() for engine in engines)
 
         self._machines.block(work)
+
+
+async def _explain_delay(running: Running, tag: str, console: Console) -> None:
+    """A call whose caller has died, or is on another machine, holds no turn here."""
+    await asyncio.sleep(_BUSY_SECONDS)
+    with contextlib.suppress(TpukitError):
+        if late := await freeing.held_up(running, tag):
+            console.note(
+                f"Worker {numbers(late)} is busy with an earlier call; restart_python() would end "
+                "that, and this one too."
+            )
 
 
 async def _await_ends(running: Running) -> bool:

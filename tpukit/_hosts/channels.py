@@ -99,7 +99,7 @@ class Channel:
                 sent, pause = self.send("greet"), pause * 2
         finally:
             notice.cancel()
-        self._value(sent)
+        self._machines.mask.include(self._value(sent))
         (self._greeting,) = sent.msg_ids
 
     def send(self, function: str, *arguments: Any) -> Any:

@@ -31,13 +31,14 @@ async def free(running: Running, tag: str, waiting: Console | None = None) -> st
     # A host has to say that it is still at work: a late reply may only be a large one.
     reports = await _ask(unfinished, tag, interrupt=True, seconds=GRACE_SECONDS)
     busy = [engine for engine, report in reports.items() if report["state"] != "idle"]
-    if waiting and busy and all(reports[engine]["state"] == "interrupted" for engine in busy):
+    # The rest are left alone meanwhile, since JAX would end their whole cluster with them.
+    if waiting and (saving := _cleaning_up(reports)):
         waiting.note(
-            f"Worker {numbers(busy)} has caught the interrupt, and gets {CLEAN_UP_SECONDS:g} s to "
-            "end. Interrupt again to restart Python there."
+            f"Worker {numbers(saving)} has caught the interrupt, and gets {CLEAN_UP_SECONDS:g} s "
+            "to end. Interrupt again to restart Python there."
         )
         deadline = time.monotonic() + CLEAN_UP_SECONDS
-        while busy and not waiting.is_closed and time.monotonic() < deadline:
+        while _cleaning_up(reports) and not waiting.is_closed and time.monotonic() < deadline:
             later = await _ask(busy, tag, interrupt=False, seconds=1.0)
             reports = {e: each for e, each in reports.items() if e not in busy} | later
             busy = [engine for engine, report in later.items() if report["state"] != "idle"]
@@ -64,6 +65,17 @@ async def free(running: Running, tag: str, waiting: Console | None = None) -> st
                 f"Python was restarted on worker {numbers(lost)}, and its state was lost."
             )
     return " ".join(remarks) or None
+
+
+def _cleaning_up(reports: dict[Engine, dict[str, Any]]) -> list[Engine]:
+    return [engine for engine, report in reports.items() if report["state"] == "interrupted"]
+
+
+async def held_up(running: Running, tag: str) -> list[Engine]:
+    """Those that have not begun this call because they are still at another."""
+    unfinished = [engine for engine, task in running.items() if not task.done()]
+    reports = await _ask(unfinished, tag, interrupt=False, seconds=0)
+    return [engine for engine, report in reports.items() if report.get("at_another")]
 
 
 async def _ask(

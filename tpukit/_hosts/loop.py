@@ -3,17 +3,21 @@
 from __future__ import annotations
 
 import asyncio
+import atexit
 import os
 import threading
+import time
 from collections.abc import Callable, Coroutine, Iterable
 from typing import Any, TypeVar
 
 T = TypeVar("T")
 
 _TICK = 0.05
+_EXIT_SECONDS = 5.0
 _lock = threading.Lock()
 _loop: asyncio.AbstractEventLoop | None = None
 _inherited: list[object] = []
+_cleaning_up: set[threading.Event] = set()
 
 
 def _running_loop() -> asyncio.AbstractEventLoop:
@@ -33,11 +37,20 @@ def abandon(parents: object) -> None:
 def _after_fork() -> None:
     global _lock, _loop
     abandon(_loop)
+    _cleaning_up.clear()
     _lock, _loop = threading.Lock(), None
 
 
 if hasattr(os, "register_at_fork"):
     os.register_at_fork(after_in_child=_after_fork)
+
+
+@atexit.register
+def _let_clean_ups_end() -> None:
+    """A script ends at a second interrupt, which the hosts have yet to hear of."""
+    deadline = time.monotonic() + _EXIT_SECONDS
+    for done in list(_cleaning_up):
+        done.wait(deadline - time.monotonic())
 
 
 def soon(work: Callable[[], object]) -> None:
@@ -60,6 +73,7 @@ def block(work: Coroutine[Any, Any, T], tick: Callable[[], bool] = bool) -> T:
         if not task.cancelled():
             task.exception()  # An interrupted caller never asks, and asyncio would complain.
         done.set()
+        _cleaning_up.discard(done)
 
     def start() -> None:
         tasks.append(loop.create_task(work))
@@ -73,8 +87,10 @@ def block(work: Coroutine[Any, Any, T], tick: Callable[[], bool] = bool) -> T:
     try:
         wait()
     except BaseException:
+        _cleaning_up.add(done)
         loop.call_soon_threadsafe(lambda: tasks[0].cancel())
         wait()
+        _cleaning_up.discard(done)
         raise
     return tasks[0].result()
 

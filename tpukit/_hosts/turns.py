@@ -17,6 +17,7 @@ from collections.abc import AsyncIterator, Iterable
 from pathlib import Path
 
 _RETRY_SECONDS = 0.05
+_PID_BYTES = 8
 
 
 class Turns:
@@ -25,6 +26,7 @@ class Turns:
     def __init__(self, path: Path) -> None:
         self._locks: dict[int, asyncio.Lock] = defaultdict(asyncio.Lock)
         self._file: int | None = None
+        self._awaited: int | None = None
         # Without the file, the handles of this process still take turns.
         with contextlib.suppress(OSError):
             path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
@@ -37,9 +39,19 @@ class Turns:
             for worker in sorted(workers):
                 await held.enter_async_context(self._locks[worker])
                 while not self._lock_byte(worker, True):
-                    await asyncio.sleep(_RETRY_SECONDS)
+                    self._awaited = worker
+                    try:
+                        await asyncio.sleep(_RETRY_SECONDS)
+                    finally:
+                        self._awaited = None
                 held.callback(self._lock_byte, worker, False)
             yield
+
+    def other_process(self) -> int | None:
+        """The id of the one that this process is waiting for, if any."""
+        if sys.platform == "win32" or self._file is None or self._awaited is None:
+            return None
+        return int.from_bytes(os.pread(self._file, _PID_BYTES, self._awaited * _PID_BYTES))
 
     def _lock_byte(self, worker: int, locked: bool) -> bool:
         """False if another process has it. Unlike flock's, this lock does not pass to a fork."""
@@ -50,6 +62,8 @@ class Turns:
         try:
             how = fcntl.LOCK_EX | fcntl.LOCK_NB if locked else fcntl.LOCK_UN
             fcntl.lockf(self._file, how, 1, worker)
+            if locked:
+                os.pwrite(self._file, os.getpid().to_bytes(_PID_BYTES), worker * _PID_BYTES)
         except OSError as error:
             return error.errno not in (errno.EACCES, errno.EAGAIN)
         return True

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import html
+import json
 from collections.abc import Iterable
 
 _MASK = "***"
@@ -10,11 +12,16 @@ _SHORTEST = 4
 
 
 class Mask:
-    """Replaces some values, and each line of those that have several."""
+    """Replaces some values, each line of those that have several, and their escaped forms."""
 
     def __init__(self, values: Iterable[str] = ()) -> None:
         lines = {line for value in values for line in value.splitlines() if len(line) >= _SHORTEST}
-        self.lines = sorted(lines, key=len, reverse=True)
+        self.lines: list[str] = []
+        self.include(form for line in lines for form in _forms(line))
+
+    def include(self, lines: Iterable[str]) -> None:
+        """Also replace another mask's `lines`."""
+        self.lines = sorted({*self.lines, *lines}, key=len, reverse=True)
 
     def __call__(self, text: str) -> str:
         for line in self.lines:
@@ -28,3 +35,8 @@ class Mask:
             if any(line.startswith(text[-size:]) for line in self.lines):
                 return text[:-size], text[-size:]
         return text, ""
+
+
+def _forms(line: str) -> set[str]:
+    quoted = {repr(line)[1:-1], json.dumps(line)[1:-1]}
+    return {line, html.escape(line), html.escape(line, quote=False), *quoted}

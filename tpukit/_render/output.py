@@ -35,6 +35,7 @@ class _Item:
     workers: list[int]
     since: float = field(default_factory=time.monotonic)
     shown: bool = False
+    target: str | None = None
 
 
 class Console:
@@ -92,7 +93,10 @@ class Console:
             if stream == "note":
                 self._queue.append(_Item("stderr", self._mask(f"tpukit: {content}"), []))
             elif stream == "display":
-                self._enqueue(worker, stream, content)
+                if content.kind == "clear_output" and _in_notebook():
+                    self._partial.pop((worker, "stdout"), None)
+                content.shown_as(content.target)
+                self._enqueue(worker, stream, content.resolved())
             else:
                 self._taken += len(content)
                 self._split(worker, stream, content)
@@ -156,10 +160,13 @@ class Console:
             key = identity, self._repeats[worker, identity]
             if item := self._seen.get(key):
                 item.workers.append(worker)
+                if item.target:
+                    each.shown_as(item.target)
                 if item.shown:
                     self._late.add(worker)
             else:
-                self._seen[key] = _Item(stream, each, [worker])
+                target = each.target if stream == "display" else None
+                self._seen[key] = _Item(stream, each, [worker], target=target)
                 self._queue.append(self._seen[key])
 
     def _affordable(self, text: str) -> str | None:
@@ -184,6 +191,8 @@ class Console:
             self._queue.popleft()
             label = f"[{worker_ranges(item.workers)}] " if item.workers else ""
             if item.stream == "display":
+                if self._merging:
+                    item.content = self._rich.placed(item.content, item.workers)
                 self._rich.show(label, item.content, limited=_in_notebook())
             else:
                 file = getattr(sys, item.stream)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import time
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from tpukit._model.masking import Mask
@@ -15,6 +15,9 @@ _ENCODED = ("image/png", "image/jpeg", "image/gif", "image/webp", "application/p
 _WIDGET = "application/vnd.jupyter.widget-view+json"
 _BURST = 32 << 20
 _RATE = 1 << 18
+_MOST_ALIASES = 50_000
+# Each host makes up its own id for a display that is shown once, and a later cell may update it.
+_aliases: dict[str, str] = {}
 
 
 @dataclass(frozen=True)
@@ -29,26 +32,64 @@ class Display:
         return {k: v for k, v in self.content.get("data", {}).items() if k != _WIDGET}
 
     @property
+    def target(self) -> str | None:
+        """The id by which it is updated, or of what it updates."""
+        return (self.content.get("transient") or {}).get("display_id")
+
+    @property
+    def is_update(self) -> bool:
+        return self.kind == "update_display_data"
+
+    def at(self, target: str) -> Display:
+        return replace(self, content=self.content | {"transient": {"display_id": target}})
+
+    def resolved(self) -> Display:
+        """An update, aimed at whatever was shown in place of its display."""
+        alias = _aliases.get(self.target or "") if self.is_update else None
+        return self.at(alias) if alias else self
+
+    def shown_as(self, target: str | None) -> None:
+        """Have its updates go there."""
+        if self.target and target and not self.is_update:
+            _aliases[self.target] = target
+            if len(_aliases) > _MOST_ALIASES:
+                del _aliases[next(iter(_aliases))]
+
+    @property
     def essence(self) -> str:
         """What is equal where hosts have shown the same."""
-        # Only the host whose output was shown can update it, so no other's update stands for its.
-        target = self.content.get("transient") if self.kind == "update_display_data" else None
+        target = self.target if self.is_update else bool(self.target)
         # Beside a picture, the plain text tends to hold an address that differs from host to host.
         kinds: Iterable[str] = sorted(self.data.keys() - {"text/plain"}) or self.data
         return repr([target, *(self.data[kind] for kind in kinds)])
 
 
 class RichOutput:
-    """Masks secrets, and skips what a notebook could not take.
+    """Masks secrets, and skips what a notebook could not store.
 
     Attributes:
         skipped: About how many bytes were not shown.
     """
 
     def __init__(self, mask: Mask) -> None:
-        self.skipped = 0
         self._mask = mask
+        self._start_afresh()
+
+    def _start_afresh(self) -> None:
+        self.skipped = 0
         self._allowance, self._refilled = float(_BURST), time.monotonic()
+        self._sizes: dict[str, int] = {}
+        self._updaters: dict[str, list[set[int]]] = {}
+
+    def placed(self, display: Display, workers: Iterable[int]) -> Display:
+        """Hosts that share a display but update it differently get one each."""
+        if not (display.is_update and display.target):
+            return display
+        groups, group = self._updaters.setdefault(display.target, []), set(workers)
+        index = next((n for n, each in enumerate(groups) if each & group), len(groups))
+        kind = "display_data" if 0 < index == len(groups) else display.kind
+        groups[index : index + 1] = [group]
+        return replace(display, kind=kind).at(f"{display.target}-{index}") if index else display
 
     def show(self, label: str, display: Display, *, limited: bool) -> None:
         shell, content = running_shell(), display.content
@@ -59,25 +100,31 @@ class RichOutput:
         if display.kind == "clear_output":
             if shell and limited:
                 shell.display_pub.clear_output(wait=content.get("wait", False))
-        elif limited and not self._affords(len(str(data))):
+                self._start_afresh()
+        elif limited and not self._affords(display, len(str(data))):
             return
         elif shell is None or (data.keys() <= {"text/plain"} and not (transient and limited)):
             print(label + data.get("text/plain", "").replace("\n", "\n" + label), flush=True)
         else:
-            update = display.kind == "update_display_data"
-            if not update:
+            update = display.is_update
+            if data.keys() == {"text/plain"}:
+                data["text/plain"] = label + data["text/plain"]
+            elif not update:
                 print(label.strip(), flush=True)
             metadata = self._masked(content.get("metadata", {}))
             shell.display_pub.publish(data, metadata, transient=transient, update=update)
 
-    def _affords(self, size: int) -> bool:
+    def _affords(self, display: Display, size: int) -> bool:
         now = time.monotonic()
         self._allowance = min(self._allowance + (now - self._refilled) * _RATE, _BURST)
         self._refilled = now
-        if size > self._allowance:
+        replaced = self._sizes.get(display.target or "", 0) if display.is_update else 0
+        if size - replaced > self._allowance:
             self.skipped += size
             return False
-        self._allowance -= size
+        self._allowance -= size - replaced
+        if display.target:
+            self._sizes[display.target] = size
         return True
 
     def _masked(self, value: Any) -> Any:

@@ -64,7 +64,11 @@ def _activity(tag: str) -> dict[str, Any]:
     if not _is_alive():
         return {"state": "idle"}
     current, state, cluster = (_FOLDER / "activity").read_text().split()
-    return {"state": state if current == tag else "idle", "in_cluster": cluster == "True"}
+    return {
+        "state": state if current == tag else "idle",
+        "at_another": current != tag and state != "idle",
+        "in_cluster": cluster == "True",
+    }
 
 
 def stop() -> None:

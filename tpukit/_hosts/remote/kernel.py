@@ -70,9 +70,13 @@ def _cell_name(raw_code: str, transformed_code: str, number: int) -> str:
     return f"<cell {hashlib.sha256(raw_code.encode(errors='replace')).hexdigest()[:12]}>"
 
 
-def greet() -> None:
-    """Its answer shows that the engine is connected and has nothing else to do."""
+def greet() -> list[str]:
+    """Its answer shows that the engine is connected and has nothing else to do.
+
+    It is what to mask, since the secrets of earlier callers are still here.
+    """
     _ignore_interrupts()
+    return list(_output.secrets)
 
 
 def call(settings: dict[str, Any], payload: bytes) -> dict[str, Any]:
@@ -224,7 +228,7 @@ def _traceback(error: BaseException) -> str:
         for frame in report.stack
         if frame.filename != __file__ and not frame.filename.endswith("interactiveshell.py")
     ]
-    return "".join(report.format())[-20_000:].rstrip()
+    return str(_output.masked("".join(report.format())))[-20_000:].rstrip()
 
 
 def _jax_runtime() -> Any:

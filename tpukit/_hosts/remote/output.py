@@ -40,10 +40,14 @@ class Output:
     def refill(self) -> None:
         self._allowance, self._refilled, self.withheld = float(_BURST), time.monotonic(), 0
 
-    def _record(self, text: str) -> str:
-        """Log text, and give back an end that has to wait because it may begin a secret."""
+    def masked(self, text: str) -> str:
         for secret in self.secrets:
             text = text.replace(secret, "***")
+        return text
+
+    def _record(self, text: str) -> str:
+        """Log text, and give back an end that has to wait because it may begin a secret."""
+        text = self.masked(text)
         starts = (each[:size] for each in self.secrets for size in range(1, len(each)))
         held = max(filter(text.endswith, starts), key=len, default="")
         # A full disk must not make print() raise.
@@ -67,7 +71,7 @@ class Output:
             self._allowance = min(self._allowance + (now - self._refilled) * _RATE, _BURST)
             self._refilled = now
             if len(text) <= self._allowance:
-                send(text)
+                send(self.masked(text))
                 self._allowance -= len(text)
             else:
                 self.withheld += len(text)
