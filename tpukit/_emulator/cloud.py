@@ -9,8 +9,9 @@ import logging
 import os
 import secrets
 import threading
+from collections.abc import Callable
 from pathlib import Path
-from typing import Self
+from typing import Any, Self
 
 from tpukit._clock import Clock
 from tpukit._emulator import arguments as check
@@ -151,6 +152,12 @@ class EmulatedCloud(ConditionScripts, IncidentScripts):
             "CLOUDSDK_API_ENDPOINT_OVERRIDES_CONTAINER": f"{self.endpoint}/",
             "CLOUDSDK_API_ENDPOINT_OVERRIDES_COMPUTE": f"{self.endpoint}/compute/v1/",
         }
+
+    def custom_hosts(self, make: Callable[[], Any] | None) -> None:
+        """Present machines of your own as the workers of resources made from now on; None goes
+        back to the emulator's own.
+        """
+        self._farm.make_custom_host = make
 
     def nodes(self) -> list[Json]:
         """Every project's nodes, as the v2 API shows them."""
