@@ -41,7 +41,12 @@ class TpukitError(Exception):
         hint: What to do next.
         google_message: Google's own words, with the ``[EID: ...]`` that support asks for.
         attempts: Where several zones or alternatives failed, each one's name and error.
+        operation: The name of Google's operation that failed, which support asks for.
+        ends_search: Whether every other zone would refuse too, so that none is tried. That holds
+            only for the login, a permission, billing and a disabled API.
     """
+
+    ends_search = False
 
     def __init__(
         self,
@@ -50,17 +55,21 @@ class TpukitError(Exception):
         hint: str | None = None,
         google_message: str | None = None,
         attempts: Sequence[tuple[str, TpukitError]] = (),
+        operation: str | None = None,
     ) -> None:
         super().__init__(message)
         self.message = message
         self.hint = hint
         self.google_message = google_message
         self.attempts = tuple(attempts)
+        self.operation = operation
 
     def __str__(self) -> str:
         lines = [self.message]
         if self.google_message:
             lines.append(f"Google said: {self.google_message}")
+        if self.operation:
+            lines.append(f"Operation: {self.operation}")
         for where, error in self.attempts:
             lines.append(f"- {where}: " + str(error).replace("\n", "\n  "))
         if self.hint:
@@ -80,6 +89,8 @@ class TpukitError(Exception):
         parts = [block(f"{type(self).__name__}: {self.message}", "font-weight:600")]
         if self.google_message:
             parts.append(block(f"Google said: {self.google_message}", "opacity:.75"))
+        if self.operation:
+            parts.append(block(f"Operation: {self.operation}", "opacity:.75"))
         for where, error in self.attempts:
             parts += [block(where, "margin-top:6px"), error._repr_html_()]
         parts += [block(note) for note in getattr(self, "__notes__", ())]
@@ -118,13 +129,19 @@ class ManifestError(TpukitError, ValueError):
 class AuthenticationError(TpukitError):
     """Credentials are missing, expired or rejected."""
 
+    ends_search = True
+
 
 class PermissionDeniedError(TpukitError):
     """The caller is known but lacks a permission."""
 
+    ends_search = True
+
 
 class ApiDisabledError(TpukitError):
     """The API is not enabled in the project."""
+
+    ends_search = True
 
 
 class ZoneUnavailableError(TpukitError):

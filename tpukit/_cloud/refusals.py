@@ -179,7 +179,10 @@ def refusal(
         extra = _quota_figures(said)
     elif cls is errors.CloudError:
         extra = {"transient": http in _TRANSIENT_STATUSES}
-    return cls(f"Could not {action}: {cause}.", hint=hint, google_message=said, **extra)
+    error = cls(f"Could not {action}: {cause}.", hint=hint, google_message=said, **extra)
+    if cls is errors.PermissionDeniedError:
+        error.ends_search = bool(re.search("permission|scope|billing", evidence, re.IGNORECASE))
+    return error
 
 
 def compute_failure(
