@@ -12,7 +12,7 @@ from tpukit._emulator import arguments as check
 from tpukit._emulator.compute.machine_types import VM_FAMILIES
 from tpukit._emulator.compute.paths import Path
 from tpukit._emulator.compute.service import ComputeService
-from tpukit._emulator.faults import Chaos, Fault, LostReply, Rule
+from tpukit._emulator.faults import Chaos, Fault, LaggingRead, LostReply, ProxyPage, Rule
 from tpukit._emulator.gke.records import Cluster
 from tpukit._emulator.gke.service import GkeService
 from tpukit._emulator.hosts.farm import Farm
@@ -41,14 +41,17 @@ class ConditionScripts:
         delete: float | None = None,
         queue: float | None = None,
         update: float | None = None,
+        cause: float | None = None,
         zone: str | None = None,
     ) -> None:
         """Set how many clock seconds later steps take. All start at 0.
 
         `create` is a node's time in CREATING and a request's in PROVISIONING, `queue` a
-        request's wait before that, and `update` the time to stop, start or patch.
+        request's wait before that, and `update` the time to stop, start or patch. `cause` is
+        the time from a failed resource beginning to stop or vanish until its operation says why.
         """
         steps = {"create": create, "delete": delete, "queue": queue, "update": update}
+        steps["cause"] = cause
         delays = {
             (step, check.any_zone(zone)): check.seconds(seconds, step)
             for step, seconds in steps.items()
@@ -56,6 +59,14 @@ class ConditionScripts:
         }
         with self._world.current():
             self._world.zones.delays.update(delays)
+
+    def latency(self, seconds: float) -> None:
+        """Make every reply of the APIs take that many real seconds, whatever the clock.
+
+        Requests wait side by side, and each takes effect half way.
+        """
+        with self._world.current():
+            self._world.latency = check.seconds(seconds, "The latency")
 
     def stockout(
         self,
@@ -232,6 +243,32 @@ class ConditionScripts:
         """
         self._add_rule(LostReply(check.seconds(appear_after, "appear_after")), method, path, times)
 
+    def proxy_page(
+        self,
+        status: int = 502,
+        *,
+        method: str | None = None,
+        path: str | None = None,
+        times: int | None = 1,
+        takes_effect: bool = False,
+    ) -> None:
+        """Answer the next matching requests with a proxy's HTML page, even with status 200.
+
+        With `takes_effect`, each request reaches Google first.
+        """
+        page = ProxyPage(check.whole(status, "status", 200, 599), takes_effect)
+        self._add_rule(page, method, path, times)
+
+    def lag_reads(
+        self, seconds: float, *, path: str | None = None, times: int | None = None
+    ) -> None:
+        """Answer matching GETs from a replica that is behind, until `heal` or for `times` reads.
+
+        It lacks the resources made in the last `seconds`, and repeats the earliest answer that
+        the same read got in that time.
+        """
+        self._add_rule(LaggingRead(check.seconds(seconds, "The lag")), "GET", path, times)
+
     def fail_late(
         self, code: int, message: str, *, zone: str | None = None, times: int | None = 1
     ) -> None:
@@ -248,16 +285,23 @@ class ConditionScripts:
         errors: float = 0.1,
         rate_limits: float = 0.05,
         lost_replies: float = 0.05,
+        proxy_pages: float = 0,
+        lagging_reads: float = 0,
+        lag: float = 3,
     ) -> None:
-        """Give these shares of all requests a 5xx, a 429 or no reply, until `heal`."""
-        shares = (errors, rate_limits, lost_replies)
+        """Give these shares of all requests a 5xx, a 429, no reply or a proxy's page, until `heal`.
+
+        The share `lagging_reads` of all GETs is `lag` seconds behind, as with `lag_reads`.
+        """
+        shares = (errors, rate_limits, lost_replies, proxy_pages, lagging_reads)
         if not all(isinstance(s, int | float) and s >= 0 for s in shares) or math.fsum(shares) > 1:
             raise InvalidSpecError(f"The shares are 0 or more and add up to 1 at most: {shares}.")
+        chaos = Chaos(random.Random(seed), *shares, check.seconds(lag, "lag"))
         with self._world.current():
-            self._world.faults.chaos = Chaos(random.Random(seed), *shares)
+            self._world.faults.chaos = chaos
 
     def heal(self) -> None:
-        """End every fault and refusal. Delays, stockouts and quotas stay as they are."""
+        """End every fault and refusal. Latency, delays, stockouts and quotas stay."""
         with self._world.current():
             self._world.faults.clear()
             self._world.zones.late_failures.clear()

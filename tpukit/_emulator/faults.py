@@ -17,7 +17,29 @@ class LostReply:
     appear_after: float = 0
 
 
-Fault = ApiError | LostReply
+@dataclass(frozen=True)
+class ProxyPage:
+    """Something between the caller and Google answers in its place, with HTML."""
+
+    status: int
+    takes_effect: bool
+
+    @property
+    def content(self) -> bytes:
+        title = "Sign in to this network" if self.status == 200 else f"Error {self.status}"
+        return f"<!DOCTYPE html><html><title>{title}</title><h1>{title}</h1></html>".encode()
+
+
+@dataclass(frozen=True)
+class LaggingRead:
+    """A GET is answered by a replica that is up to `seconds` behind."""
+
+    seconds: float
+
+
+Fault = ApiError | LostReply | ProxyPage | LaggingRead
+# A portal's page, a filter's refusals, and a gateway that could not get through.
+_PAGE_STATUSES = (200, 403, 404, 407, 502, 504)
 
 
 @dataclass(eq=False)
@@ -41,14 +63,23 @@ class Chaos:
     errors: float
     rate_limits: float
     lost_replies: float
+    proxy_pages: float
+    lagging_reads: float
+    lag: float
 
-    def draw(self) -> Fault | None:
+    def draw(self, request: Request) -> Fault | None:
         roll = self.dice.random()
-        if roll < self.errors:
+        if (roll := roll - self.errors) < 0:
             return ApiError.from_http(self.dice.choice((500, 503)))
-        if roll < self.errors + self.rate_limits:
+        if (roll := roll - self.rate_limits) < 0:
             return ApiError.from_http(429)
-        return LostReply() if roll < self.errors + self.rate_limits + self.lost_replies else None
+        if (roll := roll - self.lost_replies) < 0:
+            return LostReply()
+        if (roll := roll - self.proxy_pages) < 0:
+            return ProxyPage(self.dice.choice(_PAGE_STATUSES), self.dice.random() < 0.5)
+        if roll < self.lagging_reads and request.method == "GET":
+            return LaggingRead(self.lag)
+        return None
 
 
 class Faults:
@@ -64,7 +95,7 @@ class Faults:
                 if rule.times is not None:
                     rule.times -= 1
                 return rule.fault
-        return self.chaos.draw() if self.chaos else None
+        return self.chaos.draw(request) if self.chaos else None
 
     def clear(self) -> None:
         self.rules.clear()

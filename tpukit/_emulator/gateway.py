@@ -3,13 +3,15 @@
 from __future__ import annotations
 
 import hmac
+import itertools
 import json
 import logging
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from tpukit._emulator.faults import LostReply
+from tpukit._emulator import replica
+from tpukit._emulator.faults import Fault, LaggingRead, LostReply, ProxyPage
 from tpukit._emulator.rest import Request, Route, camel_case
 from tpukit._emulator.status import ApiError, Code, Json, invalid
 from tpukit._emulator.world import World
@@ -19,11 +21,21 @@ _MOST_CALLS = 50_000
 _MOST_BYTES = 64 * 2**20
 _SECRET_PARAMETERS = {"accessToken", "oauthToken", "key"}
 _STANDARD_PARAMETERS = {"alt", "$alt", "$.xgafv", "fields", "prettyPrint", "quotaUser"}
+_Answer = tuple[int | None, bytes]
+_FAULT_NAMES = {
+    ApiError: "error",
+    LostReply: "lost reply",
+    ProxyPage: "proxy page",
+    LaggingRead: "lagging read",
+}
 
 
 @dataclass(frozen=True)
 class Call:
-    """One request and its answer. `status` is None where the reply was lost."""
+    """One request and its answer. `status` is None where the reply was lost.
+
+    `fault` is what a script did to it: "error", "lost reply", "proxy page" or "lagging read".
+    """
 
     time: float
     method: str
@@ -32,11 +44,16 @@ class Call:
     body: Any = field(repr=False)
     status: int | None
     content: bytes = field(repr=False)
+    fault: str | None = None
 
     @property
     def reply(self) -> Any:
         """The JSON that the caller received, or None."""
-        return json.loads(self.content) if self.content else None
+        return json.loads(self.content) if self.content and not self.is_page else None
+
+    @property
+    def is_page(self) -> bool:
+        return self.fault == _FAULT_NAMES[ProxyPage]
 
 
 class Gateway:
@@ -49,6 +66,10 @@ class Gateway:
         self._recorded_bytes = 0
         self.calls: list[Call] = []
 
+    @property
+    def latency(self) -> float:
+        return self._world.latency
+
     def handle(
         self, method: str, path: str, query: Mapping[str, str], content: bytes, authorization: str
     ) -> Call:
@@ -56,24 +77,51 @@ class Gateway:
         kept = {name: value for name, value in named.items() if name not in _SECRET_PARAMETERS}
         request = Request(method, path, kept, _parse(content))
         with self._world.current():
-            status, reply = self._answer(request, authorization)
-            encoded = b"" if status is None else json.dumps(reply).encode()
-            call = Call(self._world.timeline.now, method, path, kept, request.body, status, encoded)
+            route, fault = self._route(request), None
+            try:
+                if not (route and route.public):
+                    self._authorize(request, authorization)
+            except ApiError as error:
+                status, reply = _encoded(error.http_status, error.as_body())
+            else:
+                fault = self._world.faults.take(request)
+                status, reply = self._answer(route, request, fault)
+            befell = _FAULT_NAMES[type(fault)] if fault else None
+            now = self._world.timeline.now
+            call = Call(now, method, path, kept, request.body, status, reply, befell)
             self._record(call)
         return call
 
-    def _answer(self, request: Request, authorization: str) -> tuple[int | None, Json]:
-        route = self._route(request)
-        try:
-            if not (route and route.public):
-                self._authorize(request, authorization)
-        except ApiError as error:
-            return error.http_status, error.as_body()
-        fault = self._world.faults.take(request)
-        if isinstance(fault, LostReply):
-            self._world.timeline.after(fault.appear_after, lambda: self._serve(route, request))
-            return None, {}
-        return (fault.http_status, fault.as_body()) if fault else self._serve(route, request)
+    def _answer(self, route: Route | None, request: Request, fault: Fault | None) -> _Answer:
+        match fault:
+            case ApiError():
+                return _encoded(fault.http_status, fault.as_body())
+            case LostReply():
+                self._world.timeline.after(fault.appear_after, lambda: self._serve(route, request))
+                return None, b""
+            case ProxyPage():
+                if fault.takes_effect:
+                    self._serve(route, request)
+                return fault.status, fault.content
+            case LaggingRead():
+                since = self._world.timeline.now - fault.seconds
+                status, reply = self._first_answer(request, since) or self._serve(route, request)
+                if status == 200:
+                    status, reply = replica.as_of(since, request, reply)
+                return _encoded(status, reply)
+        return _encoded(*self._serve(route, request))
+
+    def _first_answer(self, request: Request, since: float) -> tuple[int, Json] | None:
+        """The earliest true answer to the same read since then. No other past is kept."""
+        recent = itertools.takewhile(lambda call: call.time >= since, reversed(self.calls))
+        same = [
+            (call.status, call)
+            for call in recent
+            if (call.method, call.path, call.query) == ("GET", request.path, request.query)
+            and call.status in (200, 404)
+            and not call.fault
+        ]
+        return (same[-1][0], same[-1][1].reply) if same else None
 
     def _route(self, request: Request) -> Route | None:
         for route in self._routes:
@@ -117,6 +165,10 @@ class Gateway:
                 dropped = self.calls[: len(self.calls) // 4]
                 del self.calls[: len(dropped)]
                 self._recorded_bytes -= sum(len(each.content) for each in dropped)
+
+
+def _encoded(status: int, body: Json) -> _Answer:
+    return status, json.dumps(body).encode()
 
 
 def _parse(content: bytes) -> Any:

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import asyncio
 import socket
 from collections.abc import Awaitable, Callable
+from email.utils import formatdate
 
 from aiohttp import web
 
@@ -46,6 +48,9 @@ def api_handler(gateway: Gateway) -> Handler:
             body = await request.read()
         except ConnectionError:  # The caller died in mid-request, so there is nothing to act on.
             return web.Response(status=400)
+        # Half is spent each way, so a request can arrive after its sender has died.
+        if one_way := gateway.latency / 2:
+            await asyncio.sleep(one_way)
         call = gateway.handle(
             request.method,
             request.path,
@@ -53,12 +58,18 @@ def api_handler(gateway: Gateway) -> Handler:
             body,
             request.headers.get("Authorization", ""),
         )
+        if one_way:
+            await asyncio.sleep(one_way)
         if call.status is None:
             if request.transport:
                 request.transport.abort()
             return web.Response()
         return web.Response(
-            status=call.status, body=call.content, content_type="application/json", charset="UTF-8"
+            status=call.status,
+            body=call.content,
+            headers={"Date": formatdate(call.time, usegmt=True)},
+            content_type="text/html" if call.is_page else "application/json",
+            charset="UTF-8",
         )
 
     return handle

@@ -46,6 +46,7 @@ class World:
     timeline: Timeline
     zones: Zones
     faults: Faults = field(default_factory=Faults)
+    latency: float = 0
     largest_page: int = 1000
     project_metadata: dict[str, str] = field(default_factory=dict)
     networks: dict[str, dict[str, str]] = field(default_factory=lambda: {"default": {}})

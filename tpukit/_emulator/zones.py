@@ -44,6 +44,13 @@ class Zones:
     def delay(self, step: str, zone: str) -> float:
         return self.delays.get((step, zone), self.delays.get((step, None), 0.0))
 
+    def after_gap(self, zone: str, action: Callable[[], object], share: float = 1) -> None:
+        """Act once that share of the time that a failure's cause takes to appear has passed."""
+        if seconds := self.delay("cause", zone) * share:
+            self._timeline.after(seconds, action)
+        else:
+            action()
+
     def quota(self, zone: str) -> int | None:
         return self.quotas.get(zone, self.quotas.get(None))
 

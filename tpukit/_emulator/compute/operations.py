@@ -69,6 +69,9 @@ class Operations:
         if error:
             operation.fields.update(errors.operation_failure(error))
 
+    def fail_after_gap(self, operation: Resource, error: ApiError) -> None:
+        self._world.zones.after_gap(operation.path.place, lambda: self.end(operation, error))
+
     def end_after(self, operation: Resource, step: str, finish: Callable[[], object]) -> Event:
         """When that step's delay is over, run `finish`, which fails it by raising ApiError."""
 
@@ -76,7 +79,7 @@ class Operations:
             try:
                 finish()
             except ApiError as error:
-                self.end(operation, error)
+                self.fail_after_gap(operation, error)
             else:
                 self.end(operation)
 

@@ -92,7 +92,7 @@ class Vms:
                 self._timeline.after(longest_wait, lambda: self._give_up(vm)),
             ]
         else:
-            self._stage(vm, failure or self._shortage(claim), lambda: self.remove(vm))
+            self._stage(vm, failure or self._shortage(claim), lambda: self._discard(vm))
         return operation
 
     def bring_up(self, vm: Vm) -> None:
@@ -205,9 +205,25 @@ class Vms:
 
     def _give_up(self, vm: Vm) -> None:
         if vm.operation and vm.status == "PENDING":
-            self._operations.end(vm.operation, errors.stockout(vm.path.project, vm.path.place))
-            vm.operation = None
-            self.remove(vm)
+            operation, vm.operation = vm.operation, None
+            self._discard(vm)
+            stockout = errors.stockout(vm.path.project, vm.path.place)
+            self._operations.fail_after_gap(operation, stockout)
+
+    def _discard(self, vm: Vm) -> None:
+        """A VM whose insert is about to fail stops, and then vanishes."""
+
+        def stop() -> None:
+            if not vm.operation:
+                self._stopped(vm)
+
+        def vanish() -> None:
+            if not vm.is_being_deleted:
+                self.remove(vm)
+
+        self.shut_down(vm)
+        self._world.zones.after_gap(vm.path.place, stop, 1 / 3)
+        self._world.zones.after_gap(vm.path.place, vanish, 2 / 3)
 
     def _stage(
         self, vm: Vm, failure: ApiError | None, undo: Callable[[], None], step: str = "create"

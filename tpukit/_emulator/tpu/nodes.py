@@ -39,7 +39,8 @@ class Nodes:
 
         def finish() -> None:
             if failure:
-                self.remove(node)
+                self.shut_down(node, "DELETING", erase=True)
+                self._world.zones.after_gap(node.name.zone, lambda: self.remove(node), 1 / 2)
                 raise failure
             self.bring_up(node)
 
@@ -192,7 +193,8 @@ class Nodes:
             try:
                 finish()
             except ApiError as error:
-                self._operations.fail(operation, error)
+                fail = functools.partial(self._operations.fail, operation, error)
+                self._world.zones.after_gap(node.name.zone, fail)
                 return
             # In the recording, a create's own response has no health yet.
             fields = node.fields | ({"health": None} if verb == "create" else {})

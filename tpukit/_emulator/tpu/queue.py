@@ -151,7 +151,9 @@ class Queue:
             return
         if request.failure:
             self._remove_nodes(request)
-            self.set_state(request, "FAILED", error=request.failure)
+            self._world.zones.after_gap(
+                request.name.zone, lambda: self.set_state(request, "FAILED", error=request.failure)
+            )
             return
         self.set_state(request, "ACTIVE")
         end = queue_rules.end_of_run(request.fields, self._timeline.now)
