@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import os
+import re
 import shlex
-from collections.abc import Callable, Coroutine, Sequence
+from collections.abc import Callable, Coroutine, Mapping, Sequence
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -14,12 +15,13 @@ from tpukit._hosts.trail import Trail
 from tpukit._hosts.vigil import Vigil
 from tpukit._model.hosts import Host, HostSource, Login
 from tpukit._model.masking import Mask
-from tpukit._model.software import Software
+from tpukit._model.software import VARIABLE_NAME, Software
 from tpukit._render.output import Console
 
 T = TypeVar("T")
 
 MODULES_FOLDER = ".tpukit/modules"
+_REFERENCE = re.compile(rf"\$\{{({VARIABLE_NAME})\}}|\$({VARIABLE_NAME})")
 _PATHS = f"""\
 if [ -n "$TPUKIT_HOST_PYTHON" ]; then PATH="$HOME/.tpukit/bin:${{TPUKIT_HOST_PYTHON%/*}}:$PATH"
 else PATH="$HOME/.tpukit/env/bin:$PATH"; fi
@@ -52,8 +54,13 @@ class Machines:
 
     @property
     def variables(self) -> dict[str, str]:
-        """What the user set, secrets included."""
-        return dict(self.software.env + self.software.secrets)
+        """What the user set, secrets included, but for values that only a shell can fill in."""
+        plain = {name: value for name, value in self.software.env if not _expands(name, value)}
+        return plain | dict(self.software.secrets)
+
+    async def folder(self, link: Link) -> str:
+        """Where work starts, from the home folder. It is empty for the home folder itself."""
+        return self.software.workdir.name if self.software.workdir else ""
 
     def block(self, work: Callable[[Console], Coroutine[Any, Any, T]]) -> T:
         """Do work on the loop, and show its output from this thread."""
@@ -98,7 +105,7 @@ class Machines:
         login, text = self._preludes.get(link, (None, ""))
         # Every login is replaced when addresses are learnt afresh.
         if login is not link.login:
-            text = self._prelude([each.host for each in links], link)
+            text = self._prelude([each.host for each in links], link, await self.folder(link))
             self._preludes[link] = link.login, text
         return text
 
@@ -110,8 +117,14 @@ class Machines:
         trail.marked.add(link.worker)
         return f"{text}\nexport TPUKIT_WORK={trail.mark}"
 
-    def _prelude(self, hosts: Sequence[Host], link: Link) -> str:
-        lines = ["cd", *(f"export {k}={shlex.quote(v)}" for k, v in self.variables.items()), _PATHS]
+    def _prelude(self, hosts: Sequence[Host], link: Link, folder: str) -> str:
+        lines = ["cd"]
+        if folder:
+            # Work that was meant for this folder must never run in the home folder.
+            path = shlex.quote(f"./{folder}")
+            lines.append(f"[ -d {path} ] || mkdir {path}; cd {path} || exit")
+        lines += [f"export {name}={shlex.quote(value)}" for name, value in self.software.secrets]
+        lines += [*exports(dict(self.software.env)), _PATHS]
         defaults = self.platform.defaults(hosts, link.host, self.software.pip)
         lines += _unless_set({"PYTHONUNBUFFERED": "1"} | defaults)
         if multislice := _unless_set(frameworks.multislice(hosts, link.host)):
@@ -120,6 +133,42 @@ class Machines:
                 multislice = ['if [ -n "$TPU_SKIP_MDS_QUERY" ]; then', *multislice, "fi"]
             lines += multislice
         return "\n".join(lines)
+
+
+def exports(variables: Mapping[str, str]) -> list[str]:
+    """Shell lines that set checked variables. Values stay text, unless they extend the host's."""
+    return [
+        f"export {name}={_expanded(name, value) if _expands(name, value) else shlex.quote(value)}"
+        for name, value in variables.items()
+    ]
+
+
+def _expands(name: str, value: str) -> bool:
+    """Whether the value is built on the host's own, as in ``PATH="~/bin:$PATH"``."""
+    named = {braced or bare for braced, bare in _REFERENCE.findall(value)}
+    return name in named or (name == "PATH" and bool(named or "~" in value))
+
+
+def _expanded(name: str, value: str) -> str:
+    """A shell word in which variables are filled in, and nothing else has any meaning."""
+    if not name.endswith("PATH"):
+        return _with_references(value)
+    parts = [re.sub(r"^~(?=/|$)", "${HOME}", part) for part in value.split(":")]
+    own = (f"${name}", f"${{{name}}}")
+    # An empty entry in a search path means the current folder, so an unset one takes no colon.
+    if len(parts) > 1 and parts[-1] in own:
+        return _with_references(":".join(parts[:-1])) + f'"${{{name}:+:${name}}}"'
+    if len(parts) > 1 and parts[0] in own:
+        return f'"${{{name}:+${name}:}}"' + _with_references(":".join(parts[1:]))
+    return _with_references(":".join(parts))
+
+
+def _with_references(text: str) -> str:
+    words, end = [], 0
+    for found in _REFERENCE.finditer(text):
+        words += [shlex.quote(text[end : found.start()]), f'"${{{found[1] or found[2]}}}"']
+        end = found.end()
+    return "".join([*words, shlex.quote(text[end:])])
 
 
 def _unless_set(variables: dict[str, str]) -> list[str]:

@@ -2,9 +2,16 @@
 
 from __future__ import annotations
 
+import os
+import re
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 
+from tpukit.errors import InvalidSpecError
+
 Variables = tuple[tuple[str, str], ...]
+
+VARIABLE_NAME = r"[A-Za-z_][A-Za-z0-9_]*"
 
 
 @dataclass(frozen=True)
@@ -23,12 +30,30 @@ class SshOptions:
 
 
 @dataclass(frozen=True)
+class Workdir:
+    """A local folder that is kept in step on the hosts. Its path is absolute."""
+
+    path: str
+    install: bool = True
+    extras: tuple[str, ...] = ()
+
+    @property
+    def name(self) -> str:
+        """Its path on a host, from the home folder."""
+        return os.path.basename(self.path)
+
+
+@dataclass(frozen=True)
 class Software:
     """Everything about the hosts that travels over SSH, and never through the cloud's API.
 
     Attributes:
-        pip: Arguments of ``pip install``.
+        pip: Arguments of ``pip install``, in which local paths are absolute.
         modules: Absolute paths of local modules and packages that the hosts can import.
+        python: The version that the user chose.
+        pip_folder: Where `pip` was called, from which pip reads the paths in a requirements file.
+        has_startup_script: Whether the user's own script may still be preparing the hosts.
+        inherits: Whether `env` and the working folder are those that an earlier handle left.
     """
 
     pip: tuple[str, ...] = ()
@@ -37,8 +62,46 @@ class Software:
     secrets: Variables = field(default=(), repr=False)
     modules: tuple[str, ...] = ()
     ssh: SshOptions = SshOptions()
+    workdir: Workdir | None = None
+    python: str | None = None
+    pip_folder: str | None = field(default=None, compare=False, repr=False)
+    has_startup_script: bool = field(default=False, repr=False)
+    inherits: bool = field(default=False, repr=False)
 
     @property
     def needs_hosts(self) -> bool:
         """Whether creation has to open SSH."""
-        return bool(self.pip or self.setup)
+        return bool(self.pip or self.setup or self.workdir or self.python)
+
+
+def checked_variables(given: Mapping[str, object]) -> dict[str, str]:
+    """Environment variables as text."""
+    variables = {}
+    for name, value in given.items():
+        if not isinstance(name, str) or not re.fullmatch(VARIABLE_NAME, name):
+            raise InvalidSpecError(f"{name!r} cannot be the name of an environment variable.")
+        # The value may be a secret, so no message repeats it.
+        if not isinstance(value, str | int | float | os.PathLike):
+            raise InvalidSpecError(f"{name} must be text or a number, not {type(value).__name__}.")
+        variables[name] = os.fspath(value) if isinstance(value, os.PathLike) else str(value)
+        if "\0" in variables[name]:
+            raise InvalidSpecError(f"{name} holds a NUL character, which no variable can.")
+    return variables
+
+
+def python_version(version: object) -> str:
+    """A version such as ``3.12`` or ``3.12.4``."""
+    found = re.fullmatch(r"3\.([1-9][0-9]?)(\.[0-9]{1,2})?", str(version).strip())
+    if not isinstance(version, str) or not found:
+        raise InvalidSpecError(
+            f"{version!r} is not a Python version.",
+            hint="Give it as text, such as python('3.12'). As a number, 3.10 would mean 3.1.",
+        )
+    if int(found[1]) < 8:
+        raise InvalidSpecError(f"The hosts need Python 3.8 or newer, not {found[0]}.")
+    return found[0]
+
+
+def unix_text(script: str) -> str:
+    """A script without the byte order mark and line ends of Windows, which bash misreads."""
+    return script.removeprefix("\ufeff").replace("\r\n", "\n")

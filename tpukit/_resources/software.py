@@ -4,15 +4,13 @@ from __future__ import annotations
 
 import os
 import re
-from collections.abc import Mapping
 from dataclasses import replace
 from types import ModuleType
 from typing import TYPE_CHECKING, Self
 
-from tpukit._model.software import Software, SshOptions, Variables
+from tpukit._model.software import Software, SshOptions, Variables, checked_variables
 from tpukit.errors import InvalidSpecError
 
-_VARIABLE = r"[A-Za-z_][A-Za-z0-9_]*"
 _JUMP_HOSTS = r"[\w\[][\w.@:,\[\]-]*"
 
 
@@ -45,14 +43,14 @@ class SoftwareVerbs:
 
     def env(self, /, **variables: str | int | float | os.PathLike[str]) -> Self:
         """Set environment variables for every command, call and job."""
-        added, old = _variables(variables), self._software
+        added, old = checked_variables(variables), self._software
         if hidden := sorted(added.keys() & dict(old.secrets).keys()):
             raise InvalidSpecError(f"{hidden[0]} is a secret already; change it with secrets().")
         return self._with_software(replace(old, env=_merged(old.env, added)))
 
     def secrets(self, /, **variables: str) -> Self:
         """Like `env`, for values that must not be shown or stored. They travel only over SSH."""
-        added, old = _variables(variables), self._software
+        added, old = checked_variables(variables), self._software
         env = tuple(pair for pair in old.env if pair[0] not in added)
         return self._with_software(replace(old, env=env, secrets=_merged(old.secrets, added)))
 
@@ -113,20 +111,6 @@ def _pip_words(requirement: object) -> list[str]:
         separate = ", ".join(map(repr, text.split()))
         raise InvalidSpecError(f"{text!r} is not one requirement.", hint=f"Write pip({separate}).")
     return [text]
-
-
-def _variables(given: Mapping[str, object]) -> dict[str, str]:
-    variables = {}
-    for name, value in given.items():
-        if not re.fullmatch(_VARIABLE, name):
-            raise InvalidSpecError(f"{name!r} cannot be the name of an environment variable.")
-        # The value may be a secret, so no message repeats it.
-        if not isinstance(value, str | int | float | os.PathLike):
-            raise InvalidSpecError(f"{name} must be text or a number, not {type(value).__name__}.")
-        variables[name] = os.fspath(value) if isinstance(value, os.PathLike) else str(value)
-        if "\0" in variables[name]:
-            raise InvalidSpecError(f"{name} holds a NUL character, which no variable can.")
-    return variables
 
 
 def _merged(old: Variables, added: dict[str, str]) -> Variables:
