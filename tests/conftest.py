@@ -9,6 +9,7 @@ import pytest
 
 import tpukit
 from tests import outside
+from tests.system.cloud import SystemCloud
 
 os.environ.update(
     NO_GCE_CHECK="true",
@@ -68,6 +69,14 @@ def home(tmp_path_factory, monkeypatch):
 def cloud():
     """The emulator in real time, as the default session's cloud."""
     with tpukit.emulator.Emulator() as emulator:
+        yield emulator
+
+
+@pytest.fixture
+def system():
+    """The emulator in real time, with system hosts as its workers: see tests/system."""
+    outside.require("system")
+    with SystemCloud() as emulator:
         yield emulator
 
 

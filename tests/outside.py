@@ -3,12 +3,18 @@
 import importlib.util
 import os
 import shutil
+import socket
 from pathlib import Path
 
 import pytest
 
 ROOT = Path(__file__).resolve().parent.parent
 SHARED_DATA = ROOT.parent / "shared" / "data"
+SYSTEM_HOST = ROOT / ".tools" / "system"
+_DESCRIBED = {
+    "shared": "../shared/data",
+    "system": "root, the host that .ci/system-host builds, and loopback as the only network",
+}
 _SEARCH_PATH = os.pathsep.join(
     [str(ROOT / ".tools" / "bin"), os.environ.get("PATH", ""), "/usr/sbin"]
 )
@@ -22,7 +28,10 @@ def program(name):
 def _present(what):
     if what == "shared":
         return SHARED_DATA.is_dir()
-    if what in ("tensorflow", "ray"):
+    if what == "system":
+        is_offline = [name for _, name in socket.if_nameindex()] == ["lo"]
+        return (SYSTEM_HOST / "ready").exists() and os.geteuid() == 0 and is_offline
+    if what in ("tensorflow", "ray", "flax"):
         return importlib.util.find_spec(what) is not None
     return program(what) is not None
 
@@ -31,5 +40,5 @@ def require(*wanted):
     """What the `needs` mark calls."""
     for what in wanted:
         if not _present(what):
-            reason = f"needs {'../shared/data' if what == 'shared' else what}"
+            reason = f"needs {_DESCRIBED.get(what, what)}"
             (pytest.fail if os.environ.get("CI") else pytest.skip)(reason)

@@ -30,6 +30,11 @@ class Disk:
         return self.root / "tmp"
 
     @property
+    def startup_lock(self) -> Path:
+        """Locked while the startup script runs, which on a real host systemd would tell."""
+        return self.root / "startup.lock"
+
+    @property
     def venv(self) -> Path:
         return self.root / "venv"
 

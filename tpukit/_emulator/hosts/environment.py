@@ -49,19 +49,27 @@ def host_environment(machine: Machine, worker: int, disk: Disk, metadata: str) -
         variables.update(VIRTUAL_ENV=str(disk.venv), TPUKIT_HOST_PYTHON=str(disk.python))
     return {
         **variables,
-        "TPU_SKIP_MDS_QUERY": "1",
-        "JAX_PLATFORMS": "cpu",
+        **cloud_variables(machine, worker, metadata),
         # Real hosts have the same paths. With JAX 0.12, programs whose source paths differ from
         # host to host hang in their first collective.
         "JAX_HLO_SOURCE_FILE_CANONICALIZATION_REGEX": f"^{re.escape(str(disk.root))}",
-        **(_tpu_variables(machine, worker) if machine.accelerator_type else {}),
-        **dict.fromkeys(("GCE_METADATA_HOST", "GCE_METADATA_IP", "GCE_METADATA_ROOT"), metadata),
+        "EMULATED_STARTUP_LOCK": str(disk.startup_lock),
         "HOME": str(disk.home),
         "TMPDIR": str(disk.tmp),
         "PATH": path,
         "SHELL": SHELL,
         # Otherwise setproctitle, which Ray uses, overwrites the marker of the host's processes.
         "SPT_NOENV": "1",
+    }
+
+
+def cloud_variables(machine: Machine, worker: int, metadata: str) -> dict[str, str]:
+    """Those that stand in for a real host's chips, and for its metadata server's address."""
+    return {
+        "TPU_SKIP_MDS_QUERY": "1",
+        "JAX_PLATFORMS": "cpu",
+        **(_tpu_variables(machine, worker) if machine.accelerator_type else {}),
+        **dict.fromkeys(("GCE_METADATA_HOST", "GCE_METADATA_IP", "GCE_METADATA_ROOT"), metadata),
     }
 
 

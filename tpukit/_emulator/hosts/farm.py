@@ -6,6 +6,7 @@ import itertools
 import os
 import secrets
 import tempfile
+from collections.abc import Callable
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -16,6 +17,7 @@ from tpukit._emulator.world import World
 from tpukit.errors import TpukitError
 
 if TYPE_CHECKING:
+    from tpukit._emulator.hosts.custom import CustomMachine
     from tpukit._emulator.hosts.group import HostGroup
 
 # A Unix socket's whole path must fit in about 100 bytes, and macOS's TMPDIR takes half.
@@ -32,6 +34,7 @@ class Farm:
         self.world = world
         self.startup_scripts = startup_scripts
         self.bare = False
+        self.make_custom_host: Callable[[], CustomMachine] | None = None
         self.is_open = False
         self.mark = secrets.token_hex(16)
         self.serials = itertools.count()

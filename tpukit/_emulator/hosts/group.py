@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import secrets
 
+from tpukit._emulator.hosts.custom import CustomHost
 from tpukit._emulator.hosts.farm import Farm
 from tpukit._emulator.hosts.host import Host
 from tpukit._emulator.hosts.machine import Machine
@@ -20,6 +21,7 @@ class HostGroup:
         self.machine = machine
         self.label = secrets.token_hex(4)
         self.bare = farm.bare
+        self._make_custom = farm.make_custom_host
         self.running = False
         self.erased = False
         self._hosts: dict[int, Host] = {}
@@ -28,7 +30,8 @@ class HostGroup:
         if not self.farm.is_open:
             raise TpukitError("The emulator is not running.", hint="Call start() first.")
         if worker not in self._hosts:
-            self._hosts[worker] = Host(self, worker)
+            make = self._make_custom
+            self._hosts[worker] = CustomHost(self, worker, make()) if make else Host(self, worker)
             self.farm.in_use.add(self)
         return self._hosts[worker]
 
@@ -45,10 +48,10 @@ class HostGroup:
         if self.running or self.erased:
             return
         self.running = True
-        script = self.machine.metadata().get("startup-script")
-        if script and self.farm.startup_scripts and self.farm.is_open:
+        has_script = self.farm.startup_scripts and self.machine.metadata().get("startup-script")
+        if (has_script or self._make_custom) and self.farm.is_open:
             for worker in range(self.machine.workers):
-                self.host(worker).run_startup_script(script)
+                self.host(worker).boot()
 
     def disconnect(self) -> None:
         for host in self._hosts.values():
@@ -72,7 +75,8 @@ class HostGroup:
         self.farm.in_use.discard(self)
 
     def _end_activity(self) -> None:
-        self.disconnect()
+        for host in self._hosts.values():
+            host.halt()
         if used := [host for host in self._hosts.values() if host.has_run_commands]:
             children = [pid for host in used for pid in host.children.copy()]
             end_processes(tuple(host.mark for host in used), children)

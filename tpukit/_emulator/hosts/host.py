@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import contextlib
+import fcntl
 import logging
 import os
 import shlex
@@ -12,6 +14,7 @@ import sys
 import warnings
 from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import Future
+from pathlib import Path
 from typing import TYPE_CHECKING
 
 from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey
@@ -59,6 +62,7 @@ class Host:
         self.on_disconnect: set[Callable[[], None]] = set()
         self._disk = Disk(self.farm.folder / f"h{serial}", group.bare)
         self._environment: dict[str, str] = {}
+        self._written: dict[tuple[str, str], str] = {}
         self._has_disk = False
         self._closed = False
         self._ssh: Listener | None = None
@@ -67,6 +71,10 @@ class Host:
     @property
     def is_up(self) -> bool:
         return self._group.running and not self._closed
+
+    @property
+    def home(self) -> Path:
+        return self.disk().home
 
     def disk(self) -> Disk:
         with self.farm.world.lock:
@@ -77,14 +85,29 @@ class Host:
 
     def guest_attributes(self) -> dict[tuple[str, str], str]:
         """By namespace and key. Asking opens the SSH port."""
+        port, key = self._ssh_server()
+        return {
+            ("deviceInfo", "hostname"): self.hostname,
+            ("hostkeys", key.split()[0]): key.split()[1],
+            ("tpukit", "ssh-port"): str(port),
+            **self._written,
+        }
+
+    def _ssh_server(self) -> tuple[int, str]:
+        """Its port and its key."""
         if self._ssh is None:
             self._ssh = Listener(self.farm.loop, self._serve_ssh)
         public = self.key.public_key().public_bytes(Encoding.OpenSSH, PublicFormat.OpenSSH)
-        return {
-            ("deviceInfo", "hostname"): self.hostname,
-            ("hostkeys", "ssh-ed25519"): public.decode().split()[1],
-            ("tpukit", "ssh-port"): str(self._ssh.port),
-        }
+        return self._ssh.port, public.decode()
+
+    def _metadata_address(self) -> str:
+        if self._metadata is None:
+            world, worker = self.farm.world, self._worker
+            handler = metadata_handler(
+                world, lambda: self._group.machine, worker, self.hostname, self._written
+            )
+            self._metadata = HttpServer(self.farm.loop, handler)
+        return f"127.0.0.1:{self._metadata.port}"
 
     def admits(self, user: str, key: str) -> bool:
         world = self.farm.world
@@ -104,12 +127,7 @@ class Host:
         with world.lock:
             if not self.is_up:
                 raise OSError("The host is down.")
-            if self._metadata is None:
-                handler = metadata_handler(
-                    world, lambda: self._group.machine, self._worker, self.hostname
-                )
-                self._metadata = HttpServer(self.farm.loop, handler)
-            disk, address = self.disk(), f"127.0.0.1:{self._metadata.port}"
+            disk, address = self.disk(), self._metadata_address()
             if not self.has_run_commands:  # since it booted
                 self._environment = host_environment(machine, self._worker, disk, address)
                 self.has_run_commands = True
@@ -134,7 +152,9 @@ class Host:
         self.farm.loop.after_exit(process.pid, reap)
         return process.pid, ended
 
-    def run_startup_script(self, script: str) -> None:
+    def boot(self) -> None:
+        """Run the startup script, which is all that this kind of host does at boot."""
+        script = self._group.machine.metadata()["startup-script"]
         first_line = script.partition("\n")[0]
         interpreter = first_line[2:].split(None, 1) if first_line.startswith("#!") else []
         try:
@@ -145,9 +165,14 @@ class Host:
             words = [word.strip() for word in interpreter] or [SHELL]
             command = ["/bin/sh", "-c", f"exec {shlex.join([*words, str(path)])}"]
             with open(os.devnull) as nothing, (disk.home / "startup-script.log").open("ab") as log:
-                self.spawn(command, {}, (nothing.fileno(), log.fileno(), log.fileno()))
+                _, ended = self.spawn(command, {}, (nothing.fileno(), log.fileno(), log.fileno()))
+            _lock_until(ended, disk.startup_lock)
         except (OSError, ValueError) as error:
             _log.error("The startup script of %s did not start: %s", self.hostname, error)
+
+    def halt(self) -> None:
+        """Its group ends the processes of all its hosts in one sweep."""
+        self.disconnect()
 
     def disconnect(self) -> None:
         self.epoch += 1
@@ -167,6 +192,19 @@ class Host:
         from tpukit._emulator.hosts import sshd
 
         await sshd.serve(self, connection)
+
+
+def _lock_until(ended: Future[int], path: Path) -> None:
+    path.unlink(missing_ok=True)  # The last boot's script may not have been reaped yet.
+    lock = path.open("w")
+    fcntl.flock(lock, fcntl.LOCK_EX)
+
+    def unlock(_: object) -> None:
+        # Closing alone would leave it locked by any fork of this process.
+        with contextlib.closing(lock):
+            fcntl.flock(lock, fcntl.LOCK_UN)
+
+    ended.add_done_callback(unlock)
 
 
 def _as_sshd_starts(command: Sequence[str], *, on_terminal: bool) -> Sequence[str]:

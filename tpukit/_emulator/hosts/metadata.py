@@ -7,27 +7,52 @@ from collections.abc import Callable
 
 from aiohttp import web
 
+from tpukit._emulator.hosts.logins import is_on
 from tpukit._emulator.hosts.machine import Machine
 from tpukit._emulator.http import Handler
 from tpukit._emulator.world import World
 
 _FLAVOR = {"Metadata-Flavor": "Google"}
 _ROOT = "/computeMetadata/v1/"
+_GUEST = f"{_ROOT}instance/guest-attributes/"
 
 
 def metadata_handler(
-    world: World, machine: Callable[[], Machine], worker: int, name: str
+    world: World,
+    machine: Callable[[], Machine],
+    worker: int,
+    name: str,
+    written: dict[tuple[str, str], str],
 ) -> Handler:
-    """Serves the values as they are at each request, so a patch shows at once."""
+    """Serves the values as they are at each request, so a patch shows at once.
+
+    `written` takes the guest attributes that the host writes, by namespace and key.
+    """
+
+    def write(path: str, value: str) -> web.Response:
+        namespace, _, key = path.partition("/")
+        with world.current():
+            settings = {**world.project_metadata, **machine().metadata()}
+            # The TPU API turns them on for its own VMs.
+            if machine().is_instance and not is_on(settings.get("enable-guest-attributes")):
+                text = "Guest attributes endpoint access is disabled."
+                return web.Response(status=403, text=text, headers=_FLAVOR)
+            if not (namespace and key) or "/" in key:
+                return web.Response(status=400, headers=_FLAVOR)
+            written[namespace, key] = value
+        return web.Response(text=value, headers=_FLAVOR)
 
     async def handle(request: web.BaseRequest) -> web.StreamResponse:
         if request.headers.get("Metadata-Flavor") != "Google":
             text = "The header Metadata-Flavor: Google is missing."
             return web.Response(status=403, text=text, headers=_FLAVOR)
+        if request.method == "PUT" and request.path.startswith(_GUEST):
+            return write(request.path.removeprefix(_GUEST), await request.text())
         if request.method != "GET":
             return web.Response(status=405, headers=_FLAVOR)
         with world.current():
             values = _values(world, machine(), worker, name)
+            values |= {f"{_GUEST}{space}/{key}": text for (space, key), text in written.items()}
         value = _look_up(values, request.path)
         if value is None:
             return web.Response(status=404, text="Not found.", headers=_FLAVOR)
