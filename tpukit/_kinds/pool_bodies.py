@@ -45,7 +45,11 @@ def pool_body(pool: PoolDescription, ref: Ref, project: str, labels: dict[str, s
         "initialNodeCount": None if pool.starts_empty else pool.size or None,
         "config": {"resourceLabels": labels},
     }
-    return pool_fields(pool, ref, project).merged(own).json()
+    body = pool_fields(pool, ref, project).merged(own).json()
+    if "management" in body:
+        # GKE takes a flag that is left out of it for false, and a release channel refuses that.
+        body["management"] = {"autoRepair": True, "autoUpgrade": True} | body["management"]
+    return body
 
 
 def shown(body: Json) -> Json:

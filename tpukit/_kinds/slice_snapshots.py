@@ -118,14 +118,16 @@ def _phase(
     # Another tool's group is taken to wait for as long as Google lets it.
     patient = QUEUED in marks_of(group) or not marks_of(group)
     waits = patient and isinstance(error, CapacityError | CloudError)
+    # A group that lacks capacity or quota lists its VMs all the same, as PENDING.
+    ungranted = states <= {"PENDING"}
     verdicts = (
         (preempted, Phase.LOST),
         (group.get("currentActions", {}).get("deleting"), Phase.DELETING),
         (bare.tier == "spot" and any(map(is_down, vms)), Phase.LOST),
-        (topology == "FAILED" or (error and not vms and not waits), Phase.FAILED),
+        (topology == "FAILED" or (error and ungranted and not waits), Phase.FAILED),
         ("REPAIRING" in states or topology == "REACTIVATING", Phase.BUSY),
         (size < full or any(map(is_down, vms)), Phase.ENDED),
-        (states <= {"PENDING"} and topology not in _WORKING, Phase.WAITING),
+        (ungranted and topology not in _WORKING, Phase.WAITING),
         (states == {"RUNNING"} and len(vms) == full and topology in _WORKING, Phase.READY),
     )
     return next((phase for holds, phase in verdicts if holds), Phase.PROVISIONING)
