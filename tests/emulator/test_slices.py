@@ -73,12 +73,17 @@ def test_a_group_waits_for_quota_and_stock_and_says_which(cloud, gce):
     gce.slice()
     assert obstacle(gce) == (True, "QUOTA_EXCEEDED")
     cloud.quota(None)
-    assert obstacle(gce) == (True, "ZONE_RESOURCE_POOL_EXHAUSTED")
+    assert obstacle(gce) == (True, "ZONE_RESOURCE_POOL_EXHAUSTED_WITH_DETAILS")
     assert [each["currentAction"] for each in gce.members()] == ["CREATING"] * 4
-    assert cloud.resources("instances") == []
+    assert [each["instanceStatus"] for each in gce.members()] == ["PENDING"] * 4
+    waiting = gce.get("instances")["items"]
+    assert [each["status"] for each in waiting] == ["PENDING"] * 4
+    assert gce.send("DELETE", waiting[0]["selfLink"]).status_code == 400
     with pytest.raises(ConflictError, match="has no instances"):
         cloud.preempt("s")
     cloud.restock()
+    running = [(each["id"], each["status"]) for each in gce.get("instances")["items"]]
+    assert running == [(each["id"], "RUNNING") for each in waiting]
     assert gce.topology_state() == "ACTIVE"
 
 

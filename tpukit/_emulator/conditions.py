@@ -9,6 +9,7 @@ from typing import Literal
 
 from tpukit._catalog.accelerators import parse_accelerator
 from tpukit._emulator import arguments as check
+from tpukit._emulator.compute import firewalls
 from tpukit._emulator.compute.machine_types import VM_FAMILIES
 from tpukit._emulator.compute.paths import Path
 from tpukit._emulator.compute.service import ComputeService
@@ -22,6 +23,8 @@ from tpukit._emulator.tpu.service import TpuService
 from tpukit._emulator.world import World
 from tpukit._emulator.zones import LateFailure
 from tpukit.errors import ConflictError, InvalidSpecError, NotFoundError
+
+_CHANNELS = ("RAPID", "REGULAR", "STABLE", "EXTENDED")
 
 
 class ConditionScripts:
@@ -132,13 +135,22 @@ class ConditionScripts:
         with self._world.current():
             self._world.project_metadata = check.texts(mapping, "The metadata")
 
-    def iam_policy(self, roles: Mapping[str, Sequence[str]]) -> None:
+    def iam_policy(
+        self,
+        roles: Mapping[str, Sequence[str]],
+        *,
+        inherited: Mapping[str, Sequence[str]] | None = None,
+    ) -> None:
         """Replace the members of each role, such as ``serviceAccount:EMAIL``, in every project.
 
-        Until then the default compute service account has ``roles/editor``.
+        Until then the default compute service account has ``roles/editor``. A host's token may
+        do only what its account's roles allow. `inherited` roles come from a folder: they count
+        too, but the project's policy does not show them.
         """
+        shown = check.text_lists(roles, "The policy")
+        hidden = check.text_lists(inherited or {}, "inherited")
         with self._world.current():
-            self._world.iam_roles = check.text_lists(roles, "The policy")
+            self._world.iam_roles, self._world.inherited_roles = shown, hidden
 
     def add_network(
         self,
@@ -153,6 +165,17 @@ class ConditionScripts:
             self._world.networks[check.text(name, "A network's name")] = by_region
             with_access = self._world.networks_with_google_access
             (with_access.add if private_google_access else with_access.discard)(name)
+
+    def firewall(self, *rules: Json, network: str = "default", clear: bool = False) -> None:
+        """Add rules to a network, in Google's JSON. With `clear`, its other rules go first.
+
+        They are only reported. At first ``default`` allows SSH and internal traffic.
+        """
+        completed = {rule["name"]: rule for rule in map(firewalls.completed, rules)}
+        with self._world.current():
+            if check.text(network, "network") not in self._world.networks:
+                raise NotFoundError(f"The emulator has no network named {network!r}.")
+            self._compute.firewalls.change(network, completed, clear=clear)
 
     def add_tpu_reservation(
         self,
@@ -182,14 +205,23 @@ class ConditionScripts:
             else:
                 raise InvalidSpecError(f"Compute Engine has no reservations of {accelerator.name}.")
 
-    def add_cluster(self, name: str, location: str) -> None:
-        """Give `project` a GKE cluster without pools, in a zone or a region."""
+    def add_cluster(self, name: str, location: str, *, release_channel: str | None = None) -> None:
+        """Give `project` a GKE cluster without pools, in a zone or a region.
+
+        On a release channel, such as ``REGULAR``, it refuses pools that have auto-upgrade off.
+        """
         place = check.location(location), check.name(name)
+        if release_channel not in (None, *_CHANNELS):
+            raise InvalidSpecError(
+                f"release_channel is None or one of {_CHANNELS}, not {release_channel!r}."
+            )
         with self._world.current():
             clusters = self._gke.clusters.all
             if any((each.location, each.name) == place for each in clusters):
                 raise ConflictError(f"There is already a cluster named {name!r} in {location}.")
-            clusters.append(Cluster(self.project, *place, self._world.timeline.now))
+            clusters.append(
+                Cluster(self.project, *place, self._world.timeline.now, release_channel)
+            )
 
     def busy_cluster(self, name: str, duration: float) -> None:
         """Upgrade the control plane of each cluster of that name, which refuses other changes."""

@@ -1,24 +1,77 @@
-"""Cloud Resource Manager: who holds which role on a project."""
+"""Cloud Resource Manager: who holds which role on a project, and what that allows."""
 
 from __future__ import annotations
 
+import re
+
 from tpukit._emulator.ids import fingerprint
 from tpukit._emulator.rest import Request, Route, without_empty
-from tpukit._emulator.status import Json
+from tpukit._emulator.status import Json, invalid
 from tpukit._emulator.world import World
+
+_READ = r"\w+\.(get\w*|list\w*)"
+_VMS = (
+    r"compute\.(instances|instanceGroupManagers|instanceTemplates|resourcePolicies|disks)\.\w+"
+    rf"|compute\.{_READ}"
+)
+# The permissions of each role, as a pattern. Any other role allows nothing that is served here.
+_ROLES = {
+    "roles/owner": ".+",
+    "roles/editor": r".+(?<!setIamPolicy)",
+    "roles/viewer": rf"\w+\.{_READ}",
+    "roles/tpu.admin": r"tpu\..+",
+    "roles/tpu.viewer": rf"tpu\.{_READ}",
+    "roles/compute.admin": r"compute\..+",
+    "roles/compute.instanceAdmin": _VMS,
+    "roles/compute.instanceAdmin.v1": _VMS,
+    "roles/compute.viewer": rf"compute\.{_READ}",
+}
+
+
+def allows(world: World, project: str, account: str, permission: str) -> bool:
+    return any(
+        f"serviceAccount:{account}" in members and re.fullmatch(_ROLES.get(role, ""), permission)
+        for roles in (_policy(world, project), world.inherited_roles)
+        for role, members in roles.items()
+    )
+
+
+def is_permission_test(request: Request) -> bool:
+    return request.path.endswith("testIamPermissions")
+
+
+def permissions_held(world: World, request: Request) -> Json:
+    """The reply to testIamPermissions, which is always about its caller. The user has them all."""
+    body = request.body or {}
+    asked = body.get("permissions", [])
+    if body.keys() - {"permissions"} or not isinstance(asked, list):
+        raise invalid("The request must have a list of permissions, and nothing else.")
+    for each in asked:
+        if not isinstance(each, str) or not re.fullmatch(r"\w+\.\w+\.\w+", each):
+            raise invalid(f"Permission {each} is not valid for this resource.")
+    project, account = request["project"], request.account
+    held = [each for each in asked if account is None or allows(world, project, account, each)]
+    return without_empty({"permissions": held})
+
+
+def _policy(world: World, project: str) -> dict[str, list[str]]:
+    if world.iam_roles is None:
+        return {"roles/editor": [f"serviceAccount:{world.default_account(project)}"]}
+    return world.iam_roles
 
 
 class IamService:
-    """Only reports the policy. What a host's token may do does not depend on it."""
+    """Reads only: scripts make the changes."""
 
     def __init__(self, world: World) -> None:
         self._world = world
-        self.routes = [Route("POST", "/v1/projects/{project}:getIamPolicy", self._get_policy)]
+        project = "/v1/projects/{project}"
+        self.routes = [
+            Route("POST", project + ":getIamPolicy", self._get_policy),
+            Route("POST", project + ":testIamPermissions", lambda r: permissions_held(world, r)),
+        ]
 
     def _get_policy(self, request: Request) -> Json:
-        roles = self._world.iam_roles
-        if roles is None:
-            account = self._world.default_account(request["project"])
-            roles = {"roles/editor": [f"serviceAccount:{account}"]}
+        roles = _policy(self._world, request["project"])
         bindings = [{"role": role, "members": each} for role, each in roles.items() if each]
         return without_empty({"version": 1, "etag": fingerprint(bindings), "bindings": bindings})

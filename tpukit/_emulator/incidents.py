@@ -121,11 +121,11 @@ class IncidentScripts:
         """The HOME of one host."""
         with self._world.current():
             if vms := self._vms(name, zone):
-                return vms[check.whole(worker, "worker", 0, len(vms) - 1)].hosts.host(0).disk().home
+                return vms[check.whole(worker, "worker", 0, len(vms) - 1)].hosts.host(0).home
             node, worker = self._worker(name, zone, worker)
             if node.hosts.erased:
                 raise NotFoundError(f"{name!r} is {node.state}, and its hosts are gone.")
-            return node.hosts.host(worker).disk().home
+            return node.hosts.host(worker).home
 
     def _hosts(self, name: str, zone: str | None) -> list[HostGroup]:
         return [each.hosts for each in self._vms(name, zone) or self._nodes(name, zone)]

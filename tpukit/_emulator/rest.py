@@ -17,13 +17,17 @@ _DEFAULT_PAGE = 100
 
 @dataclass
 class Request:
-    """A request, with the variables of its route's path in `args` once it has been routed."""
+    """A request, with the variables of its route's path in `args` once it has been routed.
+
+    `account` is the service account of the host that sent it, and None for the user.
+    """
 
     method: str
     path: str
     query: dict[str, str]
     body: Any
     args: dict[str, str] = field(default_factory=dict)
+    account: str | None = None
 
     def __getitem__(self, name: str) -> str:
         return self.args[name]

@@ -52,6 +52,9 @@ class World:
     networks: dict[str, dict[str, str]] = field(default_factory=lambda: {"default": {}})
     networks_with_google_access: set[str] = field(default_factory=set)
     iam_roles: dict[str, list[str]] | None = None
+    inherited_roles: dict[str, list[str]] = field(default_factory=dict)
+    # When each reservation that was booked in calendar mode ends, by project, zone and name.
+    bookings: dict[tuple[str, str, str], float] = field(default_factory=dict)
     history: list[NodeHistory] = field(default_factory=list)
     denied_accounts: set[tuple[str, str | None]] = field(default_factory=set)
     login_keys: dict[str, LoginKey] = field(default_factory=dict)
@@ -80,6 +83,14 @@ class World:
     def project_id(self, id_or_number: str) -> str:
         """Google takes either in a URL, and uses the number in some of its replies."""
         return self._project_ids.get(id_or_number, id_or_number)
+
+    def networks_of(self, subnetwork: str, region: str) -> list[str]:
+        # A network in auto mode has a subnetwork of its own name in every region.
+        return [
+            network
+            for network, by_region in self.networks.items()
+            if subnetwork == (by_region.get(region) if by_region else network)
+        ]
 
     def default_account(self, project: str) -> str:
         return f"{self.project_number(project)}-compute@developer.gserviceaccount.com"

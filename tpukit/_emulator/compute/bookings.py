@@ -62,6 +62,7 @@ class BookingService:
                 self._store.remove(booking)
                 raise failure
             status.update(procurementStatus="APPROVED", lockTime=pacific(self._world.timeline.now))
+            self._world.bookings[target.project, target.place, target.name] = end
             self._world.timeline.at(start, lambda: self._deliver(booking, target, end))
 
         return self._operations.run(booking, "insert", "create", finish)
@@ -98,6 +99,7 @@ class BookingService:
             fields["aggregateReservation"]["vmFamily"],
             chips,
             deleteAtTime=timestamp(end),
+            reservationMode="CALENDAR",
             description=fields.get("description"),
             shareSettings=fields.get("shareSettings"),
         )

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 
@@ -14,6 +15,7 @@ from tpukit._emulator.status import Json
 from tpukit._emulator.world import World
 
 _AFFINITY_KEYS = ("compute.googleapis.com/reservation-name", "googleapis.com/reservation-name")
+_BLOCK = re.compile(r"/reservationBlocks/[^/]+(/reservationSubBlocks/[^/]+)?$")
 
 
 @dataclass(eq=False)
@@ -153,7 +155,7 @@ class Capacity:
         if claim.model in ("SPOT", "FLEX_START"):
             raise errors.bad_field(where, values[0], f"{claim.model} VMs cannot use reservations.")
         found = []
-        for value in values:
+        for value in (_BLOCK.sub("", each) for each in values):
             project = value.split("/")[1] if value.startswith("projects/") else claim.owner.project
             owner = self._world.project_id(project)
             each = self._store.by_path.get(

@@ -56,6 +56,8 @@ def managed_instances(group: Group) -> list[Json]:
         {
             "name": name,
             "instance": group.path._replace(collection="instances", name=name).link,
+            "id": group.pending[name].fields["id"] if group.pending else None,
+            "instanceStatus": "PENDING" if group.pending else None,
             "currentAction": "CREATING",
             "lastAttempt": attempt,
         }

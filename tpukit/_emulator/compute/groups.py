@@ -19,7 +19,7 @@ from tpukit._emulator.compute.schema import body_of
 from tpukit._emulator.compute.store import Resource, Store
 from tpukit._emulator.compute.vms import Vms
 from tpukit._emulator.rest import Request, Route, without_empty
-from tpukit._emulator.status import ApiError, Json
+from tpukit._emulator.status import Json
 from tpukit._emulator.world import World
 
 _LONGEST_BASE_NAME = 58
@@ -122,6 +122,7 @@ class GroupService:
         if group in self._waiting:
             self._waiting.remove(group)
         group.wanted = []
+        self._drop_pending(group)
         for vm in group.vms:
             self._vms.shut_down(vm)
 
@@ -140,10 +141,16 @@ class GroupService:
             return
         group.wanted, zones, timeline = names, self._world.zones, self._world.timeline
         failure = zones.take_late_failure(group.path.place)
+        properties = self._properties(group)
+        for name in names:
+            path = group.path._replace(collection="instances", name=name)
+            fields = vm_defaults.instance_fields(self._world, path, properties)
+            group.pending[name] = self._store.add(path, "instance", fields | {"status": "PENDING"})
 
         def join() -> None:
             if failure:
                 group.obstacle, group.has_failed = (failure, timeline.now), True
+                self._drop_pending(group)
             else:
                 self._waiting.append(group)
                 self._grant_waiting()
@@ -154,31 +161,37 @@ class GroupService:
         for group in list(self._waiting):
             properties = group.template.fields["properties"]
             claim = vm_rules.claim_for(group.path, properties, group.machine, len(group.wanted))
-            paths = [group.path._replace(collection="instances", name=n) for n in group.wanted]
             try:
-                for path in paths:
-                    self._store.check_new(path)
                 self._capacity.grant(claim)
-            except ApiError as error:
+            except errors.ComputeError as error:
+                if error.late_code == errors.STOCKOUT:
+                    error.late_code += "_WITH_DETAILS"
                 group.obstacle = (error, self._world.timeline.now)
             else:
                 self._waiting.remove(group)
-                self._provision(group, claim, paths)
+                self._provision(group, claim)
 
-    def _provision(self, group: Group, claim: Claim, paths: list[Path]) -> None:
-        properties = copy.deepcopy(group.template.fields["properties"])
+    def _drop_pending(self, group: Group) -> None:
+        while group.pending:
+            self._store.remove(group.pending.popitem()[1])
+
+    def _properties(self, group: Group) -> Json:
+        properties: Json = copy.deepcopy(group.template.fields["properties"])
         number = self._world.project_number(group.path.project)
         origins = {"created-by": group.path, "instance-template": group.template.path}
         properties["metadata"].setdefault("items", []).extend(
             {"key": key, "value": str(path._replace(project=number))}
             for key, path in origins.items()
         )
+        return properties
+
+    def _provision(self, group: Group, claim: Claim) -> None:
+        properties = self._properties(group)
         unit = group.unit = self._vms.new_unit(claim, properties.get("labels", {}), group.parts)
-        for path in paths:
-            fields = vm_defaults.instance_fields(self._world, path, properties)
-            vm = self._vms.add(path, fields, unit)
-            vm.disks = vm_defaults.new_disks(path, properties, fields)
-        group.wanted, group.obstacle = [], None
+        for instance in group.pending.values():
+            vm = self._vms.add(instance, unit)
+            vm.disks = vm_defaults.new_disks(vm.path, properties, vm.fields)
+        group.wanted, group.pending, group.obstacle = [], {}, None
 
         def bring_up() -> None:
             for vm in group.vms:

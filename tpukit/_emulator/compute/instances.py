@@ -6,6 +6,7 @@ import copy
 import math
 
 from tpukit._catalog.zones import region_of
+from tpukit._emulator import iam
 from tpukit._emulator.compute import errors, vm_defaults, vm_rules
 from tpukit._emulator.compute.capacity import Capacity
 from tpukit._emulator.compute.machine_types import MachineType, machine_type
@@ -51,11 +52,15 @@ class InstanceService:
             route("POST", one + "/setServiceAccount", self._set_service_account),
             route("POST", one + "/setDeletionProtection", self._protect, "deletionProtection"),
             Route("GET", one + "/getGuestAttributes", self._guests, ("queryPath", "variableKey")),
+            Route("POST", one + "/testIamPermissions", self._test_permissions),
             Route("GET", ZONAL + "/{collection=disks}/{name}", self._get_disk),
         ]
 
     def _find(self, request: Request) -> Vm:
-        return self._vms.by_path[self._store.get(Path.of(request)).path]
+        path = self._store.get(Path.of(request)).path
+        if path not in self._vms.by_path:  # Its group is still waiting for machines.
+            raise errors.not_ready(str(path))
+        return self._vms.by_path[path]
 
     def _idle(self, request: Request) -> Vm:
         vm = self._find(request)
@@ -195,6 +200,11 @@ class InstanceService:
         vm = self._find(request)
         return self._change(vm, "setDeletionProtection", {"deletionProtection": wanted})
 
+    def _test_permissions(self, request: Request) -> Json:
+        check_scope(self._world, request)
+        self._store.get(Path.of(request))
+        return iam.permissions_held(self._world, request)
+
     def _get_disk(self, request: Request) -> Json:
         check_scope(self._world, request)
         path = Path.of(request)
@@ -209,10 +219,14 @@ class InstanceService:
         key = request.query.get("variableKey")
         path = key or request.query.get("queryPath", "")
         found = vm.hosts.guest_attributes(0, path) if "lastStartTimestamp" in vm.fields else []
-        # A real guest publishes its host keys only where guest attributes are switched on.
+        # A real guest publishes anything only where guest attributes are switched on.
         switch = (self._world.project_metadata | vm.metadata()).get("enable-guest-attributes")
-        published = ("tpukit", "hostkeys") if is_on(switch) else ("tpukit",)
-        items = [each for each in found if each["namespace"] in published]
+        items = [
+            each
+            for each in found
+            if (each["namespace"], each["key"]) == ("tpukit", "ssh-port")
+            or (is_on(switch) and each["namespace"] != "deviceInfo")
+        ]
         if not items:
             message = f"The resource '{path}' of type 'Guest Attribute' was not found."
             raise errors.ComputeError(404, "notFound", message)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from tpukit._emulator import iam
 from tpukit._emulator.compute.errors import ComputeError
 from tpukit._emulator.compute.operations import Operations
 from tpukit._emulator.compute.paths import Path, last
@@ -12,21 +13,27 @@ from tpukit._emulator.world import World
 _SCOPES = {"cloud-platform", "compute"}
 _VERBS = {"GET": "get", "DELETE": "delete"}
 _ALLOWED = {"get", "delete", "setLabels", "listManagedInstances", "wait", "getGuestAttributes"}
+# The methods that need a permission of another name.
+_NEEDS = {"listManagedInstances": "get", "wait": "get"}
 
 
 def check_permit(world: World, operations: Operations, vm: Vm, request: Request) -> None:
-    """It may read, label and delete the VMs of its unit, and their group, template and policy."""
-    accounts = vm.fields.get("serviceAccounts") or ()
+    """As far as its roles allow, it may read, label and delete the parts of its own slice."""
+    accounts = vm.fields.get("serviceAccounts") or []
     if not _SCOPES & {last(scope) for each in accounts for scope in each.get("scopes", ())}:
         message = "Request had insufficient authentication scopes."
         raise ComputeError(403, "insufficientPermissions", message)
+    account = request.account = accounts[0]["email"]
+    denied = world.denies_account({vm.path.name, vm.unit.history.name}, vm.path.place)
+    if iam.is_permission_test(request) and not denied:
+        return
     path = Path(*(request.args.get(part, "") for part in Path._fields))
     verb = request.path.partition(f"/{path.collection}/{path.name}/")[2]
     verb = verb or _VERBS.get(request.method, "create")
     own = [*(each.path for each in vm.unit.vms), *vm.unit.parts]
     is_own = (operations.target_of(path) or path.link) in {each.link for each in own}
-    denied = world.denies_account({vm.path.name, vm.unit.history.name}, vm.path.place)
-    if denied or not is_own or verb not in _ALLOWED:
-        permission = f"compute.{path.collection or 'projects'}.{verb}"
+    permission = f"compute.{path.collection or 'projects'}.{_NEEDS.get(verb, verb)}"
+    has_role = iam.allows(world, vm.path.project, account, permission)
+    if denied or not is_own or verb not in _ALLOWED or not has_role:
         resource = request.path.split("/", 3)[-1]
         raise ComputeError(403, "forbidden", f"Required '{permission}' permission for '{resource}'")

@@ -54,16 +54,15 @@ class ProjectService:
     def _subnetwork(self, request: Request) -> Json:
         project, region, name = request["project"], request["region"], request["name"]
         path = f"projects/{project}/regions/{region}/subnetworks/{name}"
-        for network, subnetworks in self._world.networks.items():
-            # A network in auto mode has a subnetwork of its own name in every region.
-            if name == (subnetworks.get(region) if subnetworks else network):
-                return {
-                    "kind": "compute#subnetwork",
-                    "name": name,
-                    "selfLink": f"{LINKS}{path}",
-                    "network": f"{LINKS}projects/{project}/global/networks/{network}",
-                    "region": f"{LINKS}projects/{project}/regions/{region}",
-                    "ipCidrRange": "10.128.0.0/20",
-                    "privateIpGoogleAccess": network in self._world.networks_with_google_access,
-                }
-        raise missing(path)
+        networks = self._world.networks_of(name, region)
+        if not networks:
+            raise missing(path)
+        return {
+            "kind": "compute#subnetwork",
+            "name": name,
+            "selfLink": f"{LINKS}{path}",
+            "network": f"{LINKS}projects/{project}/global/networks/{networks[0]}",
+            "region": f"{LINKS}projects/{project}/regions/{region}",
+            "ipCidrRange": "10.128.0.0/20",
+            "privateIpGoogleAccess": networks[0] in self._world.networks_with_google_access,
+        }

@@ -68,7 +68,10 @@ class Vm:
 
 @dataclass(eq=False)
 class Group:
-    """A bulk group. `wanted` names the VMs that it is waiting for, and `obstacle` says why."""
+    """A bulk group. `wanted` names the VMs that it is waiting for, and `obstacle` says why.
+
+    `pending` are the instances that stand for them meanwhile, which have no machine yet.
+    """
 
     resource: Resource
     template: Resource
@@ -76,6 +79,7 @@ class Group:
     topology: str | None
     machine: MachineType
     wanted: list[str] = field(default_factory=list)
+    pending: dict[str, Resource] = field(default_factory=dict)
     unit: Unit | None = None
     obstacle: tuple[ApiError, float] | None = None
     has_failed: bool = False

@@ -6,6 +6,7 @@ from collections.abc import Callable
 
 from tpukit._emulator.compute.bookings import BookingService
 from tpukit._emulator.compute.capacity import Capacity
+from tpukit._emulator.compute.firewalls import FirewallService
 from tpukit._emulator.compute.groups import GroupService
 from tpukit._emulator.compute.instances import InstanceService
 from tpukit._emulator.compute.offerings import OfferingService
@@ -32,6 +33,7 @@ class ComputeService:
         self.reservations = ReservationService(world, store, operations, capacity)
         self.templates = TemplateService(world, store, operations)
         self.templates.user_of.append(self.groups.user_of)
+        self.firewalls = FirewallService(world)
         self.routes = [
             *Reader(world, store).routes,
             *InstanceService(world, store, operations, capacity, vms).routes,
@@ -40,5 +42,6 @@ class ComputeService:
             *self.reservations.routes,
             *BookingService(world, store, operations, self.reservations).routes,
             *OfferingService(world).routes,
+            *self.firewalls.routes,
             *ProjectService(world).routes,
         ]

@@ -14,10 +14,13 @@ _ONLY_IN_BETA = {"maintenanceInterval"}
 
 def shown(fields: Json, version: str = "v1") -> Json:
     """A fresh copy as that version of the API has it. What users wrote is left as it is."""
+    only_in_beta = _ONLY_IN_BETA
+    if fields.get("kind") == "compute#reservation":  # A booking has this field in v1 too.
+        only_in_beta = {*_ONLY_IN_BETA, "reservationMode"}
     return {
         key: copy.deepcopy(value) if key in _USERS_TEXT else _shown(value, version)
         for key, value in fields.items()
-        if value is not None and (version == "beta" or key not in _ONLY_IN_BETA)
+        if value is not None and (version == "beta" or key not in only_in_beta)
     }
 
 

@@ -12,6 +12,7 @@ from tpukit._emulator.times import seconds_in
 
 _DAY = 86400
 _LONGEST_RUN = {"FLEX_START": 7 * _DAY}
+_SHORTEST_RUN = {"FLEX_START": 600}
 _RUN_LIMITS = (30, 120 * _DAY)
 _LONGEST_WAIT = 2 * 3600
 _TPU_DISKS = {
@@ -91,6 +92,7 @@ def check_scheduling(scheduling: Json, machine: MachineType) -> None:
     model, action = model_of(scheduling), scheduling.get("instanceTerminationAction")
     limits = [key for key in ("maxRunDuration", "terminationTime") if key in scheduling]
     duration = seconds_in(scheduling.get("maxRunDuration", {}))
+    shortest = _SHORTEST_RUN.get(model, _RUN_LIMITS[0])
     longest = _LONGEST_RUN.get(model, _RUN_LIMITS[1])
     is_legacy = scheduling.get("preemptible") and scheduling.get("provisioningModel") != "SPOT"
     on_maintenance = scheduling.get("onHostMaintenance")
@@ -109,8 +111,8 @@ def check_scheduling(scheduling: Json, machine: MachineType) -> None:
         "A time limit needs an instanceTerminationAction.": (
             limits and model != "SPOT" and not action
         ),
-        f"maxRunDuration must be between {_RUN_LIMITS[0]} and {longest} seconds.": (
-            "maxRunDuration" in scheduling and not _RUN_LIMITS[0] <= duration <= longest
+        f"maxRunDuration must be between {shortest} and {longest} seconds.": (
+            "maxRunDuration" in scheduling and not shortest <= duration <= longest
         ),
         "FLEX_START needs a maxRunDuration.": model == "FLEX_START" and not limits,
         f"{model} VMs with TPUs need the instanceTerminationAction DELETE.": (

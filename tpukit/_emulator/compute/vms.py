@@ -53,9 +53,10 @@ class Vms:
         self._bind(unit, claim)
         return unit
 
-    def add(self, path: Path, fields: Json, unit: Unit) -> Vm:
-        """A VM in status STAGING, which takes the next place in its unit."""
-        resource = self._store.add(path, "instance", fields | {"status": "STAGING"})
+    def add(self, resource: Resource, unit: Unit) -> Vm:
+        """An instance's VM, in status STAGING, which takes the next place in its unit."""
+        path, fields = resource.path, resource.fields
+        fields["status"] = "STAGING"
         vm = self.by_path[path] = Vm(resource, unit.claim.machine, unit)
         unit.vms.append(vm)
         generation, rank = vm.machine.generation, unit.cluster.enrol(1)
@@ -81,7 +82,8 @@ class Vms:
 
     def create(self, path: Path, fields: Json, claim: Claim, longest_wait: float) -> Resource:
         """Make a lone VM. With flex-start it waits for capacity, `longest_wait` at most."""
-        vm = self.add(path, fields, self.new_unit(claim, fields["labels"] or {}))
+        resource = self._store.add(path, "instance", fields)
+        vm = self.add(resource, self.new_unit(claim, fields["labels"] or {}))
         operation = vm.operation = self._operations.begin(vm.resource, "insert")
         failure = self._world.zones.take_late_failure(path.place)
         if claim.model == "FLEX_START" and not failure:

@@ -124,6 +124,7 @@ class Clusters:
             "locations": cluster.zones,
             "status": "RECONCILING" if upgrading else "RUNNING",
             "createTime": timestamp(cluster.created),
+            "releaseChannel": {"channel": cluster.release_channel},
             "network": "default",
             "subnetwork": "default",
             "currentMasterVersion": VERSION,

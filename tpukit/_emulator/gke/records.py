@@ -23,6 +23,7 @@ class Cluster:
     location: str
     name: str
     created: float
+    release_channel: str | None = None
     pools: dict[str, Pool] = field(default_factory=dict)
     operations: dict[str, Json] = field(default_factory=dict)
 

@@ -148,6 +148,9 @@ def check_pool(cluster: Cluster, pool: Json) -> None:
         "Only one of spot, preemptible and flexStart can be set.": (
             sum(bool(config.get(flag)) for flag in _TIERS) > 1
         ),
+        f"Auto_upgrade cannot be false when release_channel {cluster.release_channel} is set.": (
+            cluster.release_channel and not pool["management"].get("autoUpgrade")
+        ),
         "Resource labels are invalid.": (
             not all(is_label(*each) for each in config["resourceLabels"].items())
         ),

@@ -19,7 +19,8 @@ _CONFIG = """
     taintConfig:TaintConfig windowsNodeConfig:Windows workloadMetadataConfig:WorkloadMetadata """
 _MESSAGES = {
     "Open": "*",
-    "Cluster": "status:ClusterStatus nodePools:[NodePool] *",
+    "Cluster": "status:ClusterStatus nodePools:[NodePool] releaseChannel:ReleaseChannel *",
+    "ReleaseChannel": "channel:Channel",
     "Create": "parent projectId zone clusterId nodePool:NodePool",
     "Update": f"""{_ADDRESS} {_CONFIG}
         diskSizeGb:int32 etag image imageProject labels:Labels locations:[string]
@@ -103,6 +104,7 @@ _ENUMS = {
         : STATUS_UNSPECIFIED PROVISIONING RUNNING RUNNING_WITH_ERROR RECONCILING STOPPING ERROR""",
     "ClusterStatus": """
         : STATUS_UNSPECIFIED PROVISIONING RUNNING RECONCILING STOPPING ERROR DEGRADED""",
+    "Channel": ": UNSPECIFIED RAPID REGULAR STABLE EXTENDED",
     "OperationStatus": ": STATUS_UNSPECIFIED PENDING RUNNING DONE ABORTING",
     "OperationType": """
         : TYPE_UNSPECIFIED CREATE_CLUSTER DELETE_CLUSTER UPGRADE_MASTER UPGRADE_NODES REPAIR_CLUSTER

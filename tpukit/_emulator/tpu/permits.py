@@ -2,25 +2,41 @@
 
 from __future__ import annotations
 
+from tpukit._emulator import iam
 from tpukit._emulator.rest import Request
-from tpukit._emulator.status import ApiError, Code
+from tpukit._emulator.status import ApiError, Code, detail
 from tpukit._emulator.tpu.operations import Operations
 from tpukit._emulator.tpu.records import Name, Node
 from tpukit._emulator.world import World
 
-_PERMISSIONS = {"GET": "get", "PATCH": "update", "DELETE": "delete"}
+_VERBS = {"GET": "get", "PATCH": "update", "DELETE": "delete"}
+_SCOPE = "https://www.googleapis.com/auth/cloud-platform"
 
 
 def check_permit(world: World, operations: Operations, node: Node, request: Request) -> None:
-    """It may read, patch and delete that node and its request."""
-    name = Name(*(request.args.get(part, "") for part in Name._fields))
-    if operation := operations.by_name.get(name):
-        name = operation.target
-    own = name == node.name or (node.request is not None and name == node.request.name)
+    """As far as its roles allow, it may read, patch and delete that node and its request."""
+    account = node.fields["serviceAccount"]
+    if _SCOPE not in account["scope"]:
+        info = detail(
+            "ErrorInfo", reason="ACCESS_TOKEN_SCOPE_INSUFFICIENT", domain="googleapis.com"
+        )
+        message = "Request had insufficient authentication scopes."
+        raise ApiError(Code.PERMISSION_DENIED, message, [info])
+    request.account = account["email"]
     ids = {node.name.id, node.request.name.id if node.request else ""}
     denied = world.denies_account(ids, node.name.zone)
-    if denied or not own or request.method not in _PERMISSIONS:
-        permission = f"tpu.nodes.{_PERMISSIONS.get(request.method, 'create')}"
+    if iam.is_permission_test(request) and not denied:
+        return
+    name = Name(*(request.args.get(part, "") for part in Name._fields))
+    collection = "nodes"  # Queued resources have no permissions of their own.
+    if operation := operations.by_name.get(name):
+        name, collection = operation.target, "operations"
+    own = name == node.name or (node.request is not None and name == node.request.name)
+    is_read = request.path.endswith(":getGuestAttributes")
+    verb = "get" if is_read else _VERBS.get(request.method, "create")
+    permission = f"tpu.{collection}.{verb}"
+    has_role = iam.allows(world, node.name.project, account["email"], permission)
+    if denied or not own or verb == "create" or not has_role:
         resource = request.path.split("/", 2)[-1]
         message = f"Permission '{permission}' denied on '{resource}'"
         raise ApiError(Code.PERMISSION_DENIED, message)

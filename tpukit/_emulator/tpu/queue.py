@@ -8,7 +8,7 @@ from collections.abc import Callable
 from tpukit._emulator.hosts.machine import Cluster
 from tpukit._emulator.status import ApiError, Code, Json, already_exists, with_eid
 from tpukit._emulator.times import timestamp
-from tpukit._emulator.tpu import queue_rules
+from tpukit._emulator.tpu import queue_rules, rules
 from tpukit._emulator.tpu.nodes import Nodes
 from tpukit._emulator.tpu.operations import Operations
 from tpukit._emulator.tpu.records import Name, Operation, Order, QueuedRequest
@@ -157,6 +157,7 @@ class Queue:
             return
         self.set_state(request, "ACTIVE")
         end = queue_rules.end_of_run(request.fields, self._timeline.now)
+        end = end or rules.end_of_booking(self._world, request.name, request.fields)
         for node in request.nodes:
             self._nodes.bring_up(node)
             if end is not None:

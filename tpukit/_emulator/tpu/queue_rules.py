@@ -25,6 +25,7 @@ _TIERS_OF_MODEL = {
 def order_nodes(world: World, name: Name, request: Json) -> list[Order]:
     """Check a request, and list its nodes in slice order."""
     scheduling = _scheduling(name, request)
+    rules.check_booking(world, name, request)
     orders = []
     for spec in request.get("tpu", {}).get("nodeSpec", ()):
         parent = re.fullmatch(r"projects/([^/]+)/locations/([^/]+)", spec.get("parent", ""))

@@ -52,10 +52,26 @@ def order_node(world: World, name: Name, node: Json) -> Order:
     scheduling = fields.get("schedulingConfig", {})
     if scheduling.get("reserved") and is_preemptible(fields):
         raise invalid("A node cannot be both reserved and preemptible or Spot.")
+    check_booking(world, name, scheduling)
+    for config in fields.get("networkConfigs") or [fields.get("networkConfig", {})]:
+        _check_subnetwork(world, name, config)
     if "cidrBlock" in fields and not _is_slash_29(fields["cidrBlock"]):
         raise invalid(f"cidr_block {fields['cidrBlock']!r} must be a /29 block.")
     check_mutable_fields(fields)
     return Order(name, shape, fields)
+
+
+def end_of_booking(world: World, name: Name, fields: Json) -> float | None:
+    """When the reservation that a request or a node's scheduling names ends, if it is a booking."""
+    parts = fields.get("reservationName", "").split("/")
+    owner = world.project_id(parts[1]) if len(parts) > 1 else name.project
+    return world.bookings.get((owner, name.zone, parts[-1]))
+
+
+def check_booking(world: World, name: Name, fields: Json) -> None:
+    is_bound = fields.get("provisioningModel") == "RESERVATION_BOUND"
+    if end_of_booking(world, name, fields) is not None and not is_bound:
+        raise invalid("A calendar mode reservation needs the provisioning model RESERVATION_BOUND.")
 
 
 def is_preemptible(node: Json) -> bool:
@@ -115,6 +131,15 @@ def endpoints(node: Json, hosts: int) -> list[Json]:
         for _ in range(hosts)
         for network in node.get("networkConfigs") or [node["networkConfig"]]
     ]
+
+
+def _check_subnetwork(world: World, name: Name, config: Json) -> None:
+    """Without a network it is "default", whichever network the subnetwork is in."""
+    network = config.get("network", "default").rpartition("/")[2]
+    subnetwork = config.get("subnetwork", "").rpartition("/")[2]
+    owners = world.networks_of(subnetwork, region_of(name.zone))
+    if owners and network not in owners:
+        raise invalid(f"The subnetwork {subnetwork!r} is not in the network {network!r}.")
 
 
 def _complete_network(world: World, name: Name, config: Json) -> None:
