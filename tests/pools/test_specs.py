@@ -53,7 +53,7 @@ def test_flex_start_begins_empty_and_scales_to_its_slice(sim):
     pool = body(POOL.tpu("v6e-16").flex_start())
     assert "initialNodeCount" not in pool
     assert pool["autoscaling"] == {"enabled": True, "locationPolicy": "ANY", "maxNodeCount": 4}
-    assert pool["management"] == {"autoRepair": False}
+    assert pool["management"] == {"autoRepair": False, "autoUpgrade": True}
 
 
 def test_verbs_in_any_order_give_the_same_spec():
