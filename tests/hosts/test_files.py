@@ -1,4 +1,5 @@
 import os
+import shutil
 import sys
 import time
 import urllib.request
@@ -32,7 +33,8 @@ def make(root, files):
 
 
 def names(root):
-    return {str(path.relative_to(root)) for path in root.rglob("*") if path.is_file()}
+    found = {str(path.relative_to(root)) for path in root.rglob("*") if path.is_file()}
+    return {name for name in found if not name.startswith(".tpukit/")}
 
 
 def test_a_folder_goes_to_every_host_without_what_git_ignores(box, servers, tmp_path):
@@ -85,11 +87,53 @@ def test_a_bad_upload_is_a_clear_error_that_loses_nothing(box, servers, tmp_path
     assert (servers[0].home / "project").read_text() == "mine"
 
 
-def test_a_download_honours_gitignore_and_skips_what_is_here(box, servers, tmp_path):
+def test_a_download_brings_everything_and_skips_what_is_here(box, servers, tmp_path):
     make(servers[0].home / "out", PROJECT)
-    assert box.workers(0).download("out", tmp_path / "got").copied == 5
-    assert names(tmp_path / "got") == KEPT
+    assert box.workers(0).download("out", tmp_path / "got").copied == len(PROJECT)
+    assert names(tmp_path / "got") == set(PROJECT)
     assert box.workers(0).download("out", tmp_path / "got").copied == 0
+
+
+def test_a_download_does_not_overwrite_a_repository(box, servers, tmp_path, capsys):
+    make(servers[0].home / "out", {".git/HEAD": "theirs", ".github/a": "", "result": "1"})
+    here = make(tmp_path / "here", {".git/HEAD": "mine"})
+    box.workers(0).download("out", here)
+    assert names(here) == {".git/HEAD", ".github/a", "result"}
+    assert (here / ".git/HEAD").read_text() == "mine"
+    assert "'.git/'" in capsys.readouterr().err
+
+
+def test_an_upload_says_what_it_left_out_and_can_send_it(box, servers, tmp_path, capsys):
+    project = make(tmp_path / "project", PROJECT | {"build/a/b": "", "__pycache__/a.pyc": ""})
+    box.upload(project)
+    said = capsys.readouterr().err
+    assert "Left out 4 files that git ignores: 'build/', 'run.log', 'sub/private'." in said
+    assert "ignore=False" in said
+    box.upload(project, ignore=False)
+    assert names(servers[0].home / "project") == names(project) - {".git/config"}
+    assert "Left out" not in capsys.readouterr().err
+
+
+def test_delete_removes_only_what_an_upload_sent(box, connect, source, servers, tmp_path):
+    sent = ["old.py", "edited", "pkg/a.py", "out/seed", "kind", "big.log", "stays"]
+    project = make(tmp_path / "project", dict.fromkeys(sent, "") | {".gitignore": "*.log"})
+    host, there = box.workers(0), servers[0].home / "project"
+    host.upload(project, ignore=False)
+    host.upload(make(tmp_path / "extra", {"other": ""}), "project")
+    host.run("cd project; python -c 'import pkg.a'; echo 1 | tee made out/weights")
+    host.download("project/made", project / "made")
+    host.upload(project)
+    host.run("echo 1 > project/edited")
+    for name in ("old.py", "edited", "kind", "made"):
+        (project / name).unlink()
+    shutil.rmtree(project / "pkg")
+    shutil.rmtree(project / "out")
+    assert host.upload(project).removed == 0
+    make(project, {"kind/inner": ""})
+    assert connect(source).workers(0).upload(project, delete=True).removed == 4
+    kept = {".gitignore", "stays", "big.log", "other", "edited", "made", "out/weights"}
+    assert names(there) == kept | {"kind/inner"}
+    assert not (there / "pkg").exists()
 
 
 def test_several_hosts_download_side_by_side(box, tmp_path):

@@ -84,14 +84,20 @@ class Access:
             self.machines.block(end_strays)
             trail.marked.clear()
 
-    def upload(self, workers: Workers, local: object, remote: object) -> Transfer:
+    def upload(
+        self, workers: Workers, local: object, remote: object, ignore: bool, delete: bool
+    ) -> Transfer:
         source = _local_path(local)
         target = "./" if remote is None else _path_text(remote)
 
         async def work(console: Console) -> Transfer:
-            entries = await asyncio.to_thread(transfers.local_entries, source, console)
+            entries = await asyncio.to_thread(
+                transfers.local_entries, source, console, ignore=ignore
+            )
             links = await self.machines.links(workers)
-            done = await transfers.upload(links, source, entries, target, console)
+            done = await transfers.upload(
+                links, source, entries, target, console, enter=self.machines.prelude, delete=delete
+            )
             console.note(transfers.summary("Uploaded", source.name, done))
             return done
 
@@ -102,7 +108,9 @@ class Access:
 
         async def work(console: Console) -> Transfer:
             links = await self.machines.links(workers)
-            done = await transfers.download(links, source, target, console)
+            done = await transfers.download(
+                links, source, target, console, enter=self.machines.prelude
+            )
             console.note(transfers.summary("Downloaded", source, done))
             return done
 

@@ -6,6 +6,7 @@ import asyncio
 import contextlib
 import functools
 import json
+import re
 import shlex
 from collections.abc import AsyncIterator, Awaitable, Callable
 from importlib import resources
@@ -19,14 +20,31 @@ T = TypeVar("T")
 
 _ATTEMPTS = 5
 _BOOT = """
-import json, sys, types
-source, function, arguments = json.loads(sys.stdin.buffer.readline())
-module = sys.modules["tpukit_script"] = types.ModuleType("tpukit_script")
-exec(compile(source, "<tpukit>", "exec"), module.__dict__)
+import json, os, sys, types
+sources, function, arguments = json.loads(sys.stdin.buffer.readline())
+for name in list(os.environ):
+    if name.startswith("_TPUKIT_LD_"):
+        os.environ[name[len("_TPUKIT_"):]] = os.environ.pop(name)
+package = sys.modules["tpukit_script"] = types.ModuleType("tpukit_script")
+for name, source in sources.items():
+    module = sys.modules["tpukit_script." + name] = types.ModuleType("tpukit_script." + name)
+    module.__package__ = "tpukit_script"
+    exec(compile(source, "<tpukit>", "exec"), module.__dict__)
+    setattr(package, name, module)
 print(json.dumps(getattr(module, function)(**arguments)))
 """
-# Isolated, so that a user's file called json.py cannot stand in for the library's.
-_COMMAND = f'exec "${{TPUKIT_HOST_PYTHON:-python3}}" -I -S -c {shlex.quote(_BOOT)}'
+# Before the prelude, which may give PATH any value.
+_BEFORE_PRELUDE = """\
+_tpukit_python=${TPUKIT_HOST_PYTHON:-$(type -P python3 || echo python3)}
+_tpukit_preload=$LD_PRELOAD _tpukit_libraries=$LD_LIBRARY_PATH"""
+# The user's libraries are kept from this Python and restored for its children. It is isolated,
+# so that a user's file called json.py cannot stand in for the library's.
+_AFTER_PRELUDE = f"""\
+[ "$LD_PRELOAD" = "$_tpukit_preload" ] ||
+  export _TPUKIT_LD_PRELOAD="$LD_PRELOAD" LD_PRELOAD="$_tpukit_preload"
+[ "$LD_LIBRARY_PATH" = "$_tpukit_libraries" ] ||
+  export _TPUKIT_LD_LIBRARY_PATH="$LD_LIBRARY_PATH" LD_LIBRARY_PATH="$_tpukit_libraries"
+exec "$_tpukit_python" -I -S -X utf8 -c {shlex.quote(_BOOT)}"""
 _KEPT_ERROR_BYTES = 4000
 
 
@@ -36,14 +54,24 @@ def source(module: str) -> str:
     return (resources.files("tpukit._hosts.remote") / f"{module}.py").read_text("utf-8")
 
 
+@functools.cache
+def _sources(module: str) -> dict[str, str]:
+    """A module's text, after that of the siblings in its lines ``from . import a, b``."""
+    sources: dict[str, str] = {}
+    for names in re.findall(r"(?m)^from \. import ([\w, ]+)", source(module)):
+        for name in names.split(","):
+            sources |= _sources(name.strip())
+    return sources | {module: source(module)}
+
+
 @contextlib.asynccontextmanager
 async def calling(
     link: Link, target: str, arguments: dict[str, Any], prelude: str = "cd"
 ) -> AsyncIterator[Process]:
     """Start ``module.function``, for a caller that streams data to or from it."""
     module, function = target.split(".")
-    async with started(link, f"{prelude}\n{_COMMAND}") as process:
-        await process.send(json.dumps([source(module), function, arguments]).encode() + b"\n")
+    async with started(link, f"{_BEFORE_PRELUDE}\n{prelude}\n{_AFTER_PRELUDE}") as process:
+        await process.send(json.dumps([_sources(module), function, arguments]).encode() + b"\n")
         yield process
 
 

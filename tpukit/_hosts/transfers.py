@@ -2,7 +2,10 @@
 
 from __future__ import annotations
 
+import codecs
 import contextlib
+import dataclasses
+import itertools
 import os
 from collections.abc import Awaitable, Callable, Iterator, Sequence
 from functools import partial
@@ -11,11 +14,22 @@ from typing import Any
 
 from tpukit._hosts import loop, scripts
 from tpukit._hosts.connections import ALL_THAT_HAS_COME, Link
-from tpukit._hosts.ignores import Ignores, local_ignores
+from tpukit._hosts.ignores import CACHES, local_ignores
 from tpukit._hosts.remote import files
 from tpukit._model.results import Transfer, byte_size, worker_ranges
 from tpukit._render.output import Console, Progress
+from tpukit._render.text import counted
 from tpukit.errors import InvalidSpecError, NotFoundError, RemoteError, TpukitError
+
+# Gives shell code that enters the folder where relative paths start.
+Enter = Callable[[Link], Awaitable[str]]
+
+# An ignored folder may hold a whole data set, which would take minutes to count.
+_MOST_COUNTED = 100_000
+
+
+async def _enter_home(link: Link) -> str:
+    return "cd"
 
 
 @contextlib.contextmanager
@@ -30,26 +44,68 @@ def _local_errors() -> Iterator[None]:
         ) from error
 
 
-def local_entries(local: Path, console: Console | None = None) -> list[Any]:
-    """What an upload of that path would take."""
+def local_entries(local: Path, console: Console | None = None, *, ignore: bool = True) -> list[Any]:
+    """What an upload of that path would take. The console is told what it would not."""
     if not local.exists():
         raise NotFoundError(f"There is no {local} to upload.")
-    ignores = local_ignores(local)
+    ignored: list[str] = []
+
+    def skips(name: str, is_folder: bool) -> bool:
+        base_name = name.rpartition("/")[2]
+        if base_name == ".git":
+            return True
+        is_ignored = ignores is not None and ignores(name, is_folder)
+        if is_ignored and base_name != CACHES:
+            ignored.append(name + "/" * is_folder)
+        return is_ignored
+
     with _local_errors():
-        entries, left_out = files.scan(
-            local, lambda name, is_folder: name.endswith("__pycache__") or ignores(name, is_folder)
-        )
-    if not entries:
-        raise InvalidSpecError(f"{local} is neither a file nor a folder.")
-    if console:
-        _note_left_out(console, left_out)
+        note = console.note if console else None
+        ignores = local_ignores(local, note) if ignore and local.is_dir() else None
+        entries, left_out = files.scan(local, skips)
+        if not entries:
+            raise InvalidSpecError(f"{local} is neither a file nor a folder.")
+        if console:
+            _note_left_out(console, left_out)
+            _note_ignored(console, local, ignored)
+            if ignores:
+                _note_unread_rules(console, local, entries)
     return entries
+
+
+def _some(names: Sequence[str]) -> str:
+    more = f" and {len(names) - 3} more" if len(names) > 3 else ""
+    return ", ".join(map(repr, names[:3])) + more
 
 
 def _note_left_out(console: Console, names: Sequence[str]) -> None:
     if names:
-        more = f" and {len(names) - 3} more" if len(names) > 3 else ""
-        console.note(f"Left out, as special files or links that lead outside: {names[:3]}{more}")
+        console.note(f"Left out, as special files or links that lead outside: {_some(names)}")
+
+
+def _note_ignored(console: Console, local: Path, names: Sequence[str]) -> None:
+    def every_file() -> Iterator[str]:
+        for name in names:
+            if not name.endswith("/") or (local / name).is_symlink():
+                yield name
+                continue
+            for _, folders, inside in os.walk(local / name):
+                folders[:] = [each for each in folders if each not in (".git", CACHES)]
+                yield from inside
+
+    if count := sum(1 for _ in itertools.islice(every_file(), _MOST_COUNTED)):
+        console.note(
+            f"Left out {'at least ' if count == _MOST_COUNTED else ''}{counted(count, 'file')} "
+            f"that git ignores: {_some(names)}. upload(..., ignore=False) sends them too."
+        )
+
+
+def _note_unread_rules(console: Console, local: Path, entries: list[Any]) -> None:
+    """Windows PowerShell's ``>`` writes UTF-16, in which git finds no rule."""
+    for name, size, *_ in entries:
+        is_rules = name.rpartition("/")[2] == ".gitignore" and size > 0
+        if is_rules and (local / name).read_bytes().startswith(codecs.BOM_UTF16_LE):
+            console.note(f"git cannot read {name!r}, which is UTF-16. Save it as UTF-8.")
 
 
 async def upload(
@@ -59,35 +115,52 @@ async def upload(
     remote: str,
     console: Console,
     *,
+    enter: Enter = _enter_home,
+    delete: bool = False,
+    keep_newer: bool = False,
     mirror: bool = False,
 ) -> Transfer:
-    """Copy entries of a local tree. With `mirror`, Python files that it lacks are removed."""
+    """Copy entries of a local tree.
+
+    Args:
+        delete: Remove what an earlier upload of a folder of this name sent there and is gone
+            here, unless the host has changed it.
+        keep_newer: Leave a file that the host has written since its last change here.
+        mirror: Remove every Python file that the tree lacks. Only for tpukit's own folders.
+    """
     progress = console.progress(f"Uploading {local.name}")
+    names = {entry[0] for entry in entries}
+    tree = {"base_name": local.name, "entries": entries, "mirror": mirror, "keep_newer": keep_newer}
 
     async def to(link: Link) -> Transfer:
-        plan = await scripts.ask(
-            link, "files.lacking", path=remote, base_name=local.name, entries=entries, mirror=mirror
-        )
+        plan = await scripts.ask(link, "files.lacking", await enter(link), path=remote, **tree)
         wanted = [entries[index] for index in plan["wanted"]]
+        # A name that is still among the entries has changed from file to folder, or back.
+        stale = plan["stale"] if delete else []
+        gone = [name for name in stale if name in names or not os.path.lexists(local / name)]
         transfer = _tally(entries, wanted, progress)
-        if wanted:
-            arguments = {"path": plan["root"], "entries": wanted}
-            async with scripts.calling(link, "files.receive", arguments) as process:
-                for entry in wanted:
-                    for data in files.chunks(local, entry):
-                        await process.send(data)
-                        progress.done += len(data)
-                await scripts.answer(process)
-        return transfer
+        if not (wanted or gone):
+            return transfer
+        arguments = {"path": plan["root"], "base_name": local.name, "entries": wanted, "gone": gone}
+        async with scripts.calling(link, "files.receive", arguments) as process:
+            for entry in wanted:
+                for data in files.chunks(local, entry):
+                    await process.send(data)
+                    progress.done += len(data)
+            return dataclasses.replace(transfer, removed=await scripts.answer(process))
 
     return await _on_each(links, to, progress)
 
 
-async def download(links: Sequence[Link], remote: str, local: Path, console: Console) -> Transfer:
+async def download(
+    links: Sequence[Link], remote: str, local: Path, console: Console, *, enter: Enter = _enter_home
+) -> Transfer:
     """Copy from one host to `local`, or from several to a folder in it for each."""
-    listings = await loop.together(
-        scripts.ask(each, "files.listing", path=remote) for each in links
-    )
+
+    async def look(link: Link) -> Any:
+        return await scripts.ask(link, "files.listing", await enter(link), path=remote)
+
+    listings = await loop.together(map(look, links))
     found = {link: each for link, each in zip(links, listings, strict=True) if each}
     if not found:
         where = worker_ranges(link.worker for link in links)
@@ -95,13 +168,13 @@ async def download(links: Sequence[Link], remote: str, local: Path, console: Con
     _note_left_out(console, sorted({name for each in found.values() for name in each["left_out"]}))
     plans = {}
     for link, listing in found.items():
-        entries = _not_ignored(listing)
+        entries = listing["entries"]
         root = local / f"worker-{link.worker}" if len(links) > 1 else local
         if entries and entries[0][1] != files.FOLDER and (len(links) > 1 or root.is_dir()):
             root /= PurePosixPath(remote).name
         for name, *_ in entries:
             check_inside(local, root, name, link.worker)
-        plans[link] = root, entries
+        plans[link] = root, _sparing_repositories(root, entries, console)
     progress = console.progress(f"Downloading {remote}")
 
     async def take(link: Link) -> Transfer:
@@ -109,7 +182,7 @@ async def download(links: Sequence[Link], remote: str, local: Path, console: Con
         wanted = [entry for entry in entries if not files.is_current(root, entry)]
         transfer = _tally(entries, wanted, progress)
         if wanted:
-            await _receive(link, remote, root, wanted, progress)
+            await _receive(link, found[link]["root"], root, wanted, progress)
         return transfer
 
     return await _on_each(list(found), take, progress)
@@ -146,16 +219,16 @@ def check_inside(target: Path, root: Path, name: str, worker: int) -> None:
         )
 
 
-def _not_ignored(listing: dict[str, Any]) -> list[Any]:
-    ignores = Ignores(lambda name: listing["rules"].get(name, ""))
-    skipped, kept = set(), []
-    for entry in listing["entries"]:
-        name, is_folder = entry[0], entry[1] == files.FOLDER
-        if name and (name.rpartition("/")[0] in skipped or ignores(name, is_folder)):
-            skipped.add(name)
-        else:
-            kept.append(entry)
-    return kept
+def _sparing_repositories(root: Path, entries: list[Any], console: Console) -> list[Any]:
+    """A host's .git, written over one that is here, would lose its branches and its index."""
+    taken = tuple(
+        f"{name}/"
+        for name, *_ in entries
+        if name.rpartition("/")[2] == ".git" and (root / name).exists()
+    )
+    if taken:
+        console.note(f"Left out, so as not to overwrite a repository in {root}: {_some(taken)}")
+    return [entry for entry in entries if not f"{entry[0]}/".startswith(taken)]
 
 
 def _tally(entries: list[Any], wanted: list[Any], progress: Progress) -> Transfer:
@@ -175,12 +248,14 @@ async def _on_each(
         sum(each.copied for each in parts),
         sum(each.unchanged for each in parts),
         sum(each.size for each in parts),
+        sum(each.removed for each in parts),
     )
 
 
 def summary(verb: str, what: object, transfer: Transfer) -> str:
     """One line on what was done."""
+    removed = f", {transfer.removed} removed" if transfer.removed else ""
     return (
         f"{verb} {what}: {transfer.copied} copied ({byte_size(transfer.size)}), "
-        f"{transfer.unchanged} unchanged."
+        f"{transfer.unchanged} unchanged{removed}."
     )

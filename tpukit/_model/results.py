@@ -166,8 +166,10 @@ class Transfer:
         copied: Files that were copied.
         unchanged: Files that were there already.
         size: Bytes that were copied.
+        removed: Files that ``delete=True`` removed.
     """
 
     copied: int
     unchanged: int
     size: int
+    removed: int = 0

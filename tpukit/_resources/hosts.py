@@ -172,14 +172,24 @@ class _HostWork:
         forward._tunnel.owner = self._opener
         return forward
 
-    def upload(self, local: AnyPath, remote: AnyPath | None = None) -> Transfer:
-        """Copy a file or folder to each host, but for what is unchanged or in .gitignore.
+    def upload(
+        self,
+        local: AnyPath,
+        remote: AnyPath | None = None,
+        *,
+        ignore: bool = True,
+        delete: bool = False,
+    ) -> Transfer:
+        """Copy a file or folder to each host, except for files that are there already.
 
         Args:
             remote: Its path there, or with a final slash the folder to put it in. By default it
-                keeps its name, in the working directory.
+                keeps its name, in the working folder.
+            ignore: Leave out what git ignores. Tracked files always go.
+            delete: Remove what an earlier upload of this folder sent and is gone here. Files
+                that the hosts made or changed stay.
         """
-        return self._opener.open().upload(self._chosen, local, remote)
+        return self._opener.open().upload(self._chosen, local, remote, ignore, delete)
 
     def download(self, remote: AnyPath, local: AnyPath) -> Transfer:
         """Copy a file or folder from one host to `local`, or from several to ``local/worker-N``."""

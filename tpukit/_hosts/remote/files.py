@@ -7,10 +7,13 @@ to the tree's root, and empty for the root itself.
 from __future__ import annotations
 
 import contextlib
+import hashlib
+import json
 import os
 import stat
 import sys
 import tempfile
+import time
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import IO, Any
@@ -27,7 +30,7 @@ def scan(root: Path, skips: Callable[[str, bool], bool]) -> tuple[list[Any], lis
     while todo:
         name, above = todo.pop()
         path = root / name
-        if name and (path.name == ".git" or skips(name, path.is_dir())):
+        if name and skips(name, path.is_dir()):
             continue
         real = Path(os.path.realpath(path))
         if (name and inside not in real.parents) or real in above or not path.exists():
@@ -91,17 +94,12 @@ def writing(root: Path, entry: Any) -> Iterator[IO[bytes]]:
 
 
 def listing(path: str) -> dict[str, Any] | None:
-    """What a download could take, with the text of each .gitignore."""
+    """What a download could take."""
     root = Path(path).expanduser()
     if not root.exists():
         return None
     entries, left_out = scan(root, lambda name, is_folder: False)
-    rules = {
-        name: (root / name).read_text(errors="replace")
-        for name, size, _, _ in entries
-        if os.path.basename(name) == ".gitignore" and size != FOLDER
-    }
-    return {"entries": entries, "left_out": left_out, "rules": rules}
+    return {"root": str(root.absolute()), "entries": entries, "left_out": left_out}
 
 
 def send(path: str, entries: list[Any]) -> None:
@@ -110,49 +108,129 @@ def send(path: str, entries: list[Any]) -> None:
     sys.stdout.buffer.flush()
 
 
-def lacking(path: str, base_name: str, entries: list[Any], mirror: bool) -> dict[str, Any]:
-    """Where an upload goes, and which of its entries are not there yet."""
-    root = Path(path).expanduser()
+class _Sent:
+    """What uploads of one local folder have written to one folder here. Nothing else is removed."""
+
+    def __init__(self, root: Path, base_name: str) -> None:
+        key = hashlib.sha256(os.fsencode(f"{os.path.realpath(root)}\0{base_name}")).hexdigest()
+        self._root = root
+        self._path = Path.home() / ".tpukit" / "uploads" / f"{key[:32]}.json"
+        self.stamps: dict[str, list[int]] = {}
+        with contextlib.suppress(OSError, ValueError):
+            self.stamps = json.loads(self._path.read_text())
+
+    def _stamp(self, name: str) -> list[int]:
+        try:
+            info = (self._root / name).lstat()
+        except OSError:
+            return []
+        return [FOLDER] if stat.S_ISDIR(info.st_mode) else [info.st_size, info.st_mtime_ns]
+
+    def add(self, name: str) -> None:
+        if name:
+            self.stamps[name] = self._stamp(name)
+
+    def is_as_sent(self, name: str) -> bool:
+        """A file that the host has written to since is the host's."""
+        return self.stamps.get(name) == self._stamp(name)
+
+    def remove(self, name: str) -> bool:
+        """Remove a file that is as it was sent, or an empty folder. True for a file."""
+        path, is_ours = self._root / name, self.is_as_sent(name)
+        is_file = self.stamps.pop(name, None) != [FOLDER]
+        if is_ours and is_file:
+            path.unlink()
+            _drop_caches(path)
+        elif is_ours:
+            for folder in (path / "__pycache__", path):
+                with contextlib.suppress(OSError):
+                    folder.rmdir()
+        return is_ours and is_file
+
+    def save(self) -> None:
+        # The upload may be going to another disk than a full home's.
+        with contextlib.suppress(OSError):
+            if self.stamps or self._path.exists():
+                with writing(self._path, ["", 0, time.time_ns(), 0o600]) as file:
+                    file.write(json.dumps(self.stamps).encode())
+
+
+def lacking(
+    path: str, base_name: str, entries: list[Any], mirror: bool, keep_newer: bool
+) -> dict[str, Any]:
+    """Where an upload goes, which of its entries are not there yet, and what it no longer has."""
+    root = Path(path).expanduser().absolute()
     is_folder = entries[0][1] == FOLDER
     if path.endswith("/") or (root.is_dir() and not is_folder):
         root /= base_name
     if root.exists() and root.is_dir() != is_folder:
         sys.exit(f"{root} is a {'file' if is_folder else 'folder'}, and was left as it is.")
+    kinds = {entry[0]: entry[1] == FOLDER for entry in entries}
     if mirror and root.is_dir():
-        names = {entry[0] for entry in entries}
-        for stale in root.rglob("*.py"):
-            if stale.relative_to(root).as_posix() not in names:
-                stale.unlink()
-    wanted = [index for index, entry in enumerate(entries) if not is_current(root, entry)]
-    return {"root": str(root), "wanted": wanted}
+        for module in root.rglob("*.py"):
+            if module.relative_to(root).as_posix() not in kinds:
+                module.unlink()
+    sent = _Sent(root, base_name)
+
+    def is_newer_here(entry: Any) -> bool:
+        name, size, modified, _ = entry
+        if size == FOLDER or not (root / name).is_file() or sent.is_as_sent(name):
+            return False
+        is_unedited = sent.stamps.get(name) == [size, modified]
+        return is_unedited or (root / name).stat().st_mtime_ns > modified
+
+    wanted = [
+        index
+        for index, entry in enumerate(entries)
+        if not is_current(root, entry) and not (keep_newer and is_newer_here(entry))
+    ]
+    stale = [name for name, stamp in sent.stamps.items() if kinds.get(name) != (stamp == [FOLDER])]
+    return {"root": str(root), "wanted": wanted, "stale": stale}
 
 
-def receive(path: str, entries: list[Any]) -> None:
-    root, problem = Path(path), None
-    for entry in entries:
-        left = max(entry[1], 0)
-        try:
-            if entry[1] == FOLDER:
-                (root / entry[0]).mkdir(parents=True, exist_ok=True)
-                continue
-            with writing(root, entry) as file:
+def receive(path: str, base_name: str, entries: list[Any], gone: list[str]) -> int:
+    """Remove what is gone, write the entries, and give the number of files removed."""
+    root, problem, removed = Path(path), None, 0
+    sent = _Sent(root, base_name)
+    try:
+        for name in sorted(gone, reverse=True):
+            try:
+                removed += sent.remove(name)
+            except OSError as error:
+                problem = problem or f"{root / name} cannot be removed: {error.strerror}."
+        for entry in entries:
+            name, left = entry[0], max(entry[1], 0)
+            try:
+                if entry[1] == FOLDER:
+                    (root / name).mkdir(parents=True, exist_ok=True)
+                else:
+                    with writing(root, entry) as file:
+                        while left:
+                            data = _read(left)
+                            left -= len(data)
+                            file.write(data)
+                    _drop_caches(root / name)
+                sent.add(name)
+            except OSError as error:
+                # Reading on lets the sender tell a full disk from a dropped connection.
+                problem = problem or f"{root / name} cannot be written: {error.strerror}."
                 while left:
-                    data = _read(left)
-                    left -= len(data)
-                    file.write(data)
-            if entry[0].endswith(".py") or root.suffix == ".py":
-                # Python trusts a cache of the same size and second, which a quick edit can have.
-                module = root / entry[0]
-                for cache in module.parent.glob("__pycache__/*.pyc"):
-                    if cache.name.partition(".")[0] == module.stem:
-                        cache.unlink()
-        except OSError as error:
-            # Reading on lets the sender tell a full disk from a dropped connection.
-            problem = problem or f"{root / entry[0]} cannot be written: {error.strerror}."
-            while left:
-                left -= len(_read(left))
+                    left -= len(_read(left))
+    finally:
+        sent.save()
     if problem:
         sys.exit(problem)
+    return removed
+
+
+def _drop_caches(module: Path) -> None:
+    """Python trusts a cache of the same size and second, which a quick edit can have."""
+    if module.suffix == ".py":
+        for cache in module.parent.glob("__pycache__/*.pyc"):
+            if cache.name.partition(".")[0] == module.stem:
+                # One that `sudo python` wrote belongs to root.
+                with contextlib.suppress(OSError):
+                    cache.unlink()
 
 
 def _read(most: int) -> bytes:
