@@ -107,7 +107,7 @@ def test_an_expired_login_stops_at_once_and_is_no_stockout(cloud, server):
 
 
 def test_google_credentials_never_go_to_an_endpoint_from_the_environment(server, monkeypatch):
-    server.answer = (200, {})
+    server.answer = (200, {"kind": "list"})
     monkeypatch.setenv("TPUKIT_ENDPOINT", server.url)
     monkeypatch.setenv("TPUKIT_TOKEN", "local")
     session = tpukit.Session("p", Credentials("googles"))

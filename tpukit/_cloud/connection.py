@@ -2,28 +2,31 @@
 
 from __future__ import annotations
 
+import contextlib
 import getpass
 import os
 import socket
 import threading
 import weakref
 from collections.abc import Callable, Iterator, Mapping
-from functools import cached_property, partial
+from email.utils import parsedate_to_datetime
+from functools import partial
+from pathlib import Path
 from typing import Any, TypeVar
 from urllib.parse import urlsplit
 
-import google.api_core.exceptions
 import google.auth.exceptions
 import requests
 import requests.adapters
 from google.auth.transport.requests import AuthorizedSession, Request
-from google.protobuf.json_format import ParseError
 
-from tpukit._clock import Clock
+from tpukit._clock import Clock, ServerClock
 from tpukit._cloud import credentials as auth
+from tpukit._cloud import replies
 from tpukit._cloud.refusals import RateLimitError, login_hint, refusal
 from tpukit._cloud.retries import Throttle, retrying
 from tpukit._cloud.target import Target, is_loopback
+from tpukit._locks import machine_lock, new_lock
 from tpukit._model import rules
 from tpukit.errors import AuthenticationError, CloudError, InvalidSpecError, TpukitError
 
@@ -32,6 +35,8 @@ Client = TypeVar("Client")
 
 CALL_SECONDS = 30.0
 _CONNECTIONS = 64
+_TIME_SECONDS = 5
+_TIME_TRIES = 3
 
 # Google counts creates by project, so sessions on one project share a throttle.
 _throttles: weakref.WeakValueDictionary[object, Throttle] = weakref.WeakValueDictionary()
@@ -51,16 +56,28 @@ class Connection:
     The clients' message types drop fields newer than they are, so their results go unused.
     """
 
-    def __init__(self, target: Target, clock: Clock, credentials: Any = None) -> None:
-        """`credentials` are the target's, where they have been looked up already."""
+    def __init__(
+        self, target: Target, clock: Clock, credentials: Any = None, home: Path | None = None
+    ) -> None:
+        """`credentials` are the target's, where they have been looked up already.
+
+        `home` is where this machine's processes take turns at a change.
+        """
         self.target = target
         self.clock = clock
-        self._lock = threading.RLock()
+        self._lock = new_lock()
         self._last = threading.local()
         self._credentials = credentials
         self._default_project: str | None = None
         self._clients: dict[object, Any] = {}
         self._pid = os.getpid()
+        self._home = home
+        # Not cached_property, whose lock on Python 3.11 a fork can inherit in mid-call.
+        self._project = target.project
+        self._account: str | None = None
+        self._throttle: Throttle | None = None
+        if isinstance(clock, ServerClock):
+            clock.ask = self._ask_the_time
 
     @property
     def credentials(self) -> Any:
@@ -73,55 +90,29 @@ class Connection:
                 self._credentials = auth.BearerToken(given) if is_token else auth.scoped(given)
             return self._credentials
 
-    @cached_property
+    @property
     def project(self) -> str:
-        if self.target.project:
-            return self.target.project
-        own = getattr(self.credentials, "project_id", None) or self._default_project
-        if own := own or getattr(self.credentials, "quota_project_id", None):
-            return rules.project(own)
-        raise InvalidSpecError(
-            "No Google Cloud project is set.",
-            hint="Set GOOGLE_CLOUD_PROJECT, call tpukit.configure(project=...), "
-            "or run: gcloud config set project PROJECT",
-        )
+        self._project = self._project or self._own_project()
+        return self._project
 
-    @cached_property
+    @property
     def account(self) -> str:
         """The caller's Google account; the local user where there is none to learn."""
-        if self.target.uses_token:
-            return getpass.getuser()
-        if account := auth.account_in(self.credentials):
-            return account
-        if not self.credentials.valid:
-            self.call(
-                "oauth2",
-                "log in",
-                lambda: self.credentials.refresh(partial(Request(), timeout=CALL_SECONDS)),
-            )
-        if account := auth.account_in(self.credentials):
-            return account
-        try:
-            about = self.rest("oauth2", "learn whose credentials these are", "POST", "/tokeninfo")
-        except TpukitError as error:
-            # Guessing during an outage would label this run's resources as someone else's.
-            if isinstance(error, CloudError | AuthenticationError):
-                raise
-            about = {}
-        # A bare user name such as root would make strangers each other's owners.
-        return (
-            about.get("email") or about.get("sub") or f"{getpass.getuser()}@{socket.gethostname()}"
-        )
+        self._account = self._account or self._learn_account()
+        return self._account
 
     @property
     def known_account(self) -> str | None:
         """`account`, if learning it takes no call."""
-        return self.account if self.target.uses_token or "account" in vars(self) else None
+        return self.account if self.target.uses_token else self._account
 
-    @cached_property
+    @property
     def throttle(self) -> Throttle:
-        key = (self.target.endpoint, self.project, type(self.clock) is Clock or self.clock)
-        return _throttles.setdefault(key, Throttle(self.clock))
+        if self._throttle is None:
+            clock = self.clock.local if isinstance(self.clock, ServerClock) else self.clock
+            key = (self.target.endpoint, self.project, type(clock) is Clock or clock)
+            self._throttle = _throttles.setdefault(key, Throttle(clock))
+        return self._throttle
 
     def client(self, service: str, client_class: Callable[..., Client]) -> Client:
         """One of Google's clients, speaking REST through this connection."""
@@ -179,6 +170,7 @@ class Connection:
         query: Mapping[str, Any] | None = None,
         body: Mapping[str, Any] | None = None,
         on_doubt: Callable[[], None] | None = None,
+        retry: bool = True,
     ) -> Json:
         """`call`, for what Google's clients lack."""
 
@@ -187,7 +179,13 @@ class Connection:
             url = self.target.base(service) + path
             session.request(method, url, params=query, json=body, timeout=CALL_SECONDS)
 
-        return self.call(service, action, send, on_doubt=on_doubt)
+        return self.call(service, action, send, on_doubt=on_doubt, retry=retry)
+
+    def changing(self, *resource: str) -> contextlib.AbstractContextManager[None]:
+        """Hold around a read and the write that is made from it, where Google has no etag."""
+        if self._home is None:
+            return contextlib.nullcontext()
+        return machine_lock(self._home, "change", self.project, *resource)
 
     def pages(self, fetch: Callable[[str], Json]) -> Iterator[Json]:
         """Each page of a listing, where `fetch` takes a page token."""
@@ -197,40 +195,91 @@ class Connection:
             if not (token := page.get("nextPageToken", "")):
                 return
 
+    def _own_project(self) -> str:
+        own = getattr(self.credentials, "project_id", None) or self._default_project
+        if own := own or getattr(self.credentials, "quota_project_id", None):
+            return rules.project(own)
+        raise InvalidSpecError(
+            "No Google Cloud project is set.",
+            hint="Set GOOGLE_CLOUD_PROJECT, call tpukit.configure(project=...), "
+            "or run: gcloud config set project PROJECT",
+        )
+
+    def _learn_account(self) -> str:
+        if self.target.uses_token:
+            return getpass.getuser()
+        if account := auth.account_in(self.credentials):
+            return account
+        request = partial(self._login_request(), timeout=CALL_SECONDS)
+        if not self.credentials.valid:
+            self.call("oauth2", "log in", lambda: self.credentials.refresh(request))
+        if account := auth.account_in(self.credentials):
+            return account
+        try:
+            about = self.rest("oauth2", "learn whose credentials these are", "POST", "/tokeninfo")
+        except TpukitError as error:
+            # Guessing during an outage would label this run's resources as someone else's.
+            if isinstance(error, CloudError | AuthenticationError):
+                raise
+            about = {}
+        # A bare user name such as root would make strangers each other's owners.
+        return (
+            about.get("email") or about.get("sub") or f"{getpass.getuser()}@{socket.gethostname()}"
+        )
+
+    def _ask_the_time(self) -> None:
+        """Any reply of the API tells it, a refusal included."""
+
+        def send() -> None:
+            session = self._cached(AuthorizedSession, self._new_session)
+            url = f"{self.target.base('tpu')}/v2/projects/{self.project}/locations"
+            session.get(url, params={"pageSize": 1}, timeout=_TIME_SECONDS)
+
+        for _ in range(_TIME_TRIES):
+            try:
+                self._exchange("tpu", "ask Google for the time", send)
+            except TpukitError as error:
+                if isinstance(error, CloudError) and not error.google_message:
+                    continue
+            return
+
     def _exchange(self, service: str, action: str, send: Callable[[], object]) -> Json:
-        self._last.reply = None
+        self._last.reply = self._last.login = None
+        sent = self.clock.monotonic()
         try:
             send()
-        except (google.api_core.exceptions.GoogleAPICallError, ParseError):
+        except Exception as error:
+            reply, login = self._last.reply, self._last.login
+            # Google's libraries raise all kinds of errors for a body that they do not expect.
+            if reply is None or reply.status_code == 401:
+                if isinstance(error, TpukitError):
+                    raise
+                if login is not None and not replies.is_login_refusal(login):
+                    raise replies.foreign_page(login, action) from error
+            if isinstance(
+                error, requests.RequestException | google.auth.exceptions.GoogleAuthError
+            ):
+                raise self._unanswered(error, service, action) from error
             # The reply itself is read below. A type that the client cannot parse must not pass
             # for a failure: by then Google has accepted the call.
-            if self._last.reply is None:
+            if reply is None:
                 raise
-        except (requests.RequestException, google.auth.exceptions.GoogleAuthError) as error:
-            raise self._unanswered(error, service, action) from error
-        reply: requests.Response | None = self._last.reply
-        return {} if reply is None else self._read(reply, service, action)
+        reply = self._last.reply
+        return {} if reply is None else self._read(reply, service, action, sent)
 
-    def _read(self, reply: requests.Response, service: str, action: str) -> Json:
-        try:
-            body = reply.json() if reply.content else {}
-        except ValueError:
-            body = None
-        if reply.ok and isinstance(body, dict):
+    def _read(self, reply: requests.Response, service: str, action: str, sent: float) -> Json:
+        body = replies.api_body(reply, service)
+        if body is None:
+            raise replies.foreign_page(reply, action)
+        if isinstance(self.clock, ServerClock):
+            with contextlib.suppress(ValueError):
+                date = parsedate_to_datetime(reply.headers.get("Date", ""))
+                self.clock.observe(date.timestamp(), sent)
+        if reply.ok:
             return body
-        status = body.get("error") if isinstance(body, dict) else None
-        if isinstance(status, dict):
-            raise refusal(
-                status, action, service=service, project=self.project, http=reply.status_code
-            )
-        if service == "oauth2" and reply.status_code < 500:
-            return {}
-        # A proxy's or a hotel network's page: its 404 must not be taken for "it is gone".
-        raise CloudError(
-            f"Could not {action}: the answer (HTTP {reply.status_code}) was not the API's.",
-            hint=f"Check the network, and any proxy, on the way to {self.target.base(service)}.",
-            transient=True,
-        )
+        if not isinstance(status := body["error"], dict):
+            return {}  # OAuth's way of saying that it does not know the token.
+        raise refusal(status, action, service=service, project=self.project, http=reply.status_code)
 
     def _unanswered(self, error: Exception, service: str, action: str) -> TpukitError:
         offline = isinstance(
@@ -266,6 +315,11 @@ class Connection:
             cached: Client = self._clients[key]
             return cached
 
+    def _login_request(self) -> Request:
+        session = requests.Session()
+        session.hooks["response"].append(lambda reply, **_: setattr(self._last, "login", reply))
+        return Request(session)
+
     def _new_session(self) -> Any:
         return self._tap(AuthorizedSession(self.credentials))  # type: ignore[no-untyped-call]
 
@@ -273,6 +327,8 @@ class Connection:
         for scheme in ("http://", "https://"):
             session.mount(scheme, _NamedEnums(pool_maxsize=_CONNECTIONS))
         session.hooks["response"].append(lambda reply, **_: setattr(self._last, "reply", reply))
+        # google-auth renews tokens through a session of its own, which it offers no way to watch.
+        session._auth_request = self._login_request()  # type: ignore[attr-defined]
         if is_loopback(urlsplit(self.target.endpoint or "").hostname or ""):
             session.trust_env = False  # No proxy can reach it, or should see its token.
         return session

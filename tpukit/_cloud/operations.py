@@ -18,9 +18,9 @@ def await_outcome(
     pause: float = 1,
 ) -> None:
     """Read until it is done, and raise if it has failed. Times are in seconds."""
-    until = clock.now() + patience
+    until = clock.monotonic() + patience
     while not (outcome := read()).done:
-        if clock.now() > until:
+        if clock.monotonic() > until:
             raise WaitTimeoutError(f"Google is still working to {action}.", hint="Check it later.")
         clock.sleep(pause)
     if outcome.error:

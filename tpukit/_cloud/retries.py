@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import threading
 from collections.abc import Callable
 from typing import TypeVar
 
@@ -10,6 +9,7 @@ import tenacity
 
 from tpukit._clock import Clock
 from tpukit._cloud.refusals import RateLimitError
+from tpukit._locks import new_lock
 from tpukit.errors import CloudError
 
 T = TypeVar("T")
@@ -22,10 +22,10 @@ _RATE_LIMIT_SECONDS = 180
 
 def retrying(attempt: Callable[[], T], clock: Clock) -> T:
     """Call until it succeeds, fails for good, or has used up its time."""
-    started = clock.now()
+    started = clock.monotonic()
 
     def spent(state: tenacity.RetryCallState) -> bool:
-        elapsed = clock.now() - started
+        elapsed = clock.monotonic() - started
         if state.outcome and isinstance(state.outcome.exception(), RateLimitError):
             return elapsed >= _RATE_LIMIT_SECONDS
         return state.attempt_number >= _ATTEMPTS or elapsed >= _FAULT_SECONDS
@@ -50,13 +50,13 @@ class Throttle:
 
     def __init__(self, clock: Clock) -> None:
         self._clock = clock
-        self._lock = threading.Lock()
+        self._lock = new_lock()
         self._tokens = float(self.BURST)
-        self._counted = clock.now()
+        self._counted = clock.monotonic()
 
     def take(self) -> None:
         with self._lock:
-            now = self._clock.now()
+            now = self._clock.monotonic()
             refill = max(now - self._counted, 0) * self.PER_SECOND
             self._tokens, self._counted = min(self._tokens + refill, self.BURST) - 1, now
             debt = -self._tokens

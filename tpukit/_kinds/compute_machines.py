@@ -130,7 +130,7 @@ class MachinesKind(ComputeKind):
 
     def _edit_vm(self, seen: Json, verb: str, edit: Edit) -> None:
         zone, name = short(seen["zone"]), seen["name"]
-        until = self._clock.now() + _OVERLAP_SECONDS
+        until = self._clock.monotonic() + _OVERLAP_SECONDS
         while True:
             vm = self.api.get(INSTANCES, zone, name)
             if vm is None or vm.get("id") != seen.get("id"):
@@ -142,7 +142,7 @@ class MachinesKind(ComputeKind):
                 self.api.finish(operation, f"change {name} in {zone}")
                 return
             except ConflictError:  # Another writer came first, or is still at work.
-                if self._clock.now() > until:
+                if self._clock.monotonic() > until:
                     raise
             self._clock.sleep(1)
 

@@ -158,12 +158,14 @@ class TpuApiKind(Kind):
                 f"{snapshot.ref} is {snapshot.state}, and has no node to change.",
                 hint="Try again once it is ready.",
             )
-        operations = [
-            self._patch_node(snapshot.ref.zone, name, node.get("id"), edit)
-            for name, node in zip(snapshot.nodes, nodes, strict=True)
-        ]
-        for operation in filter(None, operations):
-            self.finish(operation, f"update {snapshot.ref}")
+        # Until its operation has ended, a patch may not show in the read that the next one makes.
+        with self.api.connection.changing(snapshot.ref.zone, snapshot.nodes[0]):
+            operations = [
+                self._patch_node(snapshot.ref.zone, name, node.get("id"), edit)
+                for name, node in zip(snapshot.nodes, nodes, strict=True)
+            ]
+            for operation in filter(None, operations):
+                self.finish(operation, f"update {snapshot.ref}")
 
     def finish(self, operation: str, action: str) -> None:
         """Wait for an operation other than a create or delete."""
@@ -173,7 +175,7 @@ class TpuApiKind(Kind):
         self, zone: str, name: str, node_id: object, edit: Callable[[Json], Json]
     ) -> str | None:
         # A patch replaces a whole map and has no etag, so each try starts from a fresh read.
-        until = self._clock.now() + _OVERLAP_SECONDS
+        until = self._clock.monotonic() + _OVERLAP_SECONDS
         while True:
             node = self.api.get(NODES, zone, name)
             if node is None or node.get("id") != node_id:
@@ -183,6 +185,6 @@ class TpuApiKind(Kind):
                 return self.api.patch_node(zone, name, fields) if fields else None
             except ConflictError:
                 overlap = node.get("state") in ("READY", "STOPPED")
-                if not overlap or self._clock.now() > until:
+                if not overlap or self._clock.monotonic() > until:
                     raise
             self._clock.sleep(1)

@@ -13,6 +13,7 @@ from typing import Any, NamedTuple, Protocol
 
 from tpukit._clock import Clock
 from tpukit._lifecycle.kind import Kind
+from tpukit._locks import new_event, new_lock
 from tpukit._model.snapshots import DELETED, Listing, Phase, Ref, Snapshot
 from tpukit.errors import CloudError, TpukitError
 
@@ -61,23 +62,23 @@ class Poller:
         self._kinds = kinds
         self._clock = clock
         self._tickets = itertools.count()
-        self._lock = threading.Lock()
-        self._turns: defaultdict[str, threading.Lock] = defaultdict(threading.Lock)
+        self._lock = new_lock()
+        self._turns: defaultdict[str, threading.RLock] = defaultdict(new_lock)
         self._readings: dict[Ref, Reading] = {}
         self._wanted: dict[Ref, float] = {}
         self._changed: dict[Ref, int] = {}
         self._followers: weakref.WeakSet[Follower] = weakref.WeakSet()
         self._watched: set[Follower] = set()
         self._surveyors: dict[Callable[[Survey], None], Sequence[str]] = {}
-        self._wake = threading.Event()
+        self._wake = new_event()
         self._thread: threading.Thread | None = None
 
     def until_tick(self, interval: float) -> float:
-        return interval - self._clock.now() % interval + 1e-4
+        return interval - self._clock.monotonic() % interval + 1e-4
 
     def read(self, refs: Sequence[Ref], interval: float = FAST) -> dict[Ref, Answer]:
         """Answers from this tick of `interval`, asking Google only if nobody has yet."""
-        now = self._clock.now()
+        now = self._clock.monotonic()
         with self._lock:
             self._wanted.update(dict.fromkeys(refs, now + 2 * SLOW))
             for ref in [ref for ref, until in self._wanted.items() if until < now]:
@@ -105,7 +106,7 @@ class Poller:
     def changed(self, ref: Ref) -> None:
         """What was read before this moment no longer counts."""
         with self._lock:
-            self._wanted[ref] = self._clock.now() + 2 * SLOW
+            self._wanted[ref] = self._clock.monotonic() + 2 * SLOW
             self._changed[ref] = next(self._tickets)
 
     def survey(self, kinds: Sequence[str], zone: str | None = None) -> Survey:
@@ -156,7 +157,7 @@ class Poller:
                 ref: reading
                 for ref in refs
                 if (reading := self._readings.get(ref))
-                and since <= reading.time <= self._clock.now()
+                and since <= reading.time <= self._clock.monotonic()
                 and reading.ticket > self._changed.get(ref, -1)
                 # A refusal is raised to whoever asked, who may well have mended it since.
                 and isinstance(reading.answer, Snapshot | CloudError | None)
@@ -168,7 +169,7 @@ class Poller:
         readings: dict[Ref, Reading] = {}
         if len(wanted) > 1:
             zones = {ref.zone for ref in wanted}
-            ticket, time = next(self._tickets), self._clock.now()
+            ticket, time = next(self._tickets), self._clock.monotonic()
             survey, readings = self._list([kind], zones.pop() if len(zones) == 1 else None)
             listing = survey[kind]
             for ref in wanted - readings.keys():
@@ -182,14 +183,14 @@ class Poller:
         return self._store(readings)
 
     def _get(self, ref: Ref) -> Reading:
-        ticket, time = next(self._tickets), self._clock.now()
+        ticket, time = next(self._tickets), self._clock.monotonic()
         try:
             return Reading(self._kinds(ref.kind).observe(ref), ticket, time)
         except TpukitError as error:
             return Reading(error, ticket, time)
 
     def _list(self, kinds: Sequence[str], zone: str | None) -> tuple[Survey, dict[Ref, Reading]]:
-        ticket, time = next(self._tickets), self._clock.now()
+        ticket, time = next(self._tickets), self._clock.monotonic()
         survey: dict[str, Listing | TpukitError] = {}
 
         def listed(kind: str) -> Listing | TpukitError:

@@ -35,14 +35,19 @@ class Removal:
         self.gone = False
         self.finished = False
         self.obstacle: TpukitError | None = None
-        self.blocked_at = 0.0
+        self.blocked_at = self._blocked_since = 0.0
+
+    @property
+    def blocked_for(self) -> float:
+        """For how many seconds the obstacle has stood."""
+        return self._context.clock.monotonic() - self._blocked_since
 
     def step(self, *, in_company: bool = False) -> None:
         """Do what is due. Raises only for what waiting will not mend.
 
         Deletes sent `in_company` are confirmed by the next step, where all share one listing.
         """
-        now = self._context.clock.now()
+        now = self._context.clock.monotonic()
         if self.finished or now < self._next:
             return
         try:
@@ -50,9 +55,9 @@ class Removal:
             self.obstacle = None
         except (ConflictError, CloudError) as error:
             if self.obstacle is None:
-                self.blocked_at = now
+                self.blocked_at, self._blocked_since = self._context.clock.now(), now
             self.obstacle = error
-        waiting_long = self.gone or (self.obstacle and now - self.blocked_at > 2 * SLOW)
+        waiting_long = self.gone or (self.obstacle and self.blocked_for > 2 * SLOW)
         self._next = now + SLOW if waiting_long else 0
 
     def _advance(self, in_company: bool) -> None:

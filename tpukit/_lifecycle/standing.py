@@ -42,8 +42,8 @@ class StandingOrder:
 
     def pause(self, seconds: float) -> None:
         """Wait, and raise as soon as someone calls it off."""
-        until = self._clock.now() + seconds
-        while (left := until - self._clock.now()) > 0:
+        until = self._clock.monotonic() + seconds
+        while (left := until - self._clock.monotonic()) > 0:
             self._clock.sleep(min(left, FAST))
             self.require_wanted()
 

@@ -25,7 +25,7 @@ def wait_until_ready(
 ) -> None:
     """Rides out outages: only an answer from Google, or the timeout, ends the wait."""
     clock = context.clock
-    deadline = math.inf if timeout is None else clock.now() + timeout
+    deadline = math.inf if timeout is None else clock.monotonic() + timeout
     acquiring = (
         acquisition if acquisition and (acquisition.failed or not acquisition.finished) else None
     )
@@ -41,13 +41,13 @@ def wait_until_ready(
             ready = _is_ready(context, tracker, interval, report)
         if ready:
             return
-        if clock.now() >= deadline:
+        if clock.monotonic() >= deadline:
             snapshot = tracker.snapshot
             raise WaitTimeoutError(
                 f"{snapshot.ref} was still {snapshot.state} after {format_duration(timeout or 0)}.",
                 hint="Allow a longer timeout, or give more zones.",
             )
-        clock.sleep(min(context.poller.until_tick(interval), deadline - clock.now()))
+        clock.sleep(min(context.poller.until_tick(interval), deadline - clock.monotonic()))
 
 
 def _is_ready(context: Context, tracker: Tracker, interval: float, report: Report) -> bool:

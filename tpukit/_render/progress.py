@@ -96,7 +96,7 @@ def _surface() -> _Lines:
 
 @contextlib.contextmanager
 def showing_progress(clock: Clock, *, enabled: bool) -> Iterator[Callable[[Progress], None]]:
-    started, last = clock.now(), dict[Ref, Progress]()
+    started, last = clock.monotonic(), dict[Ref, Progress]()
     surface = _surface() if enabled and not listener.get() else None
 
     def report(progress: Progress) -> None:
@@ -108,7 +108,7 @@ def showing_progress(clock: Clock, *, enabled: bool) -> Iterator[Callable[[Progr
             if is_news and progress.alarming:
                 say(text)
             return
-        elapsed = format_duration(clock.now() - started)
+        elapsed = format_duration(clock.monotonic() - started)
         with contextlib.suppress(OSError):  # A closed terminal must not stop a teardown.
             if is_news:
                 surface.line(f"[{elapsed:>6}] {text}")

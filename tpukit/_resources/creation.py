@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import math
-import os
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING
@@ -20,13 +19,12 @@ from tpukit._model.durations import format_moment, moment
 from tpukit._model.notices import warn
 from tpukit._model.orders import Order, Waves
 from tpukit._model.snapshots import DEAD, Phase, Snapshot
-from tpukit._model.software import Software
 from tpukit._render.progress import say
-from tpukit._resources import attaching, families, planning
+from tpukit._resources import attaching, families, planning, software_checks
 from tpukit._resources.backend import Backend
 from tpukit._resources.fleet import gather
 from tpukit._resources.handle import Handle
-from tpukit.errors import CloudError, ConflictError, InvalidSpecError, ZoneUnavailableError
+from tpukit.errors import CloudError, ConflictError, ZoneUnavailableError
 
 if TYPE_CHECKING:
     from tpukit._resources.session import Session
@@ -61,9 +59,11 @@ def create(
     Without `prepare`, the hosts' set-up is left to the handle's next `wait`.
     """
     terms = terms or Terms()
+    if session._profile.grant_ends:
+        session._connection.clock.sync()
     choices = planning.choose(session, description, ask_google=True)
     for choice, _ in choices:
-        _require_local_files(choice.software)
+        software_checks.require_usable(choice)
     backend = session._backend
     context = backend.context
     if not scoped and (zone := _zone_of_own_namesake(backend, description, choices)):
@@ -74,6 +74,7 @@ def create(
             f"With no ttl, nothing deletes it when the grant ends on {session._profile.grant_ends}."
         )
     marks = {labels.OWNER: backend.owner_label}
+    context.clock.sync()
     marks |= {labels.PROCESS: str(Process.current())} if scoped else {}
     until = _valid_until(session, choices, timeout, terms.expires)
     waves = planning.plan(session, choices, marks, until, name=terms.name, expires=terms.expires)
@@ -102,14 +103,6 @@ def _valid_until(
     if (end := session._profile.grant_end) is not None and expires is None:
         limits.append(end - max(choice.ttl or 0 for choice, _ in choices))
     return min(limits, default=None)
-
-
-def _require_local_files(software: Software) -> None:
-    """Found missing only on the hosts' set-up, one would cost the TPU and its wait in the queue."""
-    wheels = [word for word in software.pip if word.endswith(".whl") and os.path.isabs(word)]
-    for path in (*wheels, *software.modules):
-        if not os.path.exists(path):
-            raise InvalidSpecError(f"{path} does not exist, so the hosts cannot be given it.")
 
 
 def _zone_of_own_namesake(

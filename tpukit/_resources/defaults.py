@@ -2,14 +2,14 @@
 
 from __future__ import annotations
 
-import threading
 from typing import Any
 
+from tpukit._locks import new_lock
 from tpukit._resources.session import Session
 
 _CONNECTION = ("project", "credentials", "endpoint")
 
-_lock = threading.RLock()
+_lock = new_lock()
 _configured: dict[str, Any] = {}
 _pushed: list[Session] = []
 _own: Session | None = None

@@ -73,8 +73,8 @@ def _bring_about(step: Step, timeout: float | None) -> Handle:
 def _wait_out(leaving: Handle, timeout: float | None) -> None:
     """Google deletes nothing in mid-creation, so what an interrupt withdrew can hold its name."""
     clock = leaving._context.clock
-    until = clock.now() + (_PATIENCE_SECONDS if timeout is None else timeout)
-    while leaving.refresh()._snapshot.phase is Phase.PROVISIONING and clock.now() < until:
+    until = clock.monotonic() + (_PATIENCE_SECONDS if timeout is None else timeout)
+    while leaving.refresh()._snapshot.phase is Phase.PROVISIONING and clock.monotonic() < until:
         clock.sleep(SLOW)
 
 

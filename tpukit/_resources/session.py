@@ -4,13 +4,13 @@ from __future__ import annotations
 
 import contextlib
 import copy
-import threading
 from collections.abc import Callable, Mapping
 from typing import TYPE_CHECKING, Any, Literal, TypeVar, overload
 
 from tpukit._catalog.accelerators import parse_accelerator
-from tpukit._clock import Clock
+from tpukit._clock import Clock, ServerClock
 from tpukit._cloud.target import Target
+from tpukit._locks import delaying_forks, new_lock
 from tpukit._model.durations import Duration
 from tpukit._model.profile import Profile
 from tpukit._model.tpu import TpuDescription
@@ -63,7 +63,7 @@ class Session:
         self._settings = profile
         self._target = Target.resolve(project, credentials, endpoint)
         self._home = default_home()
-        self._clock = Clock()
+        self._clock: Clock = ServerClock()
         self._detached = True
         self._reset()
 
@@ -184,22 +184,28 @@ class Session:
 
     @property
     def _connection(self) -> Connection:
-        from tpukit._cloud.connection import Connection
+        with delaying_forks():
+            from tpukit._cloud.connection import Connection
 
         with self._lock:
-            self._connected = self._connected or Connection(self._target, self._clock)
+            if self._connected is None:
+                self._connected = Connection(self._target, self._clock, home=self._home)
             return self._connected
 
     @property
     def _backend(self) -> Backend:
-        from tpukit._resources.backend import Backend
-        from tpukit._resources.fleet import mention_leftovers
+        if self._wired:
+            return self._wired
+        with delaying_forks():
+            from tpukit._resources.backend import Backend
+            from tpukit._resources.fleet import mention_leftovers
 
         with self._lock:
-            if self._wired is None:
-                self._wired = Backend(self._connection, self._home, detached=self._detached)
-                mention_leftovers(self._wired)
-            return self._wired
+            if self._wired:
+                return self._wired
+            backend = self._wired = Backend(self._connection, self._home, detached=self._detached)
+        mention_leftovers(backend)
+        return backend
 
     def _progress(self) -> AbstractContextManager[Report]:
         from tpukit._render.progress import showing_progress
@@ -233,7 +239,7 @@ class Session:
             return self._siblings[project]
 
     def _reset(self) -> None:
-        self._lock = threading.RLock()
+        self._lock = new_lock()
         self._connected = None
         self._wired = None
         self._siblings: dict[str, Session] = {}

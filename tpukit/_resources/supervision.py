@@ -132,11 +132,11 @@ class Supervisor:
         """What Google says of it, however long an outage lasts."""
         # Hosts can fall a little before Google's record says why.
         unexplained = _host_fell(error) and not self._maintained
-        until = self._clock.now() + (_CONFIRMATION_SECONDS if unexplained else 0)
+        until = self._clock.monotonic() + (_CONFIRMATION_SECONDS if unexplained else 0)
         while True:
             try:
                 snapshot = tpu.refresh()._snapshot
-                if loss_in(snapshot) or self._clock.now() >= until:
+                if loss_in(snapshot) or self._clock.monotonic() >= until:
                     return snapshot
             except CloudError:
                 pass

@@ -1,0 +1,91 @@
+"""Telling Google's replies from the pages of proxies, firewalls and hotel networks.
+
+Such a page can have any status and any body. Its 404 does not mean that something is gone, its 403
+is no refusal, and its 200 is no answer.
+"""
+
+from __future__ import annotations
+
+from typing import Any
+from urllib.parse import urlsplit
+
+import requests
+
+from tpukit.errors import CloudError
+
+# Every resource, operation and listing of these APIs has one of these fields, or is named after
+# its collection.
+_RESOURCE_APIS = ("tpu", "compute", "container")
+_FIELDS = {
+    *("name", "kind", "selfLink", "items", "nextPageToken", "unreachable", "missingZones"),
+    *("guestAttributes", "permissions"),
+}
+_TOKEN_FIELDS = {"email", "sub", "azp", "aud", "scope", "expires_in"}
+_OAUTH_ERRORS = {
+    *("invalid_grant", "invalid_client", "invalid_request", "invalid_scope", "invalid_target"),
+    *("invalid_token", "unauthorized_client", "unsupported_grant_type", "access_denied"),
+}
+
+
+def api_body(reply: requests.Response, service: str) -> dict[str, Any] | None:
+    """The JSON of that API's answer or refusal. None for anything else."""
+    body = _object_in(reply)
+    if body is None:
+        return None
+    if 200 <= reply.status_code < 300:
+        return body if _is_answer(reply, body, service) else None
+    refused = _is_api_error(reply, body) or (service == "oauth2" and _is_oauth_error(reply, body))
+    return body if refused else None
+
+
+def is_login_refusal(reply: requests.Response) -> bool:
+    """For the last reply to a token's refresh that failed: whether the issuer itself said no."""
+    if not 400 <= reply.status_code < 500 or reply.status_code in (408, 429):
+        return False
+    if reply.headers.get("Metadata-Flavor") == "Google":
+        return True
+    body = _object_in(reply) or {}
+    return _is_api_error(reply, body) or _is_oauth_error(reply, body)
+
+
+def foreign_page(reply: requests.Response, action: str) -> CloudError:
+    """A passing fault."""
+    asked = urlsplit((reply.history[0] if reply.history else reply).url)
+    return CloudError(
+        f"Could not {action}: the answer (HTTP {reply.status_code}) was not the API's.",
+        hint=f"Check the network, and any proxy, on the way to {asked.scheme}://{asked.hostname}.",
+        transient=True,
+    )
+
+
+def _object_in(reply: requests.Response) -> dict[str, Any] | None:
+    try:
+        body = reply.json()
+    except ValueError:
+        return None
+    return body if isinstance(body, dict) else None
+
+
+def _is_answer(reply: requests.Response, body: dict[str, Any], service: str) -> bool:
+    if service == "oauth2":
+        return bool(body.keys() & _TOKEN_FIELDS)
+    if service not in _RESOURCE_APIS:
+        return "error" not in body
+    # After the version, a path's parts alternate between a collection and a name.
+    parts = urlsplit(reply.url).path.partition("/projects/")[2].split("/")
+    is_listing = reply.request.method == "GET" and len(parts) % 2 == 0
+    if not body:  # JSON leaves out an empty list, but Compute Engine always gives its `kind`.
+        is_query = ":get" in parts[-1] or parts[-1].endswith("testIamPermissions")
+        return is_query or (is_listing and service != "compute")
+    return bool(body.keys() & _FIELDS) or (is_listing and parts[-1] in body)
+
+
+def _is_api_error(reply: requests.Response, body: dict[str, Any]) -> bool:
+    status = body.get("error")
+    return isinstance(status, dict) and status.get("code") == reply.status_code
+
+
+def _is_oauth_error(reply: requests.Response, body: dict[str, Any]) -> bool:
+    code = body.get("error")
+    is_oauths = isinstance(code, str) and (code in _OAUTH_ERRORS or "error_description" in body)
+    return is_oauths and 400 <= reply.status_code < 500
