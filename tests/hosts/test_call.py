@@ -94,15 +94,16 @@ def test_a_printed_or_raised_secret_is_masked_and_not_stored(connect, source, se
     assert not [path for path in files if b"hunter22" in path.read_bytes()]
 
 
-def test_engines_listen_only_on_loopback(box, servers):
-    box.call(worker)
-    listeners = {
-        connection.laddr.ip
-        for process in servers[0].processes()
-        for connection in process.net_connections()
-        if connection.status == psutil.CONN_LISTEN
-    }
-    assert listeners == {"127.0.0.1"}
+def test_no_other_user_can_reach_a_kernel_here_or_on_the_host(box, servers):
+    def ports(processes):
+        connections = [each for process in processes for each in process.net_connections()]
+        return {each.laddr for each in connections if each.status == psutil.CONN_LISTEN}
+
+    before = ports([psutil.Process()])
+    kernel = psutil.Process(box.call(os.getpid)[0])
+    assert (ports(servers[0].processes()), ports([psutil.Process()])) == (set(), before)
+    folders = {Path(each.laddr).parent for each in kernel.net_connections("unix") if each.laddr}
+    assert [each.stat().st_mode & 0o777 for each in folders] == [0o700]
 
 
 def test_ipyparallels_magics_are_left_to_the_users_own_cluster(box, shell, caplog):
@@ -111,14 +112,19 @@ def test_ipyparallels_magics_are_left_to_the_users_own_cluster(box, shell, caplo
     assert not caplog.records
 
 
-def test_closing_a_handle_leaves_no_thread_or_socket(box):
+def test_calls_take_no_thread_or_descriptor_beyond_ssh_and_closing_leaves_none(box):
     def held():
-        return threading.active_count(), psutil.Process().num_fds()
+        threads = [each for each in threading.enumerate() if not each.name.startswith("asyncio_")]
+        return len(threads), psutil.Process().num_fds()
 
+    box.run("true")
+    connected = held()
     box.call(worker)
     opened = held()
+    assert opened[0] <= connected[0]
+    assert opened[1] <= connected[1] + 1  # The file by which callers take turns.
     box._close_hosts()
-    eventually(lambda: held()[0] <= opened[0] - 2 and held()[1] <= opened[1] - 30)
+    eventually(lambda: held()[1] <= opened[1] - 2)
     closed = held()
     for _ in range(3):
         box.call(worker)

@@ -1,5 +1,6 @@
 """An interrupt or a failure ends one call, and costs a host its state only if it is stuck."""
 
+import asyncio
 import os
 import signal
 import subprocess
@@ -14,7 +15,7 @@ import pytest
 import tpukit
 from tests.hosts.sshd import Handle, eventually
 from tests.hosts.test_call import once_started, servers, shell, worker  # noqa: F401
-from tpukit._hosts import calls, freeing
+from tpukit._hosts import calls, freeing, zmtp
 from tpukit.errors import RemoteError
 
 # ruff: noqa: F811
@@ -43,20 +44,23 @@ def go(servers):
         (server.home / "go").touch()
 
 
-def test_a_host_whose_reply_is_slow_to_arrive_keeps_its_state(box, servers):
+def test_a_host_whose_reply_is_slow_to_arrive_keeps_its_state(box, monkeypatch):
     def work():
         if worker() == 1:
             raise NameError("params")
-        # The controller holds back the reply, as a slow network does a large one.
-        siblings = Path(f"/proc/{os.getppid()}/task/{os.getppid()}/children").read_text().split()
-        (sys.controller,) = {int(each) for each in siblings} - {os.getpid()}
-        os.kill(sys.controller, signal.SIGSTOP)
-        Path("controller").write_text(str(sys.controller))
+        return b"large result"
 
+    async def slowly(socket):
+        frames = await receive(socket)
+        if any(b"large result" in frame for frame in frames):
+            await asyncio.sleep(4)
+        return frames
+
+    receive = zmtp.Socket.receive
+    monkeypatch.setattr(zmtp.Socket, "receive", slowly)
     before = box.call(os.getpid)
     with pytest.raises(RemoteError, match="NameError") as caught:
         box.call(work)
-    os.kill(int((servers[0].home / "controller").read_text()), signal.SIGCONT)
     assert (caught.value.hint, box.call(os.getpid)) == (None, before)
 
 

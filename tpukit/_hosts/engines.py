@@ -7,15 +7,18 @@ import contextlib
 from typing import Any
 
 from tpukit._hosts import scripts
-from tpukit._hosts.channels import Broken, Channel, NeverRan
+from tpukit._hosts.channels import Broken, Channel
 from tpukit._hosts.connections import Link
-from tpukit._hosts.environments import Environments, engine_requirements
+from tpukit._hosts.environments import Environments
 from tpukit._hosts.machines import Machines
 from tpukit._hosts.vigil import Dead
 from tpukit._render.output import Console
 from tpukit.errors import RemoteError
 
-_SOURCES = ("supervisor", "kernel", "pickling", "results", "output")
+_SOURCES = ("supervisor", "server", "kernel", "pickling", "output")
+_REQUIREMENTS = ["ipykernel>=6.17", "cloudpickle>=3.0"]
+# Goes up whenever a kernel that an earlier tpukit left running would misunderstand this one.
+_PROTOCOL = 1
 _RICH = ("display_data", "update_display_data", "execute_result", "clear_output")
 _ATTEMPTS = 3
 
@@ -40,18 +43,10 @@ class Engine:
         return self._channel is not None and not self._channel.is_broken
 
     async def ready(self, console: Console) -> None:
-        """Reach the host's engine, or start one."""
-        if self._ident is None:
-            await self._environments.install(self.link, "ipyparallel", engine_requirements())
+        """Reach the host's kernel, or start one."""
         busy = f"{self.link} is busy with an earlier call; restart_python() would end that."
         for _ in range(_ATTEMPTS):
-            state = await scripts.ask(
-                self.link,
-                "engines.ensure",
-                await self._machines.work_prelude(self.link),
-                self._machines.mask,
-                sources={name: scripts.source(name) for name in _SOURCES},
-            )
+            state = await self._ensure()
             if self._ident not in (None, state["ident"]):
                 console.note(f"Python on {self.link} has restarted, and its state was lost.")
             self._ident, self.python = state["ident"], state["python"]
@@ -60,17 +55,43 @@ class Engine:
                 return await self._channel.open(lambda: console.note(busy))
         raise self._no_tunnel()
 
+    async def _ensure(self) -> dict[str, Any]:
+        state = await self._start()
+        if any(each in state.get("ended", "") for each in ("ImportError", "ModuleNotFoundError")):
+            await self._environments.install(self.link, "tpukit_kernel", _REQUIREMENTS)
+            state = await self._start()
+        if "ended" in state:
+            raise RemoteError(
+                self._machines.mask(f"Python did not start on {self.link}: {state['ended']}"),
+                worker=self.link.worker,
+            )
+        if state.get("protocol") != _PROTOCOL:
+            raise RemoteError(
+                f"Python on {self.link} was started by another version of tpukit, and this one "
+                "cannot talk to it.",
+                hint="restart_python() ends it, and its variables are lost. To save them first, "
+                "use the version of tpukit that started it.",
+                worker=self.link.worker,
+            )
+        return state
+
+    async def _start(self) -> dict[str, Any]:
+        prelude, mask = await self._machines.work_prelude(self.link), self._machines.mask
+        arguments = {"sources": {e: scripts.source(e) for e in _SOURCES}, "protocol": _PROTOCOL}
+        return dict(await scripts.ask(self.link, "engines.ensure", prelude, mask, **arguments))
+
     def _no_tunnel(self) -> RemoteError:
         return RemoteError(
             f"Python runs on {self.link}, but the tunnel to it keeps closing.",
-            hint="Check that its SSH server allows TCP forwarding, or call restart_python().",
+            hint="Check that its SSH server allows TCP and Unix socket forwarding, or call "
+            "restart_python().",
             worker=self.link.worker,
         )
 
     async def perform(
         self, function: str, settings: dict[str, Any], payload: bytes, console: Console
     ) -> dict[str, Any]:
-        """Apply the kernel's ``call`` or ``cell``, once however often the connection drops.
+        """Run a ``call`` or a ``cell``, once however often the connection drops.
 
         The outcome has an ``error`` if it raised, ``died`` too if it did, and ``gone`` as well
         if its host did.
@@ -92,18 +113,19 @@ class Engine:
 
         assert self._channel
         channel, quick_breaks, clock = self._channel, 0, asyncio.get_running_loop().time
-        sent, is_open, ident = None, True, channel.ident
+        was_sent, is_open, ident = False, True, channel.ident
         while quick_breaks < 4 * _ATTEMPTS:
             channel.on_output, began = show, clock()
             try:
-                if sent is not None:
-                    with contextlib.suppress(NeverRan):
-                        return dict(await channel.rejoin(sent))
-                elif not is_open:
+                if not is_open:
                     await channel.open()
-                sent = None
-                sent = channel.send(function, settings, payload)
-                return dict(await channel.outcome(sent))
+                if was_sent:
+                    outcome = await channel.ask("collect", {"tag": settings["tag"]})
+                    if "never_ran" not in outcome:
+                        return outcome
+                # Should the first copy yet arrive, the kernel runs only one of the two.
+                was_sent = True
+                return await channel.ask(function, settings, [payload])
             except Broken:
                 quick_breaks = quick_breaks + 1 if clock() - began < 1.0 else 0
             finally:

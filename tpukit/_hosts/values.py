@@ -88,8 +88,8 @@ class _Unpickler(pickle.Unpickler):
 def unpack(outcomes: Sequence[dict[str, Any]]) -> list[Any]:
     """Each host's value."""
     try:
-        arrays = _join([pickle.loads(each["parts"]) for each in outcomes])
-        return [_Unpickler(each["value"], arrays).load() for each in outcomes]
+        arrays = _join([pickle.loads(each["buffers"][1]) for each in outcomes])
+        return [_Unpickler(each["buffers"][0], arrays).load() for each in outcomes]
     except RemoteError:
         raise
     except Exception as error:

@@ -1,5 +1,6 @@
 """Code that runs on the hosts, where tpukit is not installed.
 
-Each module travels as source and so imports nothing of tpukit. All but `supervisor`, `kernel` and
-`pickling` may run on the image's own Python, so they keep to the standard library of Python 3.8.
+Each module travels as source and so imports nothing of tpukit. Any may run on Python 3.8. The
+kernel's modules, which `_hosts/engines.py` lists, have ipykernel and cloudpickle; the others keep
+to the standard library.
 """

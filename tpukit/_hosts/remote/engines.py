@@ -1,4 +1,4 @@
-"""Starts, finds, interrupts and stops the host's one engine."""
+"""Starts, finds, interrupts and stops the host's one kernel."""
 
 from __future__ import annotations
 
@@ -6,7 +6,6 @@ import contextlib
 import fcntl
 import json
 import os
-import re
 import signal
 import subprocess
 import sys
@@ -18,36 +17,27 @@ from typing import Any
 _FOLDER = Path.home() / ".tpukit" / "engine"
 _START_SECONDS = 180
 _STOP_SECONDS = 60
-# What the controller says at every start.
-_CHATTER = re.compile(
-    r"^.*\[IPController\].* (heartbeat::|Monitor message|Notifying hub).*\n", re.M
-)
 
 
 def find() -> dict[str, Any]:
-    """How to connect to the engine, or else how the last one ended."""
+    """How to connect to the kernel, or else how the last one ended."""
     with _exclusive():
         return _state() or {"ended": _ending()}
 
 
-def ensure(sources: dict[str, str]) -> dict[str, Any]:
-    """How to connect to the engine, which is started if there is none."""
+def ensure(sources: dict[str, str], protocol: int) -> dict[str, Any]:
+    """How to connect to the kernel, which is started if there is none, or how it ended."""
     with _exclusive():
-        # The controller picks ports before it binds them, and can lose one meanwhile.
-        for _ in range(3):
-            state = _state() or _start(sources)
-            if state:
-                return state
-        sys.exit(f"Python did not start: {_ending()}")
+        return _state() or _start(sources, protocol) or {"ended": _ending()}
 
 
 def await_end(tag: str, seconds: float, interrupt: bool) -> dict[str, Any]:
-    """Whether the engine is "running" that call, has been "interrupted" in it, or else is "idle".
+    """Whether the kernel is "running" that call, has been "interrupted" in it, or else is "idle".
 
     An interrupt reaches that call alone, and keeps it from starting if it has not yet.
     """
     if interrupt:
-        # The engine names its call first and looks here second, so one of the two sees the other.
+        # The kernel names its call first and looks here second, so one of the two sees the other.
         with contextlib.suppress(OSError):
             (_FOLDER / f"withdrawn-{tag}").touch()
         state = _state()
@@ -112,17 +102,18 @@ def _state() -> dict[str, Any] | None:
     return json.loads((_FOLDER / "state").read_text()) if _is_alive() else None
 
 
-def _start(sources: dict[str, str]) -> dict[str, Any] | None:
+def _start(sources: dict[str, str], protocol: int) -> dict[str, Any] | None:
+    _FOLDER.chmod(0o700)  # This is what keeps other users from the sockets.
     for name, text in sources.items():
-        (_FOLDER / f"tpukit_{name}.py").write_text(text)
-    for name in ("exit", "crash.log", "security/ipcontroller-engine.json"):
+        (_FOLDER / f"tpukit_{name}.py").write_text(text, "utf-8")
+    for name in ("exit", "crash.log", "connection.json"):
         (_FOLDER / name).unlink(missing_ok=True)
     for mark in _FOLDER.glob("withdrawn-*"):
         mark.unlink()
     python = os.environ.get("TPUKIT_HOST_PYTHON") or str(_FOLDER.parent / "env" / "bin" / "python")
     with open(_FOLDER / "crash.log", "ab") as log:
         supervisor = subprocess.Popen(
-            [python, str(_FOLDER / "tpukit_supervisor.py")],
+            [python, str(_FOLDER / "tpukit_supervisor.py"), str(protocol)],
             stdin=subprocess.DEVNULL,
             stdout=log,
             stderr=log,
@@ -149,6 +140,6 @@ def _ending() -> str:
     parts = []
     for name in ("exit", "crash.log"):
         with contextlib.suppress(OSError):
-            text = _CHATTER.sub("", (_FOLDER / name).read_text(errors="replace"))
+            text = (_FOLDER / name).read_text(errors="replace")
             parts.append(text.partition("Extension modules:")[0][-3000:].strip())
     return "\n".join(filter(None, parts)) or "The host may have restarted."

@@ -1,11 +1,17 @@
-"""What the engine prints: all of it logged, and no more passed on than a client can take."""
+"""What the kernel prints: all of it logged, and no more passed on than a client can take."""
 
 from __future__ import annotations
 
+import codecs
 import contextlib
 import importlib
+import io
 import os
+import select
+import sys
+import threading
 import time
+from collections.abc import Callable
 from importlib.machinery import ModuleSpec
 from pathlib import Path
 from types import ModuleType
@@ -13,6 +19,8 @@ from typing import Any
 
 _BURST = 4 << 20
 _RATE = 1 << 18
+_BATCH_SECONDS = 0.1
+_PIPE_BYTES = 1 << 16
 
 
 class TextBars:
@@ -30,12 +38,44 @@ class TextBars:
 
 
 class Output:
-    def __init__(self, path: Path) -> None:
+    """Takes over the standard streams, both Python's and the descriptors that children inherit."""
+
+    def __init__(self, path: Path, publish: Callable[[str, str], None]) -> None:
         self.path = path
         self.secrets: list[str] = []
         self.withheld = 0
         self._log = os.open(path, os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o600)
+        self.publish = publish
+        self.lock = threading.RLock()
         self.refill()
+        self._streams = [_Stream(self, "stdout", 1), _Stream(self, "stderr", 2)]
+        for stream in self._streams:
+            stream.install()
+        threading.Thread(target=self._pump, name="tpukit-output", daemon=True).start()
+
+    def _pump(self) -> None:
+        pipes, due = [stream.pipe for stream in self._streams], 0.0
+        while True:
+            select.select(pipes, [], [], _BATCH_SECONDS)
+            is_due = time.monotonic() >= due
+            for stream in self._streams:
+                stream.collect()
+                if is_due:
+                    stream.flush()
+            if is_due:
+                due = time.monotonic() + _BATCH_SECONDS
+
+    def finish(self) -> None:
+        """Send what is left, and replace a stream that the user has closed.
+
+        ipykernel flushes both after every request, and would stop answering if that raised.
+        """
+        for stream in self._streams:
+            try:
+                getattr(sys, stream.label).flush()
+            except Exception:
+                stream.install()
+            stream.flush()
 
     def refill(self) -> None:
         self._allowance, self._refilled, self.withheld = float(_BURST), time.monotonic(), 0
@@ -45,7 +85,7 @@ class Output:
             text = text.replace(secret, "***")
         return text
 
-    def _record(self, text: str) -> str:
+    def record(self, text: str) -> str:
         """Log text, and give back an end that has to wait because it may begin a secret."""
         text = self.masked(text)
         starts = (each[:size] for each in self.secrets for size in range(1, len(each)))
@@ -55,26 +95,72 @@ class Output:
             os.write(self._log, text[: len(text) - len(held)].encode(errors="replace"))
         return held
 
-    def tap(self, stream: Any, descriptor: int) -> None:
-        send, owner, held = stream.write, os.getpid(), ""
+    def allows(self, size: int) -> bool:
+        now = time.monotonic()
+        self._allowance = min(self._allowance + (now - self._refilled) * _RATE, _BURST)
+        self._refilled = now
+        if size > self._allowance:
+            self.withheld += size
+            return False
+        self._allowance -= size
+        return True
 
-        def write(text: str) -> int:
-            nonlocal held
-            if not isinstance(text, str):
-                raise TypeError(f"write() argument must be str, not {type(text).__name__}")
-            if os.getpid() != owner:
-                # A forked child, such as a data loader's, has no sockets; the parent reads this.
-                os.write(descriptor, text.encode(errors="replace"))
-                return len(text)
-            held = self._record(held + text)
-            now = time.monotonic()
-            self._allowance = min(self._allowance + (now - self._refilled) * _RATE, _BURST)
-            self._refilled = now
-            if len(text) <= self._allowance:
-                send(self.masked(text))
-                self._allowance -= len(text)
-            else:
-                self.withheld += len(text)
-            return len(text)
 
-        stream.write = write
+class _Stream(io.RawIOBase):
+    """ipykernel's has no `buffer` and the wrong `fileno`, and can hang in a forked child."""
+
+    def __init__(self, output: Output, label: str, descriptor: int) -> None:
+        self.label, self.name = label, f"<{label}>"
+        self._output, self._descriptor, self._owner = output, descriptor, os.getpid()
+        self._decode = codecs.getincrementaldecoder("utf-8")("replace").decode
+        self._held = ""
+        self._unsent: list[str] = []
+        # The second end stays open, so that the pipe outlasts whatever is done to the descriptor.
+        self.pipe, inlet = os.pipe()
+        os.dup2(inlet, descriptor)
+
+    def install(self) -> None:
+        text = io.TextIOWrapper(self, "utf-8", "backslashreplace", write_through=True)
+        setattr(sys, self.label, text)
+
+    def writable(self) -> bool:
+        return True
+
+    def fileno(self) -> int:
+        return self._descriptor
+
+    def close(self) -> None:
+        """Dropping a wrapper calls this, and the kernel's output must go on."""
+
+    def write(self, data: Any) -> int:
+        data = bytes(data)
+        if os.getpid() == self._owner:
+            with self._output.lock:
+                self.collect()
+                self._add(data)
+        else:
+            # A forked child, such as a data loader's, has no sockets; the kernel reads this.
+            done = 0
+            while done < len(data):
+                done += os.write(self._descriptor, data[done:])
+        return len(data)
+
+    def collect(self) -> None:
+        """Take in what children and compiled code have written."""
+        with self._output.lock:
+            if select.select([self.pipe], [], [], 0)[0]:
+                self._add(os.read(self.pipe, _PIPE_BYTES))
+
+    def _add(self, data: bytes) -> None:
+        text = self._decode(data)
+        self._held = self._output.record(self._held + text)
+        if text and self._output.allows(len(text)):
+            self._unsent.append(text)
+
+    def flush(self) -> None:
+        if os.getpid() == self._owner:
+            with self._output.lock:
+                self.collect()
+                unsent, self._unsent = self._unsent, []
+                if unsent:
+                    self._output.publish(self.label, self._output.masked("".join(unsent)))
