@@ -95,14 +95,16 @@ def test_a_printed_or_raised_secret_is_masked_and_not_stored(connect, source, se
 
 
 def test_no_other_user_can_reach_a_kernel_here_or_on_the_host(box, servers):
-    def ports(processes):
-        connections = [each for process in processes for each in process.net_connections()]
-        return {each.laddr for each in connections if each.status == psutil.CONN_LISTEN}
+    def listening(processes, kind):
+        pids = {each.pid for each in processes}
+        sockets = [each for each in psutil.net_connections(kind) if each.pid in pids]
+        return {each.laddr for each in sockets if each.laddr and not each.raddr}
 
-    before = ports([psutil.Process()])
-    kernel = psutil.Process(box.call(os.getpid)[0])
-    assert (ports(servers[0].processes()), ports([psutil.Process()])) == (set(), before)
-    folders = {Path(each.laddr).parent for each in kernel.net_connections("unix") if each.laddr}
+    before = listening([psutil.Process()], "all")
+    box.call(worker)
+    assert listening([psutil.Process()], "all") == before
+    assert not listening(servers[0].processes(), "inet")
+    folders = {Path(each).parent for each in listening(servers[0].processes(), "unix")}
     assert [each.stat().st_mode & 0o777 for each in folders] == [0o700]
 
 
