@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import json
 import re
 import uuid
 from collections.abc import Callable, Mapping
@@ -10,12 +9,12 @@ from dataclasses import dataclass, field
 from typing import Any
 from urllib.parse import urlencode
 
-from google.protobuf.json_format import ParseError
-
 from tpukit._catalog.zones import region_of
 from tpukit._cloud.connection import CALL_SECONDS, Connection, Json
+from tpukit._cloud.messages import as_message
 from tpukit._cloud.operations import await_outcome
 from tpukit._cloud.refusals import compute_failure
+from tpukit._locks import delaying_forks
 from tpukit._model.durations import moment, parse_moment
 from tpukit._model.fields import masked, secrets_in
 from tpukit._model.masking import Mask
@@ -122,19 +121,13 @@ class ComputeApi:
     def insert(self, call: Insert, on_doubt: Callable[[], None], *, retry: bool = True) -> str:
         action = f"create {call.body['name']} in {call.zone}"
         path = f"/compute/{call.version}/{self.path(call.collection, call.zone)}"
-        # The client lacks the beta fields, and writes whole bodies to its debug log.
-        if call.version == "v1" and not any(secrets_in(call.body)):
-            try:
-                send = self._sender(call.collection, call.zone, "insert", call.body, call.query)
-            except ParseError:  # A field is newer than the installed client.
-                if not retry:
-                    raise
-            else:
-                reply = self.connection.call(
-                    "compute", action, send, on_doubt=on_doubt, retry=retry
-                )
-                return _operation(reply)
-        return self._post(path, action, call.query, call.body, on_doubt)
+        send = self._sender(
+            call.collection, call.zone, "insert", call.body, call.query, call.version
+        )
+        options: Json = {"on_doubt": on_doubt, "retry": retry}
+        if send is None:
+            return self._rest("POST", path, action, call.query, call.body, **options)
+        return _operation(self.connection.call("compute", action, send, **options))
 
     def change(
         self,
@@ -149,16 +142,19 @@ class ComputeApi:
         """Call one of a resource's methods, such as ``setLabels``."""
         action = f"{verb if verb.islower() else 'change'} {name} in {zone}"
         query["requestId"] = str(uuid.uuid4())
-        if version != "v1" or any(secrets_in(body)):
-            path = f"/compute/{version}/{self.path(collection, zone, name, verb)}"
-            return self._post(path, action, query, body, None)
-        query[_NAME_FIELDS.get(verb, _singular(collection))] = name
-        send = self._sender(collection, zone, verb, body, query)
-        return _operation(self.connection.call("compute", action, send, retry=verb != "delete"))
+        named = {**query, _NAME_FIELDS.get(verb, _singular(collection)): name}
+        if send := self._sender(collection, zone, verb, body, named, version):
+            return _operation(self.connection.call("compute", action, send))
+        path = f"/compute/{version}/{self.path(collection, zone, name)}"
+        if verb == "update":  # Only reservations are changed by that name.
+            return self._rest("PATCH", path, action, query, body)
+        return self._rest("POST", f"{path}/{verb}", action, query, body)
 
     def delete(self, collection: str, zone: str, name: str) -> str:
-        """Sent once."""
-        return self.change(collection, zone, name, "delete")
+        """Sent once, and without the client, which the guard would have to keep in memory."""
+        path = f"/compute/v1/{self.path(collection, zone, name)}"
+        query = {"requestId": str(uuid.uuid4())}
+        return self._rest("DELETE", path, f"delete {name} in {zone}", query, None, retry=False)
 
     def outcome(self, operation: str, action: str) -> Outcome:
         return self.outcome_in(self.read(operation), action)
@@ -199,32 +195,45 @@ class ComputeApi:
     def _get(self, path: str, action: str, query: Mapping[str, str]) -> Json:
         return self.connection.rest("compute", action, "GET", f"/compute/v1/{path}", query=query)
 
-    def _post(
+    def _rest(
         self,
+        method: str,
         path: str,
         action: str,
         query: Mapping[str, Any],
         body: Json | None,
-        on_doubt: Callable[[], None] | None,
+        **options: Any,
     ) -> str:
         try:
             reply = self.connection.rest(
-                "compute", action, "POST", path, query=query, body=body, on_doubt=on_doubt
+                "compute", action, method, path, query=query, body=body, **options
             )
         except TpukitError as error:
             raise without_secrets(error, body) from None
         return _operation(reply)
 
     def _sender(
-        self, collection: str, zone: str, verb: str, body: Json | None, more: Mapping[str, Any]
-    ) -> Callable[[], None]:
-        from google.cloud import compute_v1
+        self,
+        collection: str,
+        zone: str,
+        verb: str,
+        body: Json | None,
+        more: Mapping[str, Any],
+        version: str,
+    ) -> Callable[[], None] | None:
+        """What makes the call through Google's client. None if it must go by plain REST."""
+        # The client lacks the beta fields, and writes whole bodies to its debug log.
+        if version != "v1" or any(secrets_in(body)):
+            return None
+        with delaying_forks():
+            from google.cloud import compute_v1
 
         request_class = getattr(compute_v1, f"{_upper(verb)}{_upper(_singular(collection))}Request")
         fields = {"project": self.connection.project, **_place(collection, zone), **more}
         if body is not None:
             fields[next(f for f in request_class.meta.fields if f.endswith("_resource"))] = body
-        request = request_class.from_json(json.dumps(fields))
+        if (request := as_message(request_class, fields)) is None:
+            return None
         method = re.sub(r"[A-Z]", lambda capital: f"_{capital[0].lower()}", verb) + "_unary"
 
         def send() -> None:

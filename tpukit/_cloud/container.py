@@ -2,20 +2,19 @@
 
 from __future__ import annotations
 
-import json
 import re
 from collections.abc import Callable
 from typing import Any
 
-from google.protobuf.json_format import ParseError
-
 from tpukit._cloud.connection import CALL_SECONDS, Connection, Json
+from tpukit._cloud.messages import as_message, refuse_if_malformed
 from tpukit._cloud.operations import await_outcome
 from tpukit._cloud.refusals import refusal
+from tpukit._locks import delaying_forks
 from tpukit._model.durations import parse_moment
 from tpukit._model.orders import Outcome
 from tpukit._model.snapshots import Ref
-from tpukit.errors import InvalidSpecError, NotFoundError, TpukitError, WaitTimeoutError
+from tpukit.errors import NotFoundError, TpukitError, WaitTimeoutError
 
 # Upgrading a large pool takes hours, and holds its cluster all the while.
 _PATIENCE_SECONDS = 4 * 3600
@@ -25,13 +24,13 @@ _BUSY = re.compile(
     r"|is currently being (created|deleted|updated)",
     re.IGNORECASE,
 )
+# For each method of the client: its request's class, and the same call in plain REST.
 _REQUESTS = {
-    "create_node_pool": "CreateNodePoolRequest",
-    "delete_node_pool": "DeleteNodePoolRequest",
-    "update_node_pool": "UpdateNodePoolRequest",
-    "set_node_pool_size": "SetNodePoolSizeRequest",
-    "set_node_pool_autoscaling": "SetNodePoolAutoscalingRequest",
-    "set_node_pool_management": "SetNodePoolManagementRequest",
+    "create_node_pool": ("CreateNodePoolRequest", "POST", "{parent}/nodePools"),
+    "update_node_pool": ("UpdateNodePoolRequest", "PUT", "{name}"),
+    "set_node_pool_size": ("SetNodePoolSizeRequest", "POST", "{name}:setSize"),
+    "set_node_pool_autoscaling": ("SetNodePoolAutoscalingRequest", "POST", "{name}:setAutoscaling"),
+    "set_node_pool_management": ("SetNodePoolManagementRequest", "POST", "{name}:setManagement"),
 }
 
 
@@ -87,8 +86,10 @@ class ContainerApi:
         return self._send(method, f"update {ref}", {"name": self.pool_path(ref), **fields})
 
     def delete(self, ref: Ref) -> str:
-        request = {"name": self.pool_path(ref)}
-        return self._send("delete_node_pool", f"delete {ref}", request, retry=False)
+        """Sent once, and without the client, which the guard would have to keep in memory."""
+        path = f"/v1/{self.pool_path(ref)}"
+        reply = self.connection.rest("container", f"delete {ref}", "DELETE", path, retry=False)
+        return str(reply.get("name", ""))
 
     def when_free(self, ref: Ref, send: Callable[[], str], until: float | None = None) -> str:
         """Call `send` until the pool's cluster, which runs one operation at a time, takes it."""
@@ -163,17 +164,18 @@ class ContainerApi:
         return self.connection.rest("container", action, "GET", f"/v1/{path}")
 
     def _send(self, method: str, action: str, fields: Json, **options: Any) -> str:
-        from google.cloud import container_v1
+        with delaying_forks():
+            from google.cloud import container_v1
 
-        # An update repeats what Google reported, which can be newer than the client.
-        lenient, message = method != "create_node_pool", getattr(container_v1, _REQUESTS[method])
-        try:
-            request = message.from_json(json.dumps(fields), ignore_unknown_fields=lenient)
-        except ParseError as error:
-            raise InvalidSpecError(
-                f"Could not {action}: {str(error).rpartition(' field: ')[2]}",
-                hint="Correct it. For a field that is unknown, upgrade google-cloud-container.",
-            ) from None
+        class_name, verb, route = _REQUESTS[method]
+        message_class = getattr(container_v1, class_name)
+        # An update repeats what Google reported, and a field that it left out would be reset.
+        if (request := as_message(message_class, fields)) is None:
+            refuse_if_malformed(message_class, fields, action)
+            path = "/v1/" + route.format_map(fields)
+            body = {key: value for key, value in fields.items() if key not in ("parent", "name")}
+            reply = self.connection.rest("container", action, verb, path, body=body, **options)
+            return str(reply.get("name", ""))
 
         def send() -> None:
             client = self.connection.client("container", container_v1.ClusterManagerClient)

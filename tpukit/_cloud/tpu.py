@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import json
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -13,6 +12,7 @@ import google.cloud.common  # noqa: F401
 from google.cloud import tpu_v2
 
 from tpukit._cloud.connection import CALL_SECONDS, Connection, Json
+from tpukit._cloud.messages import as_message
 from tpukit._cloud.refusals import refusal
 from tpukit._model.orders import Outcome
 from tpukit.errors import (
@@ -66,22 +66,28 @@ class TpuApi:
         return items, tuple(sorted(silent))
 
     def create_node(self, zone: str, name: str, body: Json, on_doubt: Callable[[], None]) -> str:
-        node = tpu_v2.Node.from_json(json.dumps(body))
+        action = f"create {name} in {zone}"
+        if (node := as_message(tpu_v2.Node, body)) is None:
+            path, query = self.path(zone, NODES), {"nodeId": name}
+            return self._rest(action, "POST", path, query=query, body=body, on_doubt=on_doubt)
         request = {"parent": self.path(zone), "node_id": name, "node": node}
-        return self._start("create_node", f"create {name} in {zone}", request, on_doubt=on_doubt)
+        return self._start("create_node", action, request, on_doubt=on_doubt)
 
     def create_request(
         self, zone: str, name: str, body: Json, request_id: str, on_doubt: Callable[[], None]
     ) -> str:
+        action = f"queue {name} in {zone}"
+        if (queued := as_message(tpu_v2.QueuedResource, body)) is None:
+            path = self.path(zone, REQUESTS)
+            query = {"queuedResourceId": name, "requestId": request_id}
+            return self._rest(action, "POST", path, query=query, body=body, on_doubt=on_doubt)
         request = {
             "parent": self.path(zone),
             "queued_resource_id": name,
-            "queued_resource": tpu_v2.QueuedResource.from_json(json.dumps(body)),
+            "queued_resource": queued,
             "request_id": request_id,
         }
-        return self._start(
-            "create_queued_resource", f"queue {name} in {zone}", request, on_doubt=on_doubt
-        )
+        return self._start("create_queued_resource", action, request, on_doubt=on_doubt)
 
     def delete(self, collection: str, zone: str, name: str, **options: bool) -> str:
         request = {"name": self.path(zone, collection, name), **options}
@@ -90,9 +96,12 @@ class TpuApi:
         )
 
     def patch_node(self, zone: str, name: str, fields: Json) -> str:
-        node = tpu_v2.Node.from_json(json.dumps({**fields, "name": self.path(zone, NODES, name)}))
+        action, path = f"update {name} in {zone}", self.path(zone, NODES, name)
+        if (node := as_message(tpu_v2.Node, {**fields, "name": path})) is None:
+            query = {"updateMask": ",".join(sorted(fields))}
+            return self._rest(action, "PATCH", path, query=query, body=fields)
         request = {"node": node, "update_mask": {"paths": sorted(fields)}}
-        return self._start("update_node", f"update {name} in {zone}", request)
+        return self._start("update_node", action, request)
 
     def switch_node(self, verb: str, zone: str, name: str) -> str:
         """Stop or start."""
@@ -157,6 +166,10 @@ class TpuApi:
 
     def _start(self, method: str, action: str, request: Json, **options: Any) -> str:
         return str(self._call(method, action, request, **options).get("name", ""))
+
+    def _rest(self, action: str, method: str, path: str, **options: Any) -> str:
+        reply = self.connection.rest("tpu", action, method, f"/v2/{path}", **options)
+        return str(reply.get("name", ""))
 
     def _call(self, method: str, action: str, request: Json, **options: Any) -> Json:
         def send() -> None:

@@ -1,0 +1,29 @@
+"""Requests as the messages of Google's clients, which can be older than the API."""
+
+from __future__ import annotations
+
+import json
+from typing import Any
+
+from google.protobuf.json_format import ParseError
+
+from tpukit._cloud.connection import Json
+from tpukit.errors import InvalidSpecError
+
+
+def as_message(message_class: Any, fields: Json) -> Any | None:
+    """None if the installed client lacks one of the fields or values: send those by plain REST."""
+    try:
+        return message_class.from_json(json.dumps(fields))
+    except ParseError:
+        return None
+
+
+def refuse_if_malformed(message_class: Any, fields: Json, action: str) -> None:
+    """Raise for what is wrong among the fields that the client does know."""
+    try:
+        message_class.from_json(json.dumps(fields), ignore_unknown_fields=True)
+    except ParseError as error:
+        raise InvalidSpecError(
+            f"Could not {action}: {str(error).rpartition(' field: ')[2]}"
+        ) from None
