@@ -9,6 +9,8 @@ from typing import Any
 
 import ipywidgets
 
+from tpukit._locks import new_lock
+
 Widget = Any
 
 _HIDDEN = "tk-hidden"
@@ -31,7 +33,7 @@ class Canvas:
         self._doubtful: dict[tuple[Widget, str], None] = {}
         self._local = threading.local()
         self._painting = False
-        self.lock = threading.RLock()
+        self.lock = new_lock()
         self.layout = ipywidgets.Layout()
         self.live = False
 
@@ -51,7 +53,7 @@ class Canvas:
         return self.make(ipywidgets.Box, classes, children=children)
 
     def button(
-        self, text: str, action: Callable[[], object], classes: str = "", tooltip: str | None = None
+        self, text: str, action: Callable[[], object], classes: str = "", tooltip: str = ""
     ) -> Widget:
         button = self.make(ipywidgets.Button, classes, description=text, tooltip=tooltip)
         button.on_click(lambda _: self.respond(action))

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import threading
 from collections import deque
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
@@ -10,6 +9,7 @@ from typing import TYPE_CHECKING
 
 from tpukit._lifecycle import reaping
 from tpukit._lifecycle.poller import Poller, Survey
+from tpukit._locks import new_event, new_lock
 from tpukit._model.durations import moment
 from tpukit._model.events import Event, changes
 from tpukit._model.snapshots import Ref, Snapshot
@@ -56,12 +56,12 @@ class Feed:
     def __init__(self, session: Session, family: str, changed: Callable[[], None]) -> None:
         self.session = session
         self._changed = changed
-        self._lock = threading.Lock()
-        self._turn = threading.Lock()
+        self._lock = new_lock()
+        self._turn = new_lock()
         self._poller: Poller | None = None
         self._inventories: dict[str, Inventory] = {}
         self.family = family
-        self.closed = threading.Event()
+        self.closed = new_event()
 
     @property
     def inventory(self) -> Inventory:

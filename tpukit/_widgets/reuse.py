@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-import threading
 from collections.abc import Callable
 from typing import Protocol, TypeVar
 
+from tpukit._locks import new_lock
 from tpukit._render.ipython import running_shell
 
 
@@ -15,7 +15,7 @@ class _Closable(Protocol):
 
 P = TypeVar("P", bound=_Closable)
 
-_lock = threading.RLock()
+_lock = new_lock()
 # Each open panel, with the cells that asked for it and the run in which each last did.
 _open: dict[_Closable, dict[str | None, str | None]] = {}
 
