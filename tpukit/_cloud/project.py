@@ -9,7 +9,10 @@ from urllib.parse import quote
 
 from tpukit._cloud.connection import Connection, Json
 from tpukit._cloud.refusals import CLOSED
-from tpukit.errors import NotFoundError
+from tpukit.errors import NotFoundError, TpukitError
+
+# Each machine has a key of its own, and a profile holds 32 KiB. Every new connection renews it.
+_LOGIN_KEY_SECONDS = 7 * 24 * 3600
 
 
 def common_metadata(connection: Connection) -> dict[str, str]:
@@ -22,6 +25,16 @@ def common_metadata(connection: Connection) -> dict[str, str]:
 def compute_resource(connection: Connection, path: str) -> Json:
     """Read by a path that starts with ``projects/``."""
     return connection.rest("compute", f"read {path}", "GET", f"/compute/v1/{path}")
+
+
+def firewall_rules(connection: Connection, project: str) -> list[Json]:
+    """Those of all that project's networks. Firewall policies are not among them."""
+    action, path = "list the firewall rules", f"/compute/v1/projects/{project}/global/firewalls"
+
+    def page(token: str) -> Json:
+        return connection.rest("compute", action, "GET", path, query={"pageToken": token or None})
+
+    return [rule for each in connection.pages(page) for rule in each.get("items", ())]
 
 
 def default_service_account(connection: Connection) -> str:
@@ -58,13 +71,23 @@ def roles_of(connection: Connection, service_account: str) -> set[str]:
 
 def import_os_login_key(connection: Connection, public_key: str) -> str:
     """Add a key to the caller's OS Login profile, and return the user name to log in with."""
-    reply = connection.rest(
-        "oslogin",
-        "add an SSH key to your OS Login profile",
-        "POST",
-        f"/v1/users/{quote(connection.account, safe='@')}:importSshPublicKey",
-        query={"projectId": connection.project},
-        body={"key": public_key},
-    )
+    expires = int(connection.clock.now() + _LOGIN_KEY_SECONDS) * 1_000_000
+    try:
+        reply = connection.rest(
+            "oslogin",
+            "add an SSH key to your OS Login profile",
+            "POST",
+            f"/v1/users/{quote(connection.account, safe='@')}:importSshPublicKey",
+            query={"projectId": connection.project},
+            body={"key": public_key, "expirationTimeUsec": str(expires)},
+        )
+    except TpukitError as error:
+        if "Login profile size exceeds" in str(error):
+            error.hint = (
+                "Your OS Login profile is full. List its keys with `gcloud compute os-login "
+                "ssh-keys list`, and remove old ones with `gcloud compute os-login ssh-keys "
+                "remove --key=FINGERPRINT`."
+            )
+        raise
     accounts = reply["loginProfile"]["posixAccounts"]
     return str(max(accounts, key=lambda account: bool(account.get("primary")))["username"])

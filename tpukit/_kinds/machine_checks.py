@@ -8,6 +8,7 @@ from tpukit._catalog.zones import region_of
 from tpukit._cloud import project
 from tpukit._cloud.compute import relative
 from tpukit._cloud.connection import Connection, Json
+from tpukit._kinds.firewall_check import firewall_finding
 from tpukit._model.findings import Finding, finding_from
 from tpukit._model.instance_fields import short
 from tpukit._model.rules import lets_host_delete
@@ -27,12 +28,21 @@ _DELETING_ROLES = {
 
 
 def network_findings(
-    connection: Connection, network: Network, software: Software, zone: str, *, calls_api: bool
+    connection: Connection,
+    network: Network,
+    software: Software,
+    zone: str,
+    *,
+    calls_api: bool,
+    tags: Sequence[str] = (),
+    account: str | None = None,
 ) -> Iterator[Finding]:
     """`calls_api` is whether its hosts have to reach Google's APIs."""
     region, name = region_of(zone), network.name or "default"
+    found = None
     if network.name or not network.subnetwork:
-        yield _exists(connection, "network", _path(connection, "global/networks", name))[0]
+        finding, found = _exists(connection, "network", _path(connection, "global/networks", name))
+        yield finding
     # Google picks a subnetwork that is not named; an automatic network's takes the network's name.
     path = _path(connection, f"regions/{region}/subnetworks", network.subnetwork or short(name))
     finding, subnet = _exists(connection, f"subnet in {region}", path)
@@ -43,6 +53,8 @@ def network_findings(
         )
     yield finding
     yield _addresses(network, software, subnet, calls_api)
+    if link := (found or {}).get("selfLink") or (subnet or {}).get("network"):
+        yield firewall_finding(connection, relative(link), tags, account)
 
 
 def no_ttl_finding(what: str) -> Finding:
@@ -98,7 +110,7 @@ def _addresses(
 ) -> Finding:
     check, ssh = "external IPs", software.ssh
     if network.external_ips:
-        return Finding(check, "passed", "They are on, so SSH, pip and Google's APIs are in reach.")
+        return Finding(check, "passed", "They are on, so the hosts have a route to the internet.")
     if subnet is not None and not subnet.get("privateIpGoogleAccess"):
         detail = "They are off, and the subnet lacks Private Google Access."
         detail += " The TPU could not enforce its ttl." if calls_api else ""
