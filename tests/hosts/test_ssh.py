@@ -81,9 +81,9 @@ def test_time_asleep_does_not_count_against_the_ssh_timeout(connect, source, ser
 def test_the_mixins_import_nothing_heavy_and_the_rest_prints_no_warning():
     code = (
         "import sys, tpukit._resources.hosts, tpukit._resources.software\n"
-        "heavy = {'asyncio', 'asyncssh', 'cryptography', 'ipyparallel', 'pandas', 'rich'}\n"
+        "heavy = {'asyncio', 'asyncssh', 'cryptography', 'jupyter_client', 'pandas', 'rich'}\n"
         "print(heavy & set(sys.modules)); import tpukit._hosts.access\n"
-        "print('ipyparallel' in sys.modules); import tpukit._hosts.calls"
+        "print('jupyter_client' in sys.modules); import tpukit._hosts.calls"
     )
     done = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True)
     assert (done.stdout, done.stderr) == ("set()\nFalse\n", "")

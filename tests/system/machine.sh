@@ -65,7 +65,9 @@ trap close EXIT
 mkdir "$folder/disk" "$root"
 mount -t tmpfs -o "size=$3" tmpfs "$folder/disk"
 mkdir "$folder/disk/upper" "$folder/disk/work"
-mount -t overlay -o "lowerdir=$layers,upperdir=$folder/disk/upper,workdir=$folder/disk/work" overlay "$root"
+# With xino, a file has one device and inode in stat and in /proc/locks, as on a real disk.
+mount -t overlay overlay "$root" \
+  -o "xino=on,lowerdir=$layers,upperdir=$folder/disk/upper,workdir=$folder/disk/work"
 systemctl --quiet --root "$root" mask apt-daily.timer apt-daily-upgrade.timer e2scrub_reap.service \
   e2scrub_all.timer fstrim.timer dpkg-db-backup.timer getty.target getty-static.service
 mkdir -p "$root/etc/systemd/system/multi-user.target.wants"

@@ -4,13 +4,12 @@ from __future__ import annotations
 
 import asyncio
 import contextlib
-import sys
 import time
 from collections.abc import Awaitable, Callable, Sequence
 from pathlib import Path
 from typing import Generic, TypeVar
 
-from tpukit._hosts import dialling, keys, loop
+from tpukit._hosts import dialling, keys, loop, open_files
 from tpukit._hosts.dialling import asyncssh
 from tpukit._hosts.routes import Route, with_environment
 from tpukit._hosts.trail import Trail
@@ -29,7 +28,9 @@ NOTICE_SECONDS = 10.0
 _LONGEST_PAUSE = 5.0
 _CLOSING_SECONDS = 0.25
 _ASLEEP_SECONDS = 5.0
-_FILES_PER_HOST = 40
+# sshguard bans an address for two minutes at its third refused login. So the third try comes late
+# enough for a new key to have arrived, and early enough for the default timeout to outlast a ban.
+_PAUSES_AFTER_REFUSAL = (5.0, 30.0)
 
 
 class Unreachable(RemoteError):
@@ -74,7 +75,7 @@ class Pool:
 
     def _adopt(self, logins: Sequence[Login]) -> None:
         self._authorized_at = time.monotonic()
-        _allow_open_files(len(logins))
+        open_files.make_room(self, len(logins))
         self._links = self._links or [Link(self, login) for login in logins]
         for link, login in zip(self._links, logins, strict=False):
             link.login = login
@@ -96,6 +97,7 @@ class Pool:
     def close(self) -> None:
         """Drop every connection, for good."""
         self.closed = True
+        open_files.release(self)
         for link in self._links:
             link.drop()
 
@@ -119,6 +121,9 @@ class Link:
         self._connections: list[asyncssh.SSHClientConnection] = []
         self._connecting: asyncio.Task[asyncssh.SSHClientConnection] | None = None
         self._dialled = False
+        self._channels_opened = 0
+        self._refusals = 0
+        self._next_login = 0.0
 
     @property
     def host(self) -> Host:
@@ -165,28 +170,37 @@ class Link:
         Opening must have no effect on the host, since it may be tried again.
         """
         failure: Exception | None = None
-        for _ in range(3):
-            connection = await self.connection()
+        # sshd allows ten sessions on a connection; those that are open carry on.
+        full: list[asyncssh.SSHClientConnection] = []
+        setbacks, opened = 0, self._channels_opened
+        while setbacks < 3:
+            connection = await self.connection(besides=full)
             try:
-                return await channel(connection)
+                made = await channel(connection)
+                self._channels_opened += 1
+                return made
             except NETWORK_ERRORS as error:
                 failure = error
                 # A connection that is going down refuses channels before it counts as closed.
                 with contextlib.suppress(TimeoutError):
                     await asyncio.wait_for(connection.wait_closed(), _CLOSING_SECONDS)
-                if connection.is_closed():
-                    continue
-                if isinstance(error, asyncssh.ChannelOpenError) and error.reason != "open failed":
-                    raise RemoteError(f"SSH on {self} refused: {error.reason}") from error
-                # sshd allows ten sessions on a connection; those that are open carry on.
-                if self._connections and self._connections[-1] is connection:
-                    await self._connect()
+                refusal = error.reason if isinstance(error, asyncssh.ChannelOpenError) else None
+                if refusal not in (None, "open failed") and not connection.is_closed():
+                    raise RemoteError(f"SSH on {self} refused: {refusal}") from error
+                full.append(connection)
+                # Losing a place to another caller, or passing over an older connection, is no fault.
+                has_older = any(each not in full for each in self._connections)
+                setbacks += opened == self._channels_opened and not has_older
+                opened = self._channels_opened
         raise Unreachable(f"SSH to {self} keeps failing: {failure}", worker=self.worker)
 
-    async def connection(self) -> asyncssh.SSHClientConnection:
+    async def connection(
+        self, besides: Sequence[asyncssh.SSHClientConnection] = ()
+    ) -> asyncssh.SSHClientConnection:
         """A connection that is not known to be dead."""
         self._connections = [each for each in self._connections if not each.is_closed()]
-        return self._connections[-1] if self._connections else await self._connect()
+        usable = [each for each in self._connections if each not in besides]
+        return usable[-1] if usable else await self._connect()
 
     async def _connect(self) -> asyncssh.SSHClientConnection:
         while not self.verdict:
@@ -204,7 +218,8 @@ class Link:
         while True:
             tried = time.monotonic()
             try:
-                return await self._shared_attempt()
+                with open_files.explained():
+                    return await self._shared_attempt()
             except asyncssh.HostKeyNotVerifiable as error:
                 # A host that has just booted may publish its new key after it starts to answer.
                 known = self.route.trusted_keys()
@@ -230,6 +245,7 @@ class Link:
         return await asyncio.shield(self._connecting)
 
     async def _attempt(self) -> asyncssh.SSHClientConnection:
+        await asyncio.sleep(self._next_login - time.monotonic())
         if self._dialled or self.pool.closed:
             now = time.monotonic()
             await self.pool.raise_if_lost()
@@ -237,7 +253,14 @@ class Link:
         self._dialled = True
         route = self.route
         trusted = route.trusted_keys()
-        connection = await dialling.dial(route, trusted, on_data=self._hear)
+        try:
+            connection = await dialling.dial(route, trusted, on_data=self._hear)
+        except asyncssh.PermissionDenied:
+            pause = _PAUSES_AFTER_REFUSAL[min(self._refusals, len(_PAUSES_AFTER_REFUSAL) - 1)]
+            self._next_login = time.monotonic() + min(pause, self.pool.options.timeout / 2)
+            self._refusals += 1
+            raise
+        self._refusals = 0
         if self.pool.closed:
             connection.abort()
             await self.pool.raise_if_lost()
@@ -301,17 +324,3 @@ async def connect(links: Sequence[Link], note: Callable[[str], object] = bool) -
 def _time_asleep() -> float:
     """Only its growth means anything: the monotonic clock stands still during sleep."""
     return time.time() - time.monotonic()
-
-
-def _allow_open_files(hosts: int) -> None:
-    """Raise the soft limit if need be: macOS starts at 256, which a few dozen hosts use up."""
-    if sys.platform != "win32":
-        import resource
-
-        soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
-        wanted = 256 + hosts * _FILES_PER_HOST
-        if hard != resource.RLIM_INFINITY:
-            wanted = min(wanted, hard)
-        if soft != resource.RLIM_INFINITY and soft < wanted:
-            with contextlib.suppress(OSError, ValueError):
-                resource.setrlimit(resource.RLIMIT_NOFILE, (wanted, hard))

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import asyncio
 import contextlib
 import warnings
 from collections.abc import Callable, Sequence
@@ -46,7 +47,7 @@ async def dial(
     return await asyncssh.connect(
         route.login.host.ip_address if through else route.address,
         route.login.ssh_port,
-        tunnel=through,
+        tunnel=through or (None if proxy else _Direct()),
         username=route.login.user,
         client_keys=[str(keys.private_key_path(route.home))],
         client_factory=lambda: _Client(not trusted, on_accept, on_data),
@@ -63,6 +64,18 @@ async def dial(
         gss_host=None,
         x509_trusted_certs=None,
     )
+
+
+class _Direct:
+    """A plain TCP connection, in the form that asyncssh takes as a tunnel."""
+
+    async def create_connection(
+        self, factory: Callable[[], asyncio.Protocol], host: str, port: int
+    ) -> tuple[asyncio.Transport, asyncio.Protocol]:
+        made = await asyncio.get_running_loop().create_connection(factory, host, port)
+        # uvloop looks up `data_received` when it is given the protocol, before `_Client` wraps it.
+        made[0].set_protocol(made[1])
+        return made
 
 
 class _Client(asyncssh.SSHClient):

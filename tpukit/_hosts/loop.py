@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import _asyncio
 import asyncio
 import atexit
 import os
@@ -25,6 +26,8 @@ def _running_loop() -> asyncio.AbstractEventLoop:
     with _lock:
         if _loop is None:
             _loop = asyncio.new_event_loop()
+            # nest_asyncio swaps in tasks that Python 3.14's asyncio.timeout does not recognise.
+            _loop.set_task_factory(lambda on, work, **more: _asyncio.Task(work, loop=on, **more))
             threading.Thread(target=_loop.run_forever, name="tpukit-hosts", daemon=True).start()
         return _loop
 

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import asyncio
 import re
+import shlex
+from typing import Any
 
 from tpukit._hosts import scripts
 from tpukit._hosts.connections import Link
@@ -12,25 +14,34 @@ from tpukit._model.results import ChipHolder, Probe
 from tpukit.errors import TpukitError
 
 _BUSY_CHIP = re.compile(
-    r"TPU is already in use|libtpu\.so (is )?already in use|libtpu_lockfile"
+    r"TPU is already in use|libtpu\.so (is )?already in use|libtpu_lockfile|/tmp/tpu_logs"
     r"|/dev/(accel|vfio)\S* .*(busy|in use)|Unable to initialize backend 'tpu'"
 )
 
 
 async def probe(machines: Machines, link: Link, timeout: float) -> Probe:
     """Ask one host. A host that cannot be asked is an answer too."""
+    seen = await _look(link, timeout)
+    if "error" in seen:
+        return Probe(link.worker, reachable=False, error=seen["error"])
+    return Probe(link.worker, True, chip_holders=_holders(machines, seen), **seen["sizes"])
+
+
+async def _look(link: Link, timeout: float) -> dict[str, Any]:
     try:
         async with asyncio.timeout(timeout):
-            seen = await scripts.ask(link, "probe.look")
+            return dict(await scripts.ask(link, "probe.look"))
     except TpukitError as error:
-        return Probe(link.worker, reachable=False, error=error.message)
+        return {"error": error.message}
     except TimeoutError:
-        return Probe(link.worker, reachable=False, error=f"No answer within {timeout:g} s.")
-    holders = tuple(
+        return {"error": f"No answer within {timeout:g} s."}
+
+
+def _holders(machines: Machines, seen: dict[str, Any]) -> tuple[ChipHolder, ...]:
+    return tuple(
         ChipHolder(**each | {"command": machines.mask(each["command"])[:200]})
-        for each in seen.pop("chip_holders")
+        for each in seen.get("chip_holders", ())
     )
-    return Probe(link.worker, reachable=True, chip_holders=holders, **seen)
 
 
 async def busy_chip_hint(machines: Machines, worker: int, output: str) -> str | None:
@@ -38,9 +49,15 @@ async def busy_chip_hint(machines: Machines, worker: int, output: str) -> str | 
     if not _BUSY_CHIP.search(output):
         return None
     (link,) = await machines.links([worker])
-    hints = []
-    for holder in (await probe(machines, link, timeout=10.0)).chip_holders:
-        kill = f"workers({worker}).run('kill -9 {holder.pid}')"
+    seen, hints = await _look(link, timeout=10.0), []
+    for holder in _holders(machines, seen):
+        sudo = "" if holder.user == seen.get("user") else "sudo "
+        kill = f"workers({worker}).run('{sudo}kill -9 {holder.pid}')"
         remedy = "restart_python()" if holder.is_engine else kill
         hints.append(f"The chips of worker {worker} are held by {holder}; {remedy} frees them.")
+    for path, user in seen.get("others_files", ()):
+        hints.append(
+            f"{path} belongs to {user}, so libtpu cannot use it. Once no process holds the chips, "
+            f"run({f'sudo rm -rf {shlex.quote(path)}'!r}) removes it."
+        )
     return "\n".join(hints) or None

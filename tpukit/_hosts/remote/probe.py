@@ -12,6 +12,7 @@ from typing import Any
 
 _CHIPS = ("/dev/accel[0-9]*", "/dev/vfio/[0-9]*")
 _LOCK_FILE = "libtpu_lockfile"
+_LOG_FOLDER = "tpu_logs"
 
 
 def look() -> dict[str, Any]:
@@ -21,18 +22,38 @@ def look() -> dict[str, Any]:
         for line in Path("/proc/meminfo").read_text().splitlines():
             name, kilobytes = line.split()[:2]
             memory[name] = int(kilobytes) * 1024
-    return {
+    sizes = {
         "disk_free": disk.free,
         "disk_total": disk.total,
         "memory_free": memory.get("MemAvailable:"),
         "memory_total": memory.get("MemTotal:"),
+    }
+    # Whoever first used the chips left these, and libtpu cannot write to another user's.
+    left = [path for name in (_LOCK_FILE, _LOG_FOLDER) for path in _temporary(name)]
+    return {
+        "sizes": sizes,
+        "user": _name(os.getuid()),
         "chip_holders": _holders(),
+        "others_files": [
+            (str(path), _name(path.stat().st_uid)) for path in left if not os.access(path, os.W_OK)
+        ],
     }
 
 
+def _temporary(name: str) -> list[Path]:
+    folders = {Path(folder).resolve() for folder in ("/tmp", os.environ.get("TMPDIR", "/tmp"))}
+    return [folder / name for folder in sorted(folders) if (folder / name).exists()]
+
+
+def _name(user: int) -> str:
+    try:
+        return pwd.getpwuid(user).pw_name
+    except KeyError:
+        return str(user)
+
+
 def _holders() -> list[dict[str, Any]]:
-    folders = {"/tmp", os.environ.get("TMPDIR", "/tmp")}
-    locks = [path for folder in folders for path in Path(folder).resolve().glob(_LOCK_FILE)]
+    locks = _temporary(_LOCK_FILE)
     wanted = {*map(str, locks), *(path for pattern in _CHIPS for path in glob.glob(pattern))}
     pids = set()
     for descriptor in glob.glob("/proc/[0-9]*/fd/*") if wanted else ():
@@ -57,13 +78,9 @@ def _describe(pid: int) -> dict[str, Any]:
     process = Path("/proc", str(pid))
     command = (process / "cmdline").read_bytes().replace(b"\0", b" ").decode(errors="replace")
     owner = process.stat().st_uid
-    try:
-        user = pwd.getpwuid(owner).pw_name
-    except KeyError:
-        user = str(owner)
     return {
         "pid": pid,
-        "user": user,
+        "user": _name(owner),
         "command": command.strip(),
         "is_engine": owner == os.getuid() and ".tpukit/engine/" in command,
     }
