@@ -1,0 +1,1 @@
+"""A tiny language model that learns to count."""
