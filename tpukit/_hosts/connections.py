@@ -188,9 +188,9 @@ class Link:
                 if refusal not in (None, "open failed") and not connection.is_closed():
                     raise RemoteError(f"SSH on {self} refused: {refusal}") from error
                 full.append(connection)
-                # Losing a place to another caller, or passing over an older connection, is no fault.
-                has_older = any(each not in full for each in self._connections)
-                setbacks += opened == self._channels_opened and not has_older
+                # It is no fault to lose a place to another caller, or while others are untried.
+                has_untried = any(each not in full for each in self._connections)
+                setbacks += opened == self._channels_opened and not has_untried
                 opened = self._channels_opened
         raise Unreachable(f"SSH to {self} keeps failing: {failure}", worker=self.worker)
 

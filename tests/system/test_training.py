@@ -1,0 +1,59 @@
+"""The example project trains as it stands, on a system host and across an emulated slice."""
+
+import os
+import re
+import shutil
+import subprocess
+import sys
+
+import pytest
+
+import tpukit
+from tests import outside
+from tests.system.index import wheel_folder
+
+pytestmark = [pytest.mark.needs("flax"), pytest.mark.timeout(600)]
+
+
+@pytest.fixture
+def project(tmp_path, monkeypatch):
+    folder = shutil.copytree(outside.ROOT / "notebooks" / "tinylm", tmp_path / "tinylm")
+    monkeypatch.chdir(folder)
+    return folder
+
+
+def losses(output):
+    return [float(each) for each in re.findall(r"loss (\d+\.\d+)", output)]
+
+
+def restored_loss(project, downloads):
+    """Restored by the packages of this Python, in a process of its own."""
+    (checkpoint,) = downloads.rglob("step_60")
+    command = [sys.executable, "-m", "tinylm.checkpoints", checkpoint]
+    said = subprocess.check_output(command, env=os.environ | {"PYTHONPATH": str(project / "src")})
+    (loss,) = losses(said.decode())
+    return loss
+
+
+def test_it_trains_on_a_host_with_no_internet_from_a_local_wheel_folder(system, project, tmp_path):
+    system.index.has_packages = system.index.has_pythons = False
+    wheels = wheel_folder("training")
+    with tpukit.tpu("v6e-4").workdir(".").pip(f"--no-index --find-links {wheels}") as tpu:
+        (result,) = tpu.run("python -m tinylm.train")
+        tpu.download("out", tmp_path / "out")
+    assert "training on 4 devices" in result.stdout
+    assert losses(result.stdout)[-1] < 0.05  # Guessing gives 2.8.
+    assert restored_loss(project, tmp_path / "out") < 0.05
+
+
+def test_it_trains_across_the_four_hosts_of_a_slice(cloud, project, tmp_path, monkeypatch):
+    # These hosts borrow this Python's packages, the build backend too.
+    monkeypatch.setenv("PIP_NO_INDEX", "1")
+    monkeypatch.setenv("PIP_NO_BUILD_ISOLATION", "0")
+    with tpukit.tpu("v6e-16").workdir(".") as tpu:
+        results = tpu.run("python -m tinylm.train")
+        tpu.download("out", tmp_path / "out")
+    assert all("training on 16 devices" in each.stdout for each in results)
+    (agreed,) = {tuple(losses(each.stdout)) for each in results}
+    assert agreed[-1] < 0.05
+    assert restored_loss(project, tmp_path / "out") < 0.05
