@@ -3,22 +3,30 @@
 from __future__ import annotations
 
 import contextlib
+import io
 import logging
 import math
 import os
-import pickle
 import signal
 import sys
 import time
+from pathlib import Path
 
+from tpukit._catalog.generations import generations
+from tpukit._cloud.preloading import preload
+from tpukit._kinds import startup
+from tpukit._lifecycle import handover
 from tpukit._lifecycle.acquisition import Acquisition
 from tpukit._lifecycle.context import Context
-from tpukit._lifecycle.guard import READY, Duty
+from tpukit._lifecycle.guard import DONE, READY
+from tpukit._lifecycle.handover import Duty
 from tpukit._lifecycle.ledger import Mode, Row
 from tpukit._lifecycle.process import Process
 from tpukit._lifecycle.sweeper import Sweeper, log
 from tpukit._lifecycle.teardown import hand_over
 from tpukit._model.events import Progress
+from tpukit._model.tpu import TpuDescription
+from tpukit._resources import families
 from tpukit._resources.backend import Backend
 from tpukit.errors import LedgerError, NotFoundError, TpukitError
 
@@ -35,18 +43,29 @@ class Guard:
         self._owners_sweeper = Sweeper(context, self._owner, self._enlist_if_forgotten)
         self._own_sweeper = Sweeper(context, str(Process.current()))
         self._leave_at = math.inf
+        self._enlisted = False
         self._race: Acquisition | None = None
         self._last_progress: dict[object, Progress] = {}
 
-    def enlist(self) -> None:
-        self._context.ledger.enlist(self._duty.token, self._owner, str(Process.current()))
-        self._owners_sweeper.read()
+    def begin(self) -> None:
+        """With its rows in hand it can serve, even if the ledger cannot be written just now."""
+        has_rows = self._owners_sweeper.read()
+        try:
+            self._enlist()
+        except LedgerError as error:
+            if not has_rows:
+                raise
+            log.info("%s", error.message)
         log.info("On duty for process %d in %s.", self._duty.owner.pid, self._context.project)
 
-    def _enlist_if_forgotten(self) -> bool:
-        if self._duty.token in self._context.ledger.guards():
-            return False
+    def _enlist(self) -> None:
         self._context.ledger.enlist(self._duty.token, self._owner, str(Process.current()))
+        self._enlisted = True
+
+    def _enlist_if_forgotten(self) -> bool:
+        if not self._enlisted or self._duty.token in self._context.ledger.guards():
+            return False
+        self._enlist()
         log.info("The ledger was replaced, so its rows are written again.")
         return True
 
@@ -54,34 +73,44 @@ class Guard:
         """A shutdown or a cancelled Slurm job ends the owner too, and allows a little time."""
         self._leave_at = min(self._leave_at, time.monotonic() + _LAST_SECONDS)
 
-    def serve(self) -> None:
+    def serve(self) -> bool:
+        """Returns whether it has finished its work."""
         dead = False
         while time.monotonic() < self._leave_at:
+            if not self._enlisted:
+                with contextlib.suppress(LedgerError):
+                    self._enlist()
+            stamp = self._context.ledger.stamp()
             if not dead and (dead := self._duty.owner.has_ended()):
                 log.info("Process %d has ended.", self._duty.owner.pid)
+                if self._leave_at < math.inf:  # Nothing will replace this guard now.
+                    self._leave_at = time.monotonic() + _LAST_SECONDS
             sweepers = [s for s in (self._owners_sweeper, self._own_sweeper) if s.read()]
             for sweeper in sweepers:
                 sweeper.sweep(owner_is_dead=dead)
             racing = self._run_race() if dead else bool(self._racing_rows())
-            if not (sweepers or racing) and self._retire():
+            if not (sweepers or racing) and self._retire(dead):
                 log.info("Nothing is left to do.")
-                return
-            self._pause(dead)
+                return True
+            self._pause(dead, stamp)
+        return False
 
-    def _pause(self, dead: bool) -> None:
-        """A death is noticed within a pulse, while an idle guard reads the ledger less often."""
-        until = time.monotonic() + (_PULSE_SECONDS if dead else _LEDGER_SECONDS)
-        while time.monotonic() < until and (dead or not self._duty.owner.has_ended()):
+    def _pause(self, dead: bool, stamp: int) -> None:
+        """A death or a new row is noticed within a pulse, with no need to read the ledger."""
+        until = time.monotonic() + _LEDGER_SECONDS
+        while time.monotonic() < until:
             time.sleep(_PULSE_SECONDS)
+            if dead or self._duty.owner.has_ended() or self._context.ledger.stamp() != stamp:
+                return
 
-    def _retire(self) -> bool:
+    def _retire(self, dead: bool) -> bool:
         try:
             ledger = self._context.ledger
             return not ledger.path.exists() or (
                 not self._own_sweeper.read() and ledger.retire(self._duty.token, self._owner)
             )
         except LedgerError:
-            return True
+            return dead  # A living owner would go on counting on this guard.
 
     def _racing_rows(self) -> list[Row]:
         if self._duty.race is None:
@@ -146,23 +175,43 @@ class _OnDuty:
         pass
 
 
+def _load_everything(context: Context, duty: Duty) -> None:
+    """An upgrade or a rebuilt environment can take away any file while the guard waits."""
+    for kind in families.all_kinds():
+        context.kinds(kind)
+    generations()
+    startup.watchdog_source()
+    orders = [order for wave in duty.race.waves for order in wave] if duty.race else []
+    routes = {TpuDescription.of(order.description).route for order in orders}
+    preload(compute_client="compute" in routes)
+
+
 def main() -> None:
     for name in ("SIGHUP", "SIGINT"):
         if hasattr(signal, name):
             signal.signal(getattr(signal, name), signal.SIG_IGN)
     logging.basicConfig(format="%(asctime)s guard %(process)d: %(message)s")
     log.setLevel(logging.INFO)
-    duty: Duty = pickle.load(sys.stdin.buffer)
-    context = Backend.from_handover(duty.cloud, duty.home).context
+    # The owner learns of this process's end from this pipe, so no child may inherit it.
+    to_owner = os.dup(1)
+    os.dup2(2, 1)
+
+    def tell(line: bytes) -> None:
+        with contextlib.suppress(OSError):  # The owner may have died already.
+            os.write(to_owner, line)
+
+    assert isinstance(sys.stdin.buffer, io.BufferedReader)
+    duty = handover.decode(sys.stdin.buffer, TpuDescription)
+    context = Backend.from_handover(duty.access, Path(duty.home)).context
     context.guard = _OnDuty()
-    os.chdir(duty.home)  # so that it keeps no user's folder busy
     guard = Guard(duty, context)
     signal.signal(signal.SIGTERM, guard.wind_up)
-    guard.enlist()
-    with contextlib.suppress(OSError):  # The owner may have died already.
-        os.write(1, READY)
-    os.dup2(2, 1)
-    guard.serve()
+    _load_everything(context, duty)
+    os.chdir(duty.home)  # so that it keeps no user's folder busy
+    guard.begin()
+    tell(READY)
+    if guard.serve():
+        tell(DONE)
 
 
 if __name__ == "__main__":

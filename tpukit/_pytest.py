@@ -31,6 +31,9 @@ def end_guards(home: Path) -> None:
     """Kill every guard with that TPUKIT_HOME, also one that is not in its ledger yet."""
     import psutil
 
+    from tpukit._lifecycle.guard import stop_replacing
+
+    stop_replacing(home)
     for process in psutil.process_iter():
         with contextlib.suppress(psutil.Error):
             is_guard = "tpukit._guard" in " ".join(process.cmdline())

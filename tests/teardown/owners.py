@@ -71,6 +71,7 @@ class Owners:
         if not (self.home / "ledger.sqlite3").exists():
             return []
         with contextlib.closing(sqlite3.connect(self.home / "ledger.sqlite3", timeout=60)) as db:
+            db.isolation_level = None
             tables = db.execute("SELECT name FROM sqlite_master").fetchall()
             return db.execute(statement).fetchall() if tables else []
 

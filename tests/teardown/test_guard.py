@@ -1,5 +1,7 @@
+import contextlib
 import os
 import signal
+import sqlite3
 
 import psutil
 import pytest
@@ -229,13 +231,76 @@ def test_a_kill_during_a_delete_that_meets_an_obstacle_leaves_it_to_a_guard(clou
     eventually(lambda: not cloud.nodes())
 
 
-def test_a_handle_does_not_count_on_a_guard_that_was_killed(owners):
-    owner = ready(
-        owners.script(
-            "with small as tpu:\n    print('ready')\n    input()\n    print(tpu.protection)"
-        )
-    )
-    (guard,) = owners.guards()
+ASK = "with small as tpu:\n    print('ready')\n    while True: input(), print(tpu.protection)"
+
+
+def protection(owner):
+    print(file=owner.stdin, flush=True)
+    return owner.stdout.readline().strip()
+
+
+def kill_guard(owners):
+    (guard,) = eventually(owners.guards)
     os.kill(guard.pid, signal.SIGKILL)
     eventually(guard.has_ended)
-    assert owner.communicate("\n")[0] == "None\n"
+
+
+def test_a_guard_that_is_killed_is_replaced_each_time(cloud, owners):
+    owner = ready(owners.script(ASK))
+    kill_guard(owners)
+    kill_guard(owners)
+    eventually(owners.guards)
+    assert protection(owner) == "guard"
+    kill_group(owner)
+    eventually(lambda: not cloud.nodes())
+
+
+def test_a_replacement_takes_over_the_race(cloud, owners):
+    cloud.stockout()
+    owner = ready(owners.script(f"{RACE}.create(wait=False)\nprint('ready')\ninput()"))
+    kill_guard(owners)
+    eventually(owners.guards)
+    kill_group(owner)
+    cloud.restock()
+    eventually(lambda: len(everything(cloud)) == 2 and len(cloud.nodes()) == 1)
+
+
+def test_an_owner_that_cannot_replace_its_guard_says_so(owners):
+    owner = ready(owners.script(ASK.replace("while", "sys.executable = '/gone'\n    while")))
+    assert protection(owner) == "guard"
+    kill_guard(owners)
+    eventually(lambda: "could not replace it" in owners.read("stderr.log"))
+    assert protection(owner) == "None"
+
+
+@contextlib.contextmanager
+def locked(owners):
+    path = owners.home / "ledger.sqlite3"
+    with contextlib.closing(sqlite3.connect(path, timeout=60, isolation_level=None)) as db:
+        db.execute("BEGIN EXCLUSIVE")
+        yield
+
+
+def test_a_locked_ledger_holds_up_neither_a_blocks_delete_nor_its_exit(cloud, owners):
+    owner = ready(owners.script("with small:\n    print('ready')\n    input()"))
+    with locked(owners):
+        owner.communicate("\n", timeout=50)  # Less than one full wait for the lock.
+        assert (owner.returncode, cloud.nodes()) == (0, [])
+
+
+def test_a_guard_that_starts_while_the_ledger_is_locked_deletes_all_the_same(cloud, owners):
+    owner = ready(owners.script(HOLD))
+    (guard,) = owners.guards()
+    with locked(owners):
+        os.kill(guard.pid, signal.SIGKILL)
+        eventually(lambda: owners.read("guard.log").count("On duty") == 2, seconds=50)
+        kill_group(owner)
+        eventually(lambda: "Nothing is left to do" in owners.read("guard.log"), seconds=50)
+        assert cloud.nodes() == []
+
+
+def test_a_guard_deletes_although_the_ledger_is_damaged(cloud, owners):
+    owner = ready(owners.script(HOLD))
+    (owners.home / "ledger.sqlite3").write_bytes(b"damaged" * 1000)
+    kill_group(owner)
+    eventually(lambda: not cloud.nodes())

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import hashlib
 import shlex
 from collections.abc import Sequence
@@ -10,9 +11,14 @@ from pathlib import Path
 _MARK = "# tpukit: worker 0 deletes this TPU when its ttl runs out."
 
 
+@functools.cache
+def watchdog_source() -> str:
+    return Path(__file__).with_name("ttl_watchdog.py").read_text(encoding="utf-8")
+
+
 def with_watchdog(users_script: str | None, arguments: Sequence[str]) -> str:
     """The watchdog goes first and detaches, so that no failure or hang of the user's stops it."""
-    source = Path(__file__).with_name("ttl_watchdog.py").read_text(encoding="utf-8")
+    source = watchdog_source()
     lines = [
         "#!/bin/bash",
         _MARK,

@@ -17,7 +17,13 @@ def findings(api: TpuApi, tpu: TpuDescription, zone: str) -> Iterator[Finding]:
     yield _type_in_zone(api, tpu, zone)
     yield _runtime(tpu)
     yield from network_findings(
-        api.connection, tpu.network, tpu.software, zone, calls_api=deletes_itself
+        api.connection,
+        tpu.network,
+        tpu.software,
+        zone,
+        calls_api=deletes_itself,
+        tags=tpu.tags,
+        account=tpu.service_account,
     )
     if deletes_itself:
         yield ttl_finding(api.connection, tpu.service_account, tpu.scopes)

@@ -2,27 +2,37 @@
 
 from __future__ import annotations
 
+import contextlib
+import io
 import os
-import pickle
 import subprocess
 import sys
 import threading
+import time
 import uuid
+import weakref
 from collections.abc import Callable
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from pathlib import Path
-from typing import IO
 
+from tpukit._lifecycle import handover
 from tpukit._lifecycle.context import Context
-from tpukit._lifecycle.poller import FAST
+from tpukit._lifecycle.handover import Access, Duty
+from tpukit._lifecycle.poller import FAST, SLOW
 from tpukit._lifecycle.process import Process
 from tpukit._lifecycle.sweeper import Sweeper
+from tpukit._locks import new_event, new_lock
+from tpukit._model.notices import warn
 from tpukit._model.orders import Race
-from tpukit._model.software import Software
 from tpukit.errors import LedgerError
 
 LOG_NAME = "guard.log"
+# The lines that a guard writes to its owner.
 READY = b"ready\n"
+DONE = b"done\n"
+
+_STARTS = 3
+_SHORT_LIFE_SECONDS = 10
 
 # A child dies with a Jupyter kernel, and one in a new session still dies when a process tree is
 # killed. So a launcher starts the guard and exits, which leaves it no parent to be found by.
@@ -46,20 +56,7 @@ _CAN_DIE_WITH_OWNER = {
 }
 _CONTAINER_FILES = ("/.dockerenv", "/run/.containerenv")
 
-
-@dataclass(frozen=True)
-class Duty:
-    """What a guard is told, through a pipe: credentials never touch a command line or the disk.
-
-    Attributes:
-        cloud: The pickled means to reach the owner's project as the owner.
-    """
-
-    token: str
-    owner: Process
-    home: Path
-    race: Race | None
-    cloud: bytes = field(repr=False)
+_guards: weakref.WeakSet[DetachedGuard] = weakref.WeakSet()
 
 
 def guarded_processes(context: Context) -> set[str]:
@@ -81,8 +78,8 @@ class ThreadGuard:
 
     def __init__(self, context: Context) -> None:
         self._context = context
-        self._lock = threading.Lock()
-        self._stop = threading.Event()
+        self._lock = new_lock()
+        self._stop = new_event()
         self._thread: threading.Thread | None = None
 
     def arm(self, race: Race | None = None) -> None:
@@ -110,34 +107,50 @@ class ThreadGuard:
             sweeper.sweep(owner_is_dead=False)
 
 
+@dataclass
+class _Post:
+    """The job of one guard process, and of those that replace it.
+
+    Attributes:
+        settled: Clear while a guard is starting.
+        weakness: Why it may not outlast this process.
+    """
+
+    race: Race | None
+    token: str = field(default_factory=lambda: uuid.uuid4().hex)
+    settled: threading.Event = field(default_factory=threading.Event)
+    weakness: str | None = None
+    filled: bool = True
+
+
 class DetachedGuard:
     """One guard process serves all of a session's `with` blocks, and exits when they are over."""
 
     def __init__(
-        self, context: Context, handover: Callable[[], tuple[bytes | None, str | None]]
+        self, context: Context, access: Callable[[], tuple[Access | None, str | None]]
     ) -> None:
-        """`handover` gives `Duty.cloud`, if it can, and why that may not serve a guard."""
+        """`access` gives what a guard needs to reach Google, if it can, and why it may not do."""
+        self.home = context.ledger.path.parent
         self._context = context
-        self._handover = handover
-        self._lock = threading.Lock()
+        self._access = access
         self._fallback = ThreadGuard(context)
-        self._token = ""
-        self._starting: IO[bytes] | None = None
-        self._failure: str | None = None
+        self._closed = False
+        self._lock = new_lock()
+        self._posts: dict[int, _Post] = {}  # The latest, by process: a forked child has its own.
+        _guards.add(self)
 
     def arm(self, race: Race | None = None) -> None:
         with self._lock:
-            self._await_start()
             if race is None and self._on_duty():
                 return
-            cloud, self._failure = self._handover()
-            try:
-                if cloud is not None:
-                    self._launch(cloud, race)
-                    return
-            except OSError as error:
-                self._failure = f"its guard did not start ({error}). Set a ttl."
-            self._fallback.arm()
+            post = _Post(race)
+            if pipe := self._launch(post):
+                threading.Thread(
+                    target=self._attend, args=[post, pipe], name="tpukit-guard", daemon=True
+                ).start()
+            else:
+                self._vacate(post)
+            self._posts[os.getpid()] = post
 
     def covers(self, process: str) -> bool:
         self.weakness()
@@ -147,53 +160,102 @@ class DetachedGuard:
             return False
 
     def weakness(self) -> str | None:
-        with self._lock:
-            self._await_start()
-            return self._failure
+        if (post := self._posts.get(os.getpid())) is None:
+            return None
+        post.settled.wait()
+        return post.weakness
 
     def close(self) -> None:
+        self._closed = True
         self._fallback.close()
 
     def _on_duty(self) -> bool:
-        owner, process = self._context.ledger.guards().get(self._token, ("", ""))
-        return owner == str(Process.current()) and not Process.parse(process).has_ended()
+        if (post := self._posts.get(os.getpid())) is None:
+            return False
+        post.settled.wait()
+        with contextlib.suppress(LedgerError):  # No guard retires while it cannot say so there.
+            return post.filled and post.token in self._context.ledger.guards()
+        return post.filled
 
-    def _launch(self, cloud: bytes, race: Race | None) -> None:
-        """Once this returns, the guard outlives this process, though it may not be awake yet."""
-        home, self._token = self._context.ledger.path.parent, uuid.uuid4().hex
-        duty = Duty(self._token, Process.current(), home, race and _bare(race), cloud)
-        search_path = os.pathsep.join(os.path.abspath(folder) for folder in sys.path)
-        with (home / LOG_NAME).open("ab") as log:
-            launcher = subprocess.Popen(
-                [sys.executable, "-I", "-S", "-c", _LAUNCHER, sys.executable],
-                stdin=subprocess.PIPE,
-                stdout=subprocess.PIPE,
-                stderr=log,
-                env=os.environ | {"PYTHONPATH": search_path},
-                start_new_session=True,
-            )
-        self._starting = launcher.stdout
-        assert launcher.stdin
+    def _launch(self, post: _Post) -> io.RawIOBase | None:
+        """Returns the guard's pipe. It outlives this process, though it may not be awake yet."""
+        access, post.weakness = self._access()
+        if access is None:
+            return None
+        duty = Duty(post.token, Process.current(), str(self.home), post.race, access)
         try:
-            with launcher.stdin as pipe:
-                pipe.write(pickle.dumps(duty))
-        finally:
-            launcher.wait()
+            return _start(duty)
+        except OSError as error:
+            post.weakness = f"its guard did not start ({error}). Set a ttl."
+            return None
 
-    def _await_start(self) -> None:
-        if self._starting:
-            with self._starting as output:
-                self._starting = None
-                if READY not in iter(output.readline, b""):
-                    log = self._context.ledger.path.with_name(LOG_NAME)
-                    self._failure = f"its guard did not start; see {log}. Set a ttl."
-                    self._fallback.arm()
+    def _attend(self, post: _Post, pipe: io.RawIOBase | None) -> None:
+        """Replace the guard whenever it ends with work left, which closes its pipe."""
+        failed_starts = short_lives = 0
+        served = False
+        while pipe:
+            began = time.monotonic()
+            if _listen(pipe, post.settled) or self._closed:
+                post.filled = False
+                post.settled.set()
+                return
+            served |= post.settled.is_set()
+            failed_starts = 0 if post.settled.is_set() else failed_starts + 1
+            short_lives = short_lives + 1 if time.monotonic() - began < _SHORT_LIFE_SECONDS else 0
+            post.settled.clear()
+            if failed_starts == _STARTS:
+                post.weakness = f"its guard did not start; see {self.home / LOG_NAME}. Set a ttl."
+                break
+            if short_lives > 2 * _STARTS:
+                time.sleep(SLOW)
+            pipe = self._launch(post)
+        self._vacate(post)
+        if served:
+            warn(
+                f"tpukit's guard has ended, and this process could not replace it: {post.weakness}"
+            )
+
+    def _vacate(self, post: _Post) -> None:
+        post.filled = False
+        post.settled.set()
+        self._fallback.arm()
 
 
-def _bare(race: Race) -> Race:
-    """Without what goes on the hosts, which holds secrets and is no business of the guard's."""
-    waves = [
-        [replace(o, description=replace(o.description, software=Software())) for o in wave]
-        for wave in race.waves
-    ]
-    return Race(race.id, waves)
+def stop_replacing(home: Path) -> None:
+    """Let this process's guards in that folder be killed for good."""
+    for guard in list(_guards):
+        if guard.home == home:
+            guard.close()
+
+
+def _start(duty: Duty) -> io.RawIOBase:
+    search_path = os.pathsep.join(os.path.abspath(folder) for folder in sys.path)
+    with Path(duty.home, LOG_NAME).open("ab") as log:
+        launcher = subprocess.Popen(
+            [sys.executable, "-I", "-S", "-c", _LAUNCHER, sys.executable],
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            stderr=log,
+            env=os.environ | {"PYTHONPATH": search_path},
+            start_new_session=True,
+        )
+    assert launcher.stdin
+    assert isinstance(launcher.stdout, io.BufferedReader)
+    try:
+        with launcher.stdin as pipe:
+            pipe.write(handover.encode(duty))
+    finally:
+        launcher.wait()
+    # A buffer has a lock, which a blocked reader would hold across a fork or the exit.
+    return launcher.stdout.detach()
+
+
+def _listen(pipe: io.RawIOBase, ready: threading.Event) -> bool:
+    """Until the guard ends. Returns whether it had finished its work."""
+    with pipe:
+        for line in pipe:
+            if line == DONE:
+                return True
+            if line == READY:
+                ready.set()
+    return False

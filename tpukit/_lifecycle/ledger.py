@@ -5,16 +5,22 @@ from __future__ import annotations
 import contextlib
 import enum
 import sqlite3
-from collections.abc import Iterator, Sequence
+import time
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import asdict, dataclass, fields, replace
 from pathlib import Path
 from typing import Any
 
+from tpukit._locks import delaying_forks
 from tpukit._model.snapshots import Ref
 from tpukit.errors import LedgerError
 
 FORMAT_VERSION = 1
+# How long to wait for the lock: in all; for a holder that writes nothing; and for one that has
+# outlasted such a wait before, as a suspended process does.
 _BUSY_SECONDS = 60
+_STILL_SECONDS = 3.0
+_STUCK_SECONDS = 0.02
 _SCHEMA = (
     """CREATE TABLE resources (
         endpoint TEXT NOT NULL, project TEXT NOT NULL, uid TEXT NOT NULL,
@@ -73,12 +79,18 @@ class Row:
 
 
 _COLUMNS = [column.name for column in fields(Row)]
+_stuck_at: dict[Path, int] = {}
+
+
+class _LockedError(LedgerError):
+    pass
 
 
 class Ledger:
     """The rows of one endpoint and project; those of others are out of its reach.
 
     Each call opens its own connection, so that threads, forks and other kernels are all alike.
+    A lock must not hold up a delete: a write soon gives up, and a read goes ahead without it.
     """
 
     def __init__(self, home: Path, endpoint: str, project: str) -> None:
@@ -90,10 +102,22 @@ class Ledger:
         endpoint, project = self._scope["endpoint"], self._scope["project"]
         return Ledger(self.path.parent, f"{endpoint} {topic}", project)
 
-    def put(self, row: Row) -> None:
+    def stamp(self) -> int:
+        """Changes with every write, and costs no lock."""
+        try:
+            return self.path.stat().st_mtime_ns
+        except OSError:
+            return 0
+
+    def require_writable(self) -> None:
+        with self._transaction():
+            pass
+
+    def put(self, row: Row, *, patient: bool = True) -> None:
+        """A create cannot go ahead without its row, so by default this waits long for a lock."""
         values = self._values(row)
         names, places = ", ".join(values), ", ".join(f":{name}" for name in values)
-        with self._transaction() as db:
+        with self._transaction(patient=patient) as db:
             db.execute(f"INSERT OR REPLACE INTO resources ({names}) VALUES ({places})", values)
 
     def update(self, row: Row, **changes: Any) -> None:
@@ -111,7 +135,7 @@ class Ledger:
     def rows(self) -> list[Row]:
         if not self.path.exists():
             return []
-        with self._transaction("DEFERRED") as db:
+        with self._reading() as db:
             return self._select(db, _HERE, self._scope)
 
     def find(self, ref: Ref, uid: str, google_id: str = "") -> Row | None:
@@ -139,7 +163,7 @@ class Ledger:
 
     def guards(self) -> dict[str, tuple[str, str]]:
         """The owner and the process of each guard on duty, by its token."""
-        with self._transaction() as db:
+        with self._reading() as db:
             return {token: (owner, own) for token, owner, own in db.execute("SELECT * FROM guards")}
 
     def enlist(self, token: str, owner: str, process: str) -> None:
@@ -166,22 +190,61 @@ class Ledger:
         return [replace(row, mode=Mode(row.mode)) for row in rows]
 
     @contextlib.contextmanager
-    def _transaction(self, locking: str = "IMMEDIATE") -> Iterator[sqlite3.Connection]:
+    def _reading(self) -> Iterator[sqlite3.Connection]:
+        with contextlib.ExitStack() as stack:
+            try:
+                db = stack.enter_context(self._transaction("DEFERRED"))
+            except _LockedError:
+                # Its holder has stopped writing, so the file holds still.
+                db = stack.enter_context(self._connection("?immutable=1"))
+            yield db
+
+    @contextlib.contextmanager
+    def _transaction(
+        self, locking: str = "IMMEDIATE", *, patient: bool = False
+    ) -> Iterator[sqlite3.Connection]:
+        def begin() -> None:
+            db.rollback()
+            db.execute(f"BEGIN {locking if self._version(db) else 'IMMEDIATE'}")
+            if self._version(db) == 0:
+                for statement in _SCHEMA:
+                    db.execute(statement)
+
+        with self._connection() as db:
+            self._when_unlocked(begin, patient)
+            yield db
+            self._when_unlocked(db.commit, patient)
+        if locking == "IMMEDIATE":
+            _stuck_at.pop(self.path, None)
+
+    @contextlib.contextmanager
+    def _connection(self, options: str = "") -> Iterator[sqlite3.Connection]:
         try:
             self.path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
+            wait = _STUCK_SECONDS if _stuck_at.get(self.path) == self.stamp() else _STILL_SECONDS
             # The default rollback journal, since write-ahead logging fails on network home folders.
-            db = sqlite3.connect(self.path, timeout=_BUSY_SECONDS, isolation_level=None)
-            with contextlib.closing(db):
-                if self._version(db) == 0:
-                    locking = "IMMEDIATE"
-                db.execute(f"BEGIN {locking}")
-                if self._version(db) == 0:
-                    for statement in _SCHEMA:
-                        db.execute(statement)
-                yield db
-                db.execute("COMMIT")
+            address = self.path.absolute().as_uri() + options
+            with delaying_forks():
+                db = sqlite3.connect(address, timeout=wait, isolation_level=None, uri=True)
+                with contextlib.closing(db):
+                    yield db
         except (sqlite3.Error, OSError, ValueError) as error:
             raise self._unusable(error) from error
+
+    def _when_unlocked(self, step: Callable[[], None], patient: bool) -> None:
+        until = time.monotonic() + _BUSY_SECONDS
+        while True:
+            stamp = self.stamp()
+            try:
+                step()
+            except sqlite3.OperationalError as error:
+                if error.sqlite_errorname != "SQLITE_BUSY" or time.monotonic() > until:
+                    raise
+                if self.stamp() == stamp and not patient:
+                    _stuck_at[self.path] = stamp
+                    raise
+            else:
+                return
 
     def _version(self, db: sqlite3.Connection) -> int:
         version: int = db.execute("PRAGMA user_version").fetchone()[0]
@@ -202,6 +265,11 @@ class Ledger:
             return LedgerError(
                 f"The ledger {self.path} is damaged: {error}.",
                 hint="Move it aside, then run `tpukit reap`, which also finds leftovers by label.",
+            )
+        if code == "SQLITE_BUSY":
+            return _LockedError(
+                f"The ledger {self.path} is locked by another process.",
+                hint="Resume or end any tpukit process that is suspended.",
             )
         return LedgerError(
             f"The ledger {self.path} cannot be written: {error}.",

@@ -11,6 +11,8 @@ from tpukit._lifecycle.poller import SLOW
 from tpukit._lifecycle.removal import Removal
 from tpukit.errors import LedgerError, TpukitError
 
+_SYNC_SECONDS = 300
+
 log = logging.getLogger("tpukit.guard")
 
 
@@ -25,6 +27,7 @@ class Sweeper:
         self._owner = owner
         self._rows: dict[str, Row] = {}
         self._removals: dict[str, Removal] = {}
+        self._finished: set[Row] = set()
         self._said: dict[str, str] = {}
         self._retry_at: dict[str, float] = {}
 
@@ -38,10 +41,14 @@ class Sweeper:
             if self._context.ledger.path.exists():
                 mine = (row for row in self._context.ledger.rows() if row.process == self._owner)
                 rows = {row.uid: row for row in mine if row.mode in GUARDED}
+                # A ledger that could not be written still has the rows of finished deletes.
+                self._finished &= set(rows.values())
+                for row in self._finished:
+                    self._context.forget(rows.pop(row.uid))
                 missing = [row for uid, row in self._rows.items() if uid not in rows]
                 if missing and self._ledger_is_new():
                     for row in missing:
-                        self._context.ledger.put(row)
+                        self._context.ledger.put(row, patient=False)
                         rows[row.uid] = row
                 self._rows = rows
         except LedgerError as error:
@@ -50,20 +57,20 @@ class Sweeper:
         return bool(self._rows)
 
     def sweep(self, *, owner_is_dead: bool) -> None:
-        now = self._context.clock.now()
+        clock = self._context.clock
         for uid, row in list(self._rows.items()):
-            due = (owner_is_dead or row.mode is Mode.DOOMED) and row.delete_after <= now
-            if not due or now < self._retry_at.get(uid, 0):
+            wanted = not owner_is_dead and row.mode is not Mode.DOOMED
+            if wanted or clock.monotonic() < self._retry_at.get(uid, 0):
                 continue
             try:
                 self._remove(row)
             except Exception as error:  # Whatever it is, giving up would leave it billing.
-                self._retry_at[uid] = self._context.clock.now() + SLOW
+                self._retry_at[uid] = clock.monotonic() + SLOW
                 self._say(uid, f"{row.ref}: {error}", unexpected=not isinstance(error, TpukitError))
 
     def _remove(self, row: Row) -> None:
         if row.uid not in self._removals:
-            if self._was_extended(row):
+            if row.delete_after and not self._is_due(row):
                 return
             self._removals[row.uid] = Removal(self._context, row)
         removal = self._removals[row.uid]
@@ -73,18 +80,25 @@ class Sweeper:
             detail = " (watching, since a create went unanswered)"
         self._say(row.uid, f"{row.ref}: {removal.state}{detail}")
         if removal.finished:
+            self._finished.add(row)
             del self._rows[row.uid], self._removals[row.uid]
 
-    def _was_extended(self, row: Row) -> bool:
-        """A post-mortem can be extended from another machine, which only the label shows."""
-        snapshot = self._context.poller.refresh(row.ref) if row.delete_after else None
+    def _is_due(self, row: Row) -> bool:
+        clock = self._context.clock
+        if not clock.sync(_SYNC_SECONDS):
+            self._retry_at[row.uid] = clock.monotonic() + SLOW
+            return False
+        if row.delete_after > clock.now():
+            return False
+        # A post-mortem can be extended from another machine, which only the label shows.
+        snapshot = self._context.poller.refresh(row.ref)
         if not snapshot or snapshot.uid != row.uid or snapshot.expires == row.expires:
-            return False
-        if (snapshot.expires or 0) <= self._context.clock.now():
-            return False
+            return True
+        if (snapshot.expires or 0) <= clock.now():
+            return True
         self._context.note(row, delete_after=snapshot.expires, expires=snapshot.expires)
-        self._retry_at[row.uid] = self._context.clock.now() + SLOW
-        return True
+        self._retry_at[row.uid] = clock.monotonic() + SLOW
+        return False
 
     def _say(self, topic: str, message: str, *, unexpected: bool = False) -> None:
         if self._said.get(topic) != message:

@@ -26,7 +26,7 @@ def tear_down(context: Context, rows: Sequence[Row], report: Report) -> list[str
     pending = [Removal(context, replace(row, delete_after=0)) for row in rows]
     notices: list[str] = []
     failures: list[tuple[Row, TpukitError]] = []
-    started = context.clock.now()
+    started = context.clock.monotonic()
     try:
         for row in rows:
             context.note(row, mode=Mode.CLOSING, delete_after=0)
@@ -59,7 +59,7 @@ def hand_over(context: Context, rows: Iterable[Row], after: float = 0) -> str | 
             mine = replace(
                 row, mode=Mode.DOOMED, process=str(Process.current()), delete_after=after
             )
-            context.ledger.put(mine)
+            context.ledger.put(mine, patient=False)
         context.guard.arm()
         return context.guard.weakness()
     except LedgerError as error:
@@ -78,10 +78,11 @@ def _step(
     """Whether the caller is done with it."""
     unobstructed = removal.obstacle is None
     removal.step(in_company=in_company)
-    row, obstacle, now = removal.row, removal.obstacle, context.clock.now()
+    row, obstacle, now = removal.row, removal.obstacle, context.clock.monotonic()
     if obstacle and unobstructed:  # This may take a while, in which this process may be killed.
         with contextlib.suppress(LedgerError):
-            context.ledger.put(replace(row, mode=Mode.CLOSING, process=str(Process.current())))
+            mine = replace(row, mode=Mode.CLOSING, process=str(Process.current()))
+            context.ledger.put(mine, patient=False)
             context.guard.arm()
     if removal.finished:
         return True
@@ -94,7 +95,7 @@ def _step(
             )
         return True
     if isinstance(obstacle, ConflictError) and removal.in_transition:
-        if now - removal.blocked_at < _REFUSAL_SECONDS:
+        if removal.blocked_for < _REFUSAL_SECONDS:
             return False
         if hand_over(context, [row]):
             raise obstacle
@@ -104,7 +105,7 @@ def _step(
             f"run this later: {finishing_command(context, row)}"
         )
         return True
-    if obstacle and now - removal.blocked_at >= _OUTAGE_SECONDS:
+    if obstacle and removal.blocked_for >= _OUTAGE_SECONDS:
         raise obstacle
     if now - started >= _DELETE_SECONDS:
         raise TeardownError(f"It is still being deleted after {_DELETE_SECONDS // 60} minutes.")

@@ -4,19 +4,23 @@ from __future__ import annotations
 
 import functools
 import pickle
+from dataclasses import replace
 from pathlib import Path
 
-from tpukit._clock import Clock
+from tpukit._clock import ServerClock
 from tpukit._cloud.connection import Connection
 from tpukit._cloud.credentials import can_renew
 from tpukit._cloud.target import GOOGLE, Target
 from tpukit._kinds import load_kind
 from tpukit._lifecycle.context import Context
 from tpukit._lifecycle.guard import DetachedGuard, ThreadGuard
+from tpukit._lifecycle.handover import Access
 from tpukit._lifecycle.ledger import Ledger
 from tpukit._model import labels
 from tpukit._model.snapshots import Snapshot
 from tpukit.errors import ConflictError
+
+_EXPIRES = "its guard has only an access token, which expires within the hour. Set a ttl."
 
 
 class Backend:
@@ -36,10 +40,15 @@ class Backend:
         self.context.guard = self._guard
 
     @classmethod
-    def from_handover(cls, cloud: bytes, home: Path) -> Backend:
+    def from_handover(cls, access: Access, home: Path) -> Backend:
         """The guard's side of `_handover`."""
-        target, credentials = pickle.loads(cloud)
-        return cls(Connection(target, Clock(), credentials), home, detached=False)
+        credentials = access.credentials and pickle.loads(access.credentials)
+        target = Target(
+            access.project,
+            access.endpoint,
+            None if access.is_default else credentials or access.token,
+        )
+        return cls(Connection(target, ServerClock(), credentials, home), home, detached=False)
 
     @property
     def owner_label(self) -> str:
@@ -67,18 +76,15 @@ class Backend:
         self.context.poller.close()
         self._guard.close()
 
-    def _handover(self) -> tuple[bytes | None, str | None]:
+    def _handover(self) -> tuple[Access | None, str | None]:
         """The owner's identity for a guard, and why it may not serve."""
         given, credentials = self.connection.target, self.connection.credentials
-        target = Target(self.context.project, given.endpoint, given.credentials)
+        access = Access(self.context.project, given.endpoint, is_default=given.credentials is None)
+        if isinstance(given.credentials, str):
+            return replace(access, token=given.credentials), None if given.uses_token else _EXPIRES
         try:
-            cloud = pickle.dumps((target, credentials))
+            access = replace(access, credentials=pickle.dumps(credentials))
         except Exception:  # Whatever the credentials' own pickling raises.
             kind = type(credentials).__name__
             return None, f"credentials of type {kind} cannot be handed to its guard. Set a ttl."
-        if can_renew(credentials) and (given.uses_token or not isinstance(given.credentials, str)):
-            return cloud, None
-        return (
-            cloud,
-            "its guard has only an access token, which expires within the hour. Set a ttl.",
-        )
+        return access, None if can_renew(credentials) else _EXPIRES

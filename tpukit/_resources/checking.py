@@ -11,7 +11,7 @@ from tpukit._model import labels
 from tpukit._model.descriptions import Description
 from tpukit._model.findings import Finding, Findings, finding_from
 from tpukit._model.snapshots import DEAD, Snapshot
-from tpukit._resources import families, planning
+from tpukit._resources import families, planning, software_checks
 from tpukit._resources.fleet import gather
 from tpukit.errors import AuthenticationError, CloudError, TpukitError
 
@@ -40,6 +40,7 @@ def check_spec(session: Session, description: Description) -> Findings:
     except TpukitError as error:
         return Findings([*findings, finding_from("spec", "failed", error)])
     findings.append(Finding("spec", "passed", "It is valid, and within your profile."))
+    findings += [each for choice, _ in choices for each in software_checks.findings(choice)]
     orders = [order for wave in waves for order in wave]
     if snapshots is None:
         return Findings([*findings, _unchecked("type, runtime, network, quota and ttl")])
@@ -98,7 +99,7 @@ def _holders(
     else:
         yield Finding("dead requests", "passed", "None holds quota.")
     try:
-        backend.context.ledger.guards()  # It takes the write lock, which a create needs too.
+        backend.context.ledger.require_writable()
         leftovers = find_leftovers(backend.context, snapshots, backend.owner_label)
     except TpukitError as error:
         yield finding_from("ledger", "failed", error)
