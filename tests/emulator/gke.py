@@ -7,10 +7,10 @@ from tests.emulator.wire import ZONE, Api, accepted
 class Gke(Api):
     """One cluster, which it adds. A path is taken from that cluster's pools."""
 
-    def __init__(self, cloud, location=ZONE, cluster="c"):
+    def __init__(self, cloud, location=ZONE, cluster="c", **settings):
         super().__init__(cloud, zone=location, version="v1")
         self.cluster = f"/v1/{self.parent}/clusters/{cluster}"
-        cloud.add_cluster(cluster, location)
+        cloud.add_cluster(cluster, location, **settings)
 
     def send(self, method, path, body=None, **query):
         path = path if path.startswith("/") else f"{self.cluster}/nodePools/{path}".rstrip("/")

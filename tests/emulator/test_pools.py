@@ -210,3 +210,12 @@ def test_no_documented_field_of_a_request_is_refused(api, schema, roots):
 
     pairs = [(each.split(":")[0], {"$ref": each.split(":")[-1]}) for each in roots.split()]
     assert [field for pair in pairs for field in refused(*pair)] == []
+
+
+def test_a_cluster_on_a_release_channel_refuses_to_turn_auto_upgrade_off(cloud, gke):
+    gke.create(management={})
+    enrolled = Gke(cloud, cluster="enrolled", release_channel="REGULAR")
+    assert enrolled.get(enrolled.cluster)["releaseChannel"] == {"channel": "REGULAR"}
+    assert "Auto_upgrade cannot be false" in enrolled.try_create(management={}).text
+    enrolled.create(management={"autoUpgrade": True})
+    assert enrolled.send("POST", "p:setManagement", {"management": {}}).status_code == 400

@@ -193,3 +193,37 @@ def test_a_mistaken_script_call_raises_and_changes_nothing(cloud, call, error):
     with pytest.raises(error):
         call(cloud)
     assert cloud.resources() == before
+
+
+def test_shared_projects_are_reported_by_number_through_every_change(cloud, api, gce):
+    def share(project, *, add):
+        entries = {project: {"projectId": project}} if add else {}
+        body = {"name": "r", "shareSettings": {"projectMap": entries}}
+        gce.done("PATCH", "reservations/r", body, paths=f"shareSettings.projectMap.{project}")
+        return gce.get("reservations/r")["shareSettings"]["projectMap"]
+
+    one, two = (api.get(f"/v1/projects/{name}")["projectNumber"] for name in ("one", "two"))
+    first = {"one": {"projectId": "one"}}
+    gce.reserve(shareSettings={"shareType": "SPECIFIC_PROJECTS", "projectMap": first})
+    assert share("two", add=True) == {one: {"projectId": one}, two: {"projectId": two}}
+    assert share(one, add=False) == {two: {"projectId": two}}
+
+
+def test_an_affinity_may_name_a_block_of_the_reservation(gce):
+    gce.reserve(specificReservationRequired=True)
+    gce.create(reservationAffinity=affinity("r/reservationBlocks/b/reservationSubBlocks/s"))
+    assert gce.in_use() == 1
+
+
+def test_the_tpu_api_uses_a_booking_only_when_bound_to_it(cloud, clock, api, alpha, gce):
+    gce.done("POST", "futureReservations", booking(clock))
+    clock.advance(DAY)
+    assert "reservationMode" not in gce.get("reservations/r")
+    assert Compute(cloud, version="beta").get("reservations/r")["reservationMode"] == "CALENDAR"
+    named = {"reservationName": f"{api.parent}/reservations/r"}
+    for each in (api, alpha):
+        assert "RESERVATION_BOUND" in each.try_queue(**named).json()["error"]["message"]
+    alpha.queue(**named, provisioningModel="RESERVATION_BOUND")
+    assert (alpha.queue_state(), gce.in_use()) == ("ACTIVE", 8)
+    clock.advance(2 * DAY)
+    assert alpha.queue_state() == "SUSPENDED"

@@ -187,6 +187,11 @@ def test_a_name_must_mean_one_tpu_that_exists(cloud, api):
         lambda cloud: cloud.fail(path="("),
         lambda cloud: cloud.fail_late(429, "an HTTP status"),
         lambda cloud: cloud.chaos(1, errors=2),
+        lambda cloud: cloud.chaos(1, proxy_pages=0.5, lagging_reads=0.5),
+        lambda cloud: cloud.latency(-1),
+        lambda cloud: cloud.lag_reads("3s"),
+        lambda cloud: cloud.proxy_page(100),
+        lambda cloud: cloud.add_cluster("c", ZONE, release_channel="regular"),
         lambda cloud: cloud.project_metadata({"enable-oslogin": True}),
     ],
 )

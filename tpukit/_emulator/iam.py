@@ -67,9 +67,15 @@ class IamService:
         self._world = world
         project = "/v1/projects/{project}"
         self.routes = [
+            Route("GET", project, self._get_project),
             Route("POST", project + ":getIamPolicy", self._get_policy),
             Route("POST", project + ":testIamPermissions", lambda r: permissions_held(world, r)),
         ]
+
+    def _get_project(self, request: Request) -> Json:
+        project = request["project"]
+        number = self._world.project_number(project)
+        return {"projectId": project, "projectNumber": number, "lifecycleState": "ACTIVE"}
 
     def _get_policy(self, request: Request) -> Json:
         roles = _policy(self._world, request["project"])

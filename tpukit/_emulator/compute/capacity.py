@@ -176,7 +176,7 @@ class Capacity:
     def _is_open_to(self, reservation: Resource, claim: Claim) -> bool:
         project = claim.owner.project
         guests = reservation.fields["shareSettings"].get("projectMap", {})
-        invited = project in guests or self._world.project_number(project) in guests
+        invited = self._world.project_number(project) in guests
         return (
             reservation.path.scope == claim.owner.scope
             and reservation.fields["status"] in ("READY", "UPDATING")

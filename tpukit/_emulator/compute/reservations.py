@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable
+
 from tpukit._emulator.compute import errors
 from tpukit._emulator.compute.capacity import Capacity, Claim, size_of
 from tpukit._emulator.compute.machine_types import MachineType, machine_type
@@ -70,10 +72,19 @@ class ReservationService:
             "reservationSharingPolicy": {"serviceShareType": "DISALLOW_ALL"},
         }
         sharing = {"shareSettings": {"shareType": "LOCAL"} | fields.get("shareSettings", {})}
+        if projects := sharing["shareSettings"].get("projectMap"):
+            sharing["shareSettings"]["projectMap"] = self._by_number(projects)
         reservation = self._store.add(path, "reservation", usual | fields | sharing)
         if end := fields.get("deleteAtTime"):
             self._world.timeline.at(read_timestamp(end), lambda: self._remove(reservation))
         return reservation
+
+    def _by_number(self, projects: Iterable[str]) -> Json:
+        """Google takes a project's id or its number, and reports only numbers."""
+        numbers = (
+            each if each.isdecimal() else self._world.project_number(each) for each in projects
+        )
+        return {number: {"projectId": number} for number in numbers}
 
     def _remove(self, reservation: Resource) -> None:
         self._store.remove(reservation)
@@ -160,13 +171,13 @@ class ReservationService:
     def _update(self, request: Request) -> Resource:
         given, reservation = body_of(request, "Reservation"), self._changeable(request)
         sharing = reservation.fields["shareSettings"]
-        wanted = given.get("shareSettings", {}).get("projectMap", {})
+        wanted = self._by_number(given.get("shareSettings", {}).get("projectMap", {}))
         projects = dict(sharing.get("projectMap", {}))
         for path in (request.query.get("paths") or request.query.get("updateMask", "")).split(","):
             if not path.startswith(_PROJECT_MAP) or sharing["shareType"] != "SPECIFIC_PROJECTS":
                 why = "Only the projects of a shared reservation can be updated."
                 raise errors.bad_field("paths", path, why)
-            project = path.removeprefix(_PROJECT_MAP)
+            (project,) = self._by_number([path.removeprefix(_PROJECT_MAP)])
             projects.pop(project, None)
             projects |= {project: wanted[project]} if project in wanted else {}
         sharing.pop("projectMap", None)
