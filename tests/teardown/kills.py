@@ -1,191 +1,343 @@
-"""Kills owners at random points, under random faults, and looks for what is left.
+"""Kills owners at random points, under random faults, and judges what becomes of their resources.
 
-Run many rounds with ``python -m tests.teardown.kills ROUNDS [FIRST_SEED]``.
+Run many rounds with ``python -m tests.teardown.kills ROUNDS [FIRST_SEED]``, and play some again
+with ``--seeds 17 203 --times 5``.
 """
 
+import argparse
 import collections
 import contextlib
+import json
 import os
-import random
 import signal
 import sqlite3
 import sys
 import tempfile
 import time
-from concurrent.futures import ThreadPoolExecutor
+import traceback
+from concurrent.futures import ThreadPoolExecutor, as_completed
 from pathlib import Path
 
 import tpukit
 from tests import conftest  # noqa: F401  (its switches keep a run outside pytest on loopback)
-from tests.scenes import A, B, C, api, eventually, everything, foreign_node
+from tests.scenes import A, C, api, everything, foreign_node
+from tests.teardown import draws, programs, verdicts
+from tests.teardown.draws import NAME
+from tests.teardown.forks import ForkedOwners, ForkServer, process_of
 from tests.teardown.owners import Owners, kill_group
+from tpukit._emulator import EmulatedCloud
+from tpukit._lifecycle.process import Process
 
-SPECS = {
-    "node": "small.spot()",
-    "failover": "small.zones(B, A)",
-    "queued": "small.queued().spot()",
-    "race": "small.zones(A, B).queued().ttl('1h')",
-    "multislice": "small.slices(2)",
-    "compute TPU": "small.via('compute').spot()",
-    "compute slice": "tpukit.tpu('v6e-16').zones(A).via('compute').spot()",
-    "instance": "tpukit.instance('e2-medium').zones(A)",
-    "reservation": "tpukit.reservation('n2-standard-4').zones(A)",
-    "node pool": "tpukit.node_pool('cluster')",
-    "TPU7x pool": "tpukit.node_pool('cluster').tpu('tpu7x-16')",
-}
-SIGNALS = {
-    "SIGTERM": signal.SIGTERM,
-    "SIGHUP": signal.SIGHUP,
-    "SIGINT": signal.SIGINT,
-    "SIGKILL": signal.SIGKILL,
-}
-DEATHS = (*SIGNALS, "group SIGKILL", "group SIGKILL", "kernel restart")
-NAME = "victim"
+_PULSE = 0.2
+# How long a cloud with open rows in the ledger must stay clean, where no guard says that it is.
+_QUIET_SECONDS = 20
 
 
-def play(seed, kind=None, death=None, keep=None):
-    """One round. Raises on a leak, a duplicate or a harmed bystander.
-
-    With `keep`, the owner calls create(), and the same cell is run again after its death.
-    """
-    chance = random.Random(seed)
-    kind, death = kind or chance.choice(list(SPECS)), death or chance.choice(DEATHS)
-    keep = chance.random() < 0.25 if keep is None else keep
-    spec = f"{SPECS[kind]}.name({NAME!r})"
+def play(drawn, server):
+    """One round, whose `faults` say what went wrong."""
+    clock, runs_watchdog = draws.GooglesClock(drawn.skew), drawn.way == "ttl"
     with (
-        tempfile.TemporaryDirectory() as folder,
-        tpukit.emulator.Emulator(startup_scripts=False) as cloud,
-        Owners(cloud, Path(folder)) as owners,
+        tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as home,
+        EmulatedCloud(clock=clock, startup_scripts=runs_watchdog) as cloud,
+        Owners(cloud, Path(home))
+        if drawn.cold
+        else ForkedOwners(cloud, Path(home), server) as owners,
     ):
-        bystanders = _set_the_scene(cloud, chance, kind)
-        block = f"with {spec}: time.sleep({chance.uniform(0, 1.5)})"
-        program, before = f"{spec}.create()" if keep else block, len(cloud.calls)
-        owner = owners.kernel(program) if death == "kernel restart" else owners.script(program)
-        eventually(lambda: len(cloud.calls) > before)
-        time.sleep(chance.uniform(0, 2.5))
-        if chance.random() < 0.3:
+        return _Round(drawn, cloud, owners).play()
+
+
+class _Round:
+    def __init__(self, drawn, cloud, owners):
+        self.drawn, self.cloud, self.owners = drawn, cloud, owners
+        self.story = verdicts.Story(drawn)
+        self.others = []
+        self._set_the_scene()
+        self.bystanders = self._identities()
+
+    def play(self):
+        drawn, story, cloud = self.drawn, self.story, self.cloud
+        old_machines = len(cloud.history())
+        cloud.calls.clear()
+        victim = self._start_owners()
+        self._await_the_moment()
+        if drawn.preempts:
             with contextlib.suppress(tpukit.TpukitError):
+                now = cloud.clock.now()
                 cloud.preempt(NAME, zone=A)
-        time.sleep(chance.uniform(0, 2))
-        exposed = _identities(cloud) != bystanders
-        try:
-            with _namesake_taking_over(cloud, owners, bystanders, kind == "node" and not keep):
-                _end(owner, death)
-            if keep:
-                _run_the_cell_again(cloud, owners, spec)
-            # No guard minds the open row of a create() that was killed before it was answered,
-            # nor that of a block killed before it had started its guard, and so sent its create.
-            eventually(
-                lambda: (
-                    (keep or _is_settled(owners) or not _had_guard_or_create(cloud, owners, before))
-                    and _identities(cloud) <= bystanders
-                )
+                story.preempted = now
+        if drawn.kills_guard:
+            self._kill_the_guard()
+        time.sleep(drawn.linger)
+        with self._namesake_taking_over():
+            story.exposed, story.died = self._identities() != self.bystanders, cloud.clock.now()
+            _end(victim, drawn.death)
+            self._expect("the owner to end", self.victim.has_ended)
+        if drawn.way == "create()":
+            self._run_the_cell_again()
+        else:
+            self._let_the_others_finish()
+        self._look_for_what_is_left()
+        story.journal, story.calls = self._journal(), list(cloud.calls)
+        story.history = [node for node in cloud.history()[old_machines:] if node.labels]
+        story.logs = self.owners.read("stderr.log") + self.owners.read("guard.log")
+        verdicts.judge(story)
+        return story
+
+    def _set_the_scene(self):
+        foreign_node(self.cloud, "bystander", A)
+        foreign_node(self.cloud, NAME, C)
+        self.cloud.add_cluster("cluster", "us-central1-c", release_channel="REGULAR")
+        kept = self.owners.script("small.name('kept').create()")
+        kept.wait()
+        assert len(self.cloud.nodes()) == 3, self.owners.read("stderr.log")
+        draws.set_conditions(self.cloud, self.drawn)
+
+    def _start_owners(self):
+        drawn = self.drawn
+        function = draws.PROGRAMS[drawn.way][drawn.company]
+        program = drawn.program(function, drawn.work if drawn.way == "with" else None)
+        if drawn.death == "kernel restart":
+            victim = self.owners.kernel(program)
+            self.story.victim = victim.provisioner.pid
+        else:
+            victim = self.owners.script(program)
+            self.story.victim = victim.pid
+        self.victim = process_of(self.story.victim)
+        if drawn.company == "processes":
+            self.others.append(self.owners.script(drawn.program(function, None)))
+        return victim
+
+    def _await_the_moment(self):
+        calls = self.drawn.calls
+        self._expect(
+            "the owner to get its resource",
+            lambda: (calls and len(self.cloud.calls) >= calls) or self._has_spoken(self.victim),
+        )
+
+    def _guards(self):
+        """The victim's, which are on duty."""
+        listed = self.owners.query(f"SELECT process FROM guards WHERE owner = '{self.victim}'")
+        return {guard for (text,) in listed if not (guard := Process.parse(text)).has_ended()}
+
+    def _kill_the_guard(self):
+        """An owner that dies before it could notice is not covered, so it is given the time."""
+        killed = self._guards()
+        for guard in killed:
+            with contextlib.suppress(ProcessLookupError):
+                os.kill(guard.pid, signal.SIGKILL)
+                self.story.killed_guard = True
+        if killed:
+            self._expect(
+                "the guard to be replaced",
+                lambda: self._guards() - killed or self._identities() == self.bystanders,
             )
-            assert _identities(cloud) == bystanders, "a bystander was deleted"
-            _assert_no_duplicates(cloud)
-        except AssertionError as error:
-            error.add_note(f"seed {seed}, {kind}, {death}: {_identities(cloud) ^ bystanders}")
-            error.add_note(owners.read("stderr.log") + owners.read("guard.log"))
-            raise
-    return kind, death, "create()" if keep else "with", exposed
 
+    @contextlib.contextmanager
+    def _namesake_taking_over(self):
+        """After the death, a stranger's node is in the victim's place before the guard looks."""
+        seen = "SELECT 1 FROM resources WHERE mode = 'scoped' AND google_id != ''"
+        with contextlib.closing(sqlite3.connect(self.owners.home / "ledger.sqlite3", 60)) as db:
+            guards = self._guards() if self.drawn.namesake else []
+            db.execute("BEGIN EXCLUSIVE")  # so that no guard is stopped while it holds a lock
+            stopped = [guard.pid for guard in guards if db.execute(seen).fetchall()]
+            for pid in stopped:
+                os.kill(pid, signal.SIGSTOP)
+        yield
+        if stopped:
+            time.sleep(self.drawn.latency)  # for a delete that the owner had already sent
+            self.cloud.heal()
+            with contextlib.suppress(OSError):
+                api(self.cloud, "DELETE", f"nodes/{NAME}")
+            self._until(lambda: self._identities() == self.bystanders)
+            foreign_node(self.cloud, NAME, A)
+            self.bystanders |= self._identities()
+            self.story.replaced_by_namesake = True
+        for pid in stopped:
+            os.kill(pid, signal.SIGCONT)
 
-def _run_the_cell_again(cloud, owners, spec):
-    """It must give one resource, however far the first run got, so that one delete leaves none."""
-    cloud.heal()
-    again = owners.script(f"held = {spec}.create()\nassert held.state != 'DELETED'\nheld.delete()")
-    assert again.wait() == 0, "running the cell again failed"
+    def _run_the_cell_again(self):
+        """However far the other creates got, there must then be one resource."""
+        self._expect("the other create() to return", self._others_have_spoken)
+        self.others.append(self.owners.script(self.drawn.program("create_then_delete", None)))
+        self._expect("the second run to return", self._others_have_spoken)
+        if not self._until(lambda: len(self._places_in_use()) <= 1):
+            self.story.faults.append((verdicts.DUPLICATE, f"{NAME} is in {self._places_in_use()}"))
+        self._let_the_others_finish()
 
+    def _let_the_others_finish(self):
+        self._expect("the other owner to get its resource", self._others_have_spoken)
+        time.sleep(3 if self.others else 0)  # in which the victim's guard may delete theirs
+        self.story.finished = self.cloud.clock.now()
+        (self.owners.home / programs.FINISH).touch()
+        self._expect("the others to end", lambda: all(p.poll() is not None for p in self.others))
 
-@contextlib.contextmanager
-def _namesake_taking_over(cloud, owners, bystanders, wanted):
-    """After the death, a stranger's node is in the victim's place before the guard first looks."""
-    held = [guard.pid for guard in owners.guards() if wanted]
-    if not owners.query("SELECT 1 FROM resources WHERE mode = 'scoped' AND google_id != ''"):
-        held = []
-    with contextlib.closing(sqlite3.connect(owners.home / "ledger.sqlite3", timeout=60)) as db:
-        db.execute("BEGIN EXCLUSIVE")  # so that no guard is stopped while it holds a lock
-        for pid in held:
-            os.kill(pid, signal.SIGSTOP)
-    yield
-    if held:
-        cloud.heal()
-        with contextlib.suppress(OSError):
-            api(cloud, "DELETE", f"nodes/{NAME}")
-        eventually(lambda: not _in_the_victims_place(cloud))
-        foreign_node(cloud, NAME, A)
-        bystanders |= _in_the_victims_place(cloud)
-    for pid in held:
-        os.kill(pid, signal.SIGCONT)
+    def _look_for_what_is_left(self):
+        time.sleep(self.drawn.latency + draws.LATE * self.drawn.late_create)
+        last_seen = time.monotonic()
 
+        def is_over():
+            nonlocal last_seen
+            if self._identities() - self.bystanders:
+                last_seen = time.monotonic()
+                return False
+            return self._is_settled() or time.monotonic() - last_seen > _QUIET_SECONDS
 
-def _in_the_victims_place(cloud):
-    return {each for each in _identities(cloud) if each[0].endswith(f"{A}/nodes/{NAME}")}
+        self._until(is_over)
+        there = self._identities()
+        self.story.faults += [(verdicts.LEAK, name) for name, _ in there - self.bystanders]
+        lost = self.bystanders - there
+        self.story.faults += [(verdicts.WRONGFUL_DELETE, f"bystander {name}") for name, _ in lost]
 
+    def _is_settled(self):
+        """Each row is closed, or its guard has found nothing and is watching in case it appears."""
+        log = self.owners.read("guard.log").splitlines()
+        for zone, name in self.owners.query("SELECT zone, name FROM resources"):
+            said = [line for line in log if f"{name} in {zone}:" in line]
+            if name != "kept" and not (said and "watching" in said[-1]):
+                return False
+        return True
 
-def _set_the_scene(cloud, chance, kind):
-    foreign_node(cloud, "bystander", A)
-    foreign_node(cloud, NAME, C)
-    cloud.add_cluster("cluster", "us-central1-c")
-    cloud.session(progress=False).tpu("v6e-4").zones(A).name("kept").create()
-    cloud.delay(**{step: chance.uniform(0, 1.5) for step in ("create", "delete", "queue")})
-    if kind == "failover":
-        cloud.stockout(B)
-    cloud.chaos(chance.getrandbits(32), errors=0.1, rate_limits=0.05, lost_replies=0.1)
-    return _identities(cloud)
+    def _identities(self):
+        """A node that is being deleted is as good as lost, if it is a bystander's."""
+        return {
+            (each.get("selfLink", each["name"]), (each.get("id"), each.get("state") == "DELETING"))
+            for each in everything(self.cloud)
+        }
 
+    def _places_in_use(self):
+        """A name can be taken once in each zone."""
+        paths = [name.split("/") for name, _ in self._identities() - self.bystanders]
+        zonal = [path for path in paths if {"zones", "locations"} & set(path)]
+        return {path[path.index("projects") + 3] for path in zonal}
 
-def _identities(cloud):
-    return {(each["name"], each.get("id")) for each in everything(cloud)}
+    def _journal(self):
+        lines = self.owners.read(programs.JOURNAL).split("\n")[:-1]
+        return [each | {"time": each["time"] + self.drawn.skew} for each in map(json.loads, lines)]
+
+    def _has_spoken(self, process):
+        return any(each["pid"] == process.pid for each in self._journal())
+
+    def _others_have_spoken(self):
+        return all(map(self._has_spoken, self.others))
+
+    def _until(self, condition):
+        deadline = time.monotonic() + self.drawn.patience
+        while not (met := condition()) and time.monotonic() < deadline:
+            time.sleep(_PULSE)
+        return met
+
+    def _expect(self, what, condition):
+        if not self._until(condition):
+            self.story.faults.append((verdicts.HANG, f"waited in vain for {what}"))
 
 
 def _end(owner, death):
     if death == "kernel restart":
         owner.restart_kernel()
-        return
-    if death in SIGNALS:
-        owner.send_signal(SIGNALS[death])
-    else:
+    elif death == "group SIGKILL":
         kill_group(owner)
-    owner.wait()
+    else:
+        owner.send_signal(signal.Signals[death])
 
 
-def _is_settled(owners):
-    """Each row is closed, or its guard has found nothing and is watching in case it appears."""
-    log = owners.read("guard.log").splitlines()
-    for zone, name in owners.query("SELECT zone, name FROM resources"):
-        said = [line for line in log if f"{name} in {zone}:" in line]
-        if not (said and "watching" in said[-1] and owners.guards()):
-            return False
-    return True
+def account(story):
+    """Everything that is known about a round, in the order in which it happened."""
+    moments = {"THE DEATH": story.died, "preempted": story.preempted, "finish": story.finished}
+    lines = [(time, what) for what, time in moments.items() if time < float("inf")]
+    lines += [(each["time"], str(each)) for each in story.journal]
+    for call in story.calls:
+        state = call.reply and call.reply.get("state", call.reply.get("status"))
+        path = call.path.split("/", 5)[-1]
+        lines += [
+            (call.time, f"{call.method} {path} {call.status} {state or ''} {call.fault or ''}")
+        ]
+    start = min(lines)[0]
+    timeline = [f"{time - start:7.2f} {what}" for time, what in sorted(lines)]
+    return "\n".join([*map(": ".join, story.faults), str(story.drawn), *timeline, story.logs])
 
 
-def _had_guard_or_create(cloud, owners, since):
-    return owners.read("guard.log") or any(call.method == "POST" for call in cloud.calls[since:])
+def _features(story):
+    drawn = story.drawn
+    yield from (f"owned by {drawn.way}", f"company: {drawn.company}", f"death: {drawn.death}")
+    yield f"spec: {drawn.kind}"
+    met = {
+        "something existed at the death": story.exposed,
+        "new interpreters, not forks": drawn.cold,
+        "a wrong clock": drawn.skew,
+        "latency": drawn.latency,
+        "a preemption": story.preempted < float("inf"),
+        "a killed guard": story.killed_guard,
+        "a namesake in the victim's place": story.replaced_by_namesake,
+        "a wait in a queue": drawn.stockout,
+        "a refusal in unknown words": "refusal" in (drawn.obstacle or ""),
+        "a cause that came late": drawn.gap and drawn.obstacle in ("stockout", "late refusal"),
+        "a waiting group's PENDING instances": any(
+            call.path.endswith("/instances") and b'"PENDING"' in call.content
+            for call in story.calls
+        ),
+        "a short ttl, and an account with no role": drawn.way == "ttl" and not drawn.has_role,
+        "an owner's call raised": story.events("fails"),
+    }
+    yield from (what for what, happened in met.items() if happened)
 
 
-def _assert_no_duplicates(cloud):
-    # The repeat of an unanswered create that has already failed is a new try, not a duplicate.
-    billed = [node for node in cloud.history() if node.ready and node.labels]
-    made = [(node.zone, node.name, node.labels.get("tpukit-id")) for node in billed]
-    assert len(made) == len(set(made)), "one create made two"
+def _summary(rounds, calls, faults, seconds):
+    total = rounds.pop("in all")
+    return "\n".join(
+        [
+            f"\n{total} rounds in {seconds / 60:.1f} minutes on {os.cpu_count()} cores.",
+            *("", "| Rounds | With |", "|---|---|"),
+            *(f"| {count} | {what} |" for what, count in sorted(rounds.items())),
+            *("", "| Calls | Met with |", "|---|---|"),
+            *(f"| {count} | {what or 'no fault'} |" for what, count in calls.most_common()),
+            *("", "| Rounds | Fault | Seeds |", "|---|---|---|"),
+            *(
+                f"| {len(seeds)} | {fault} | {' '.join(map(str, sorted(seeds)))} |"
+                for fault, seeds in faults.items()
+            ),
+        ]
+    )
 
 
-def main(rounds, first_seed=0):
-    tally, failures = collections.Counter(), 0
-    with ThreadPoolExecutor(8) as pool:
-        for game in [pool.submit(play, seed) for seed in range(first_seed, first_seed + rounds)]:
-            if error := game.exception():
-                failures += 1
-                print(repr(error), *getattr(error, "__notes__", ()), sep="\n", flush=True)
-            else:
+def main(arguments=None):
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("rounds", type=int, nargs="?", default=40)
+    parser.add_argument("first_seed", type=int, nargs="?", default=0)
+    parser.add_argument("--seeds", type=int, nargs="+", help="play these, in place of a range")
+    parser.add_argument("--times", type=int, default=1, help="how often to play each seed")
+    parser.add_argument("--at-once", type=int, default=32, help="rounds that run side by side")
+    parser.add_argument("--logs", type=Path, help="the folder for the accounts of failed rounds")
+    options = parser.parse_args(arguments)
+    seeds = options.seeds or range(options.first_seed, options.first_seed + options.rounds)
+    rounds, calls, began = collections.Counter(), collections.Counter(), time.monotonic()
+    faults = {fault: [] for fault in (*verdicts.FAULTS, "error in the test itself")}
+    with ForkServer() as server, ThreadPoolExecutor(options.at_once) as pool:
+        games = {pool.submit(play, draws.draw(s), server): s for s in [*seeds] * options.times}
+        try:
+            for number, game in enumerate(as_completed(games)):
+                seed = games.pop(game)
+                rounds["in all"] += 1
+                if error := game.exception():
+                    faults["error in the test itself"].append(seed)
+                    traceback.print_exception(error)
+                    continue
+                story = game.result()
+                rounds.update(_features(story))
+                calls.update(call.fault for call in story.calls)
+                for fault in dict(story.faults):
+                    faults[fault].append(seed)
+                if story.faults:
+                    options.logs = options.logs or Path(tempfile.mkdtemp(prefix="kills-"))
+                    options.logs.mkdir(exist_ok=True)
+                    path = options.logs / f"seed-{seed}-round-{number}.txt"
+                    path.write_text(account(story), encoding="utf-8")
+                    print(f"\nSeed {seed}, in {path}: {': '.join(story.faults[0]):.200}")
                 print(".", end="", flush=True)
-                *labels, exposed = game.result()
-                tally.update([*labels, *["something existed at the death"] * exposed])
-    print("", *(f"{count:5} {what}" for what, count in sorted(tally.items())), sep="\n")
-    print(f"{rounds - failures} passed, {failures} failed")
-    return failures
+        finally:
+            pool.shutdown(cancel_futures=True)
+    print(_summary(rounds, calls, faults, time.monotonic() - began))
+    return int(any(faults.values()))
 
 
 if __name__ == "__main__":
-    sys.exit(bool(main(*map(int, sys.argv[1:]))))
+    sys.exit(main())

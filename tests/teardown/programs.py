@@ -1,0 +1,117 @@
+"""What the kill test's owners run. Each says in a shared journal what it holds, and when."""
+
+import asyncio
+import contextlib
+import json
+import os
+import sys
+import threading
+import time
+from pathlib import Path
+
+JOURNAL = "journal.jsonl"
+FINISH = "finish"
+
+
+def warm_up():
+    """Load what tpukit loads on first use, without starting a session."""
+    from tpukit._catalog.generations import generations
+    from tpukit._resources import families
+
+    generations()
+    for name in ("tpu", "instance", "reservation", "node_pool"):
+        assert families.family(name).handle_class
+
+
+def note(event, held=None, **more):
+    place = {"name": held.name, "zone": held.zone} if held else {}
+    entry = {"time": time.time(), "pid": os.getpid(), "event": event, **place, **more}
+    with Path(os.environ["TPUKIT_HOME"], JOURNAL).open("a") as file:
+        file.write(json.dumps(entry) + "\n")
+
+
+def work(seconds):
+    """With None, until the test says to finish."""
+    while seconds is None and not Path(os.environ["TPUKIT_HOME"], FINISH).exists():
+        time.sleep(0.2)
+    time.sleep(seconds or 0)
+
+
+@contextlib.contextmanager
+def _noting_failure():
+    try:
+        yield
+    except Exception as error:
+        note("fails", error=type(error).__name__, message=str(error))
+        raise
+
+
+@contextlib.contextmanager
+def _holding(held):
+    pid = os.getpid()
+    note("holds", held)
+    try:
+        yield
+    finally:
+        if os.getpid() == pid:
+            note("releases", held)
+
+
+def block(spec, seconds):
+    with _noting_failure(), spec as held, _holding(held):
+        work(seconds)
+
+
+def blocks_in_threads(spec, seconds):
+    _in_threads(lambda: block(spec, seconds), lambda: block(spec, seconds + 2))
+
+
+def blocks_in_tasks(spec, seconds):
+    """The block that began first ends first, so the two are not nested."""
+
+    async def task(seconds):
+        with _noting_failure(), spec as held, _holding(held):
+            await asyncio.sleep(0)
+            await asyncio.sleep(seconds)
+
+    async def both():
+        await asyncio.gather(task(seconds), task(seconds + 2))
+
+    asyncio.run(both())
+
+
+def block_with_forks(spec, seconds):
+    """One child leaves through its parent's block, and another outlives the parent."""
+    with _noting_failure(), spec as held, _holding(held):
+        if not os.fork():
+            sys.exit()
+        if not os.fork():
+            work(None)
+            os._exit(0)
+        work(seconds + 1)
+
+
+def create(spec, seconds):
+    with _noting_failure():
+        note("holds", spec.create())
+    work(seconds)
+
+
+def create_in_threads(spec, seconds):
+    _in_threads(lambda: create(spec, seconds), lambda: create(spec, seconds))
+
+
+def create_then_delete(spec, seconds):
+    with _noting_failure():
+        held = spec.create()
+        with _holding(held):
+            work(seconds)
+        held.delete()
+
+
+def _in_threads(*jobs):
+    threads = [threading.Thread(target=job, daemon=True) for job in jobs]
+    for thread in threads:
+        thread.start()
+    for thread in threads:
+        thread.join()
