@@ -164,15 +164,6 @@ def test_a_forked_child_ends_with_its_own_exit_code(box):
     assert box.call(work) == [3, 3]
 
 
-def test_a_result_that_cannot_be_unpickled_says_that_the_work_is_done(box):
-    class Odd:
-        def __reduce__(self):
-            return int, ([],)
-
-    with pytest.raises(RemoteError, match="The work is done"):
-        box.call(Odd)
-
-
 def test_what_cannot_be_sent_is_refused_here(box, source):
     for wrong in [("ls",), (print, threading.Lock())]:
         with pytest.raises(InvalidSpecError):

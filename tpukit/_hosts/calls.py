@@ -45,9 +45,11 @@ class Calls:
     def perform(self, workers: Sequence[int] | None, action: str, *arguments: Any) -> list[Any]:
         """Block for a ``call`` or a ``cell`` of the kernel, and give each host's value."""
         machines = self._machines
-        payload = values.pack(arguments, [Path(each).stem for each in machines.software.modules])
+        shipped = [Path(each).stem for each in machines.software.modules]
+        workdir = self._environments.workdir_files if machines.software.workdir else lambda: None
+        payload = values.pack(arguments, shipped, workdir)
 
-        async def work(console: Console) -> list[Outcome]:
+        async def work(console: Console) -> values.Results:
             links = await machines.program_links(workers)
             await self._environments.prepare(links, console, python=True)
             engines = self._of(links)
@@ -59,14 +61,33 @@ class Calls:
                     self._untold = None
                 if cold := [engine for engine in engines if not engine.is_connected]:
                     await loop.together(engine.ready(console) for engine in cold)
-                if action == "call":
-                    _check_versions(engines)
-                else:
+                if payload.has_code:
+                    self._check_versions(engines)
+                if action == "cell":
                     console.merge(len(engines))
                 await held.enter_async_context(machines.vigil.over(links, console.note))
-                return await self._perform(engines, action, payload, console)
+                outcomes = await self._perform(engines, action, payload, console)
+            return [
+                (*each["buffers"], engine.python if each["has_code"] else None)
+                for engine, each in zip(engines, outcomes, strict=True)
+            ]
 
-        return values.unpack(machines.block(work))
+        return values.unpack(machines.block(work), machines.home)
+
+    def _check_versions(self, engines: Sequence[Engine]) -> None:
+        for engine in engines:
+            if engine.python != PYTHON_VERSION:
+                verbs = f'python("{PYTHON_VERSION}")'
+                if self._machines.platform.has_tensorflow:
+                    verbs += " and, since that Python lacks the image's TensorFlow, pip(...) for it"
+                raise RemoteError(
+                    f"{engine.link} runs Python {engine.python}, which cannot run a function or "
+                    f"class that was defined in this Python {PYTHON_VERSION}.",
+                    hint="Import it from a file that workdir() or modules() ships, or write it in "
+                    f"a %%tpu cell: both work on any version. Or give the spec {verbs}, and then "
+                    "call restart_python().",
+                    worker=engine.link.worker,
+                )
 
     async def _take_turn(
         self, held: contextlib.AsyncExitStack, links: Sequence[Link], console: Console
@@ -90,18 +111,22 @@ class Calls:
             notice.cancel()
 
     async def _perform(
-        self, engines: Sequence[Engine], action: str, payload: bytes, console: Console
+        self, engines: Sequence[Engine], action: str, payload: values.Payload, console: Console
     ) -> list[Outcome]:
         tag = uuid.uuid4().hex
         settings = {
             "tag": tag,
+            "roots": payload.roots,
             "modules": self._environments.module_versions(),
             "variables": self._machines.variables,
             "secrets": self._machines.mask.lines,
         }
+        folders = [await self._machines.folder(engine.link) for engine in engines]
         running = {
-            engine: asyncio.create_task(engine.perform(action, settings, payload, console))
-            for engine in engines
+            engine: asyncio.create_task(
+                engine.perform(action, settings | {"folder": folder}, payload.data, console)
+            )
+            for engine, folder in zip(engines, folders, strict=True)
         }
         explaining = asyncio.create_task(_explain_delay(running, tag, console))
         try:
@@ -192,14 +217,3 @@ def _with_source(frame: re.Match[str]) -> str:
     # The host has no text for a function that was defined here.
     line = linecache.getline(frame[1], int(frame[2])).strip()
     return frame[0] + (f"    {line}\n" if line else "")
-
-
-def _check_versions(engines: Sequence[Engine]) -> None:
-    for engine in engines:
-        if engine.python != PYTHON_VERSION:
-            raise RemoteError(
-                f"{engine.link} runs Python {engine.python}, which cannot run functions from "
-                f"this Python {PYTHON_VERSION}.",
-                hint=f"Use %%tpu or run(), which send source, or use Python {engine.python} here.",
-                worker=engine.link.worker,
-            )

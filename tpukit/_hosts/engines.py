@@ -15,7 +15,7 @@ from tpukit._hosts.vigil import Dead
 from tpukit._render.output import Console
 from tpukit.errors import RemoteError
 
-_SOURCES = ("supervisor", "server", "kernel", "pickling", "output")
+_SOURCES = ("supervisor", "server", "kernel", "output", "imports", "pools", "pickling", "portable")
 _REQUIREMENTS = ["ipykernel>=6.17", "cloudpickle>=3.0"]
 # Goes up whenever a kernel that an earlier tpukit left running would misunderstand this one.
 _PROTOCOL = 1

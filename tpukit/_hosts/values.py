@@ -1,28 +1,48 @@
-"""The client's half of pickling: local code goes by value, and split arrays come back whole."""
+"""The client's half of pickling: local code goes by value, and no result is lost."""
 
 from __future__ import annotations
 
 import functools
-import importlib
-import io
-import math
+import os
 import pickle
 import site
 import sys
 import sysconfig
-import threading
-from collections.abc import Collection, Sequence
+import tempfile
+import time
+from collections.abc import Callable, Collection, Sequence
+from dataclasses import dataclass
 from pathlib import Path
 from types import FunctionType, ModuleType
 from typing import Any
 
 import cloudpickle
 
-from tpukit._hosts.remote import pickling
+from tpukit._hosts import scripts
+from tpukit._hosts.remote import pickling, portable
+from tpukit._locks import new_lock
 from tpukit.errors import InvalidSpecError, RemoteError
 
 # cloudpickle's list of modules that go by value is global.
-_registering = threading.Lock()
+_registering = new_lock()
+
+# Gives the local working folder, if there is one, and the paths in it that the hosts have too.
+Workdir = Callable[[], tuple[Path, Collection[str]] | None]
+Results = Sequence[tuple[bytes, bytes, str | None]]
+
+
+@dataclass(frozen=True)
+class Payload:
+    """What is sent for a call or a cell.
+
+    Attributes:
+        has_code: Whether only this version of Python can read it.
+        roots: The folders, within the working folder, from which it imports.
+    """
+
+    data: bytes
+    has_code: bool
+    roots: list[str]
 
 
 @functools.cache
@@ -39,27 +59,48 @@ def _is_local(file: str) -> bool:
 class _Pickler(pickling.Pickler):
     """Sends by value whatever comes from a module of the user's that the hosts do not have."""
 
-    def __init__(self, shipped: Collection[str]) -> None:
+    def __init__(self, shipped: Collection[str], workdir: Workdir) -> None:
         super().__init__()
         self.registered: list[ModuleType] = []
-        self._settled = {"__main__", *shipped, *cloudpickle.list_registry_pickle_by_value()}
+        self.roots: list[str] = []
+        self._workdir = functools.cache(workdir)
+        self._shipped = {"__main__", *shipped, *cloudpickle.list_registry_pickle_by_value()}
+        self._settled = {portable.__name__}
 
     def reducer_override(self, value: Any) -> Any:
         if isinstance(value, FunctionType | type | ModuleType):
             name = value.__name__ if isinstance(value, ModuleType) else str(value.__module__)
-            module = sys.modules.get(name)
-            is_open = not {name, name.partition(".")[0]} & self._settled
-            if module and is_open and _is_local(getattr(module, "__file__", None) or ""):
-                cloudpickle.register_pickle_by_value(module)
-                self.registered.append(module)
+            if name not in self._settled and not {name, name.partition(".")[0]} & self._shipped:
                 self._settled.add(name)
+                self._settle(name)
         return super().reducer_override(value)
 
+    def _settle(self, name: str) -> None:
+        file = getattr(sys.modules.get(name), "__file__", None) or ""
+        if not _is_local(file):
+            return
+        if (root := self._root_in_workdir(name, Path(file))) is not None:
+            self.roots.append(root)
+        else:
+            cloudpickle.register_pickle_by_value(sys.modules[name])
+            self.registered.append(sys.modules[name])
 
-def pack(value: object, shipped: Collection[str]) -> bytes:
-    """Pickle for the hosts, which can import the shipped modules."""
+    def _root_in_workdir(self, name: str, file: Path) -> str | None:
+        """From where the hosts can import that module, if they have its file."""
+        if not (workdir := self._workdir()):
+            return None
+        folder, file = workdir[0].resolve(), file.parent.resolve() / file.name
+        if not file.is_relative_to(folder) or file.relative_to(folder).as_posix() not in workdir[1]:
+            return None
+        module = file.parent if file.stem == "__init__" else file.with_suffix("")
+        parts, names = module.relative_to(folder).parts, tuple(name.split("."))
+        return "/".join(parts[: -len(names)]) if parts[-len(names) :] == names else None
+
+
+def pack(value: object, shipped: Collection[str], workdir: Workdir) -> Payload:
+    """Pickle for the hosts, which can import the shipped modules and the working folder's."""
     with _registering:
-        pickler = _Pickler(shipped)
+        pickler = _Pickler(shipped, workdir)
         try:
             pickler.dump(value)
         except Exception as error:
@@ -71,50 +112,51 @@ def pack(value: object, shipped: Collection[str]) -> bytes:
         finally:
             for module in pickler.registered:
                 cloudpickle.unregister_pickle_by_value(module)
-    return pickler.file.getvalue()
+    return Payload(pickler.file.getvalue(), pickler.has_code, pickler.roots)
 
 
-class _Unpickler(pickle.Unpickler):
-    def __init__(self, data: bytes, arrays: Sequence[Any]) -> None:
-        super().__init__(io.BytesIO(data))
-        self._arrays = arrays
-
-    def find_class(self, module: str, name: str) -> Any:
-        if (module, name) == ("tpukit_pickling", pickling.joined.__name__):
-            return self._arrays.__getitem__
-        return super().find_class(module, name)
-
-
-def unpack(outcomes: Sequence[dict[str, Any]]) -> list[Any]:
-    """Each host's value."""
+def unpack(results: Results, home: Path) -> list[Any]:
+    """Each host's value. What cannot be read here is kept under `home`."""
     try:
-        arrays = _join([pickle.loads(each["buffers"][1]) for each in outcomes])
-        return [_Unpickler(each["buffers"][0], arrays).load() for each in outcomes]
-    except RemoteError:
-        raise
+        return portable.read(results)
+    except portable.Incomplete:
+        raise RemoteError(
+            "The result holds an array that spans hosts, and not all of them returned it.",
+            hint="Return it from every host, or gather it first with "
+            "jax.experimental.multihost_utils.process_allgather.",
+        ) from None
     except Exception as error:
+        try:
+            path = _keep(results, home / "results")
+            kept = (
+                f"It is kept in {path}. Where the hosts' packages are installed, pickle.load() "
+                "reads that as a list in worker order."
+            )
+        except OSError as failure:
+            kept = f"It could not be kept in a file either: {failure}."
         raise RemoteError(
             f"The work is done, but its result cannot be read here: {error}",
-            hint="Install the same package here, or return plain values and NumPy arrays.",
+            hint=f"{kept} Plain values, NumPy arrays and DataFrames need no other package.",
         ) from error
 
 
-def _join(parts: Sequence[list[Any]]) -> list[Any]:
-    incomplete = RemoteError(
-        "The result holds an array that spans hosts, and not all of them returned it.",
-        hint="Return it from every host, or gather it first with "
-        "jax.experimental.multihost_utils.process_allgather.",
-    )
-    layouts = [[part[:2] for part in host] for host in parts]
-    if any(layout != layouts[0] for layout in layouts):
-        raise incomplete
-    arrays = []
-    for index, (shape, _) in enumerate(layouts[0]):
-        pieces = [piece for host in parts for piece in host[index][2]]
-        if not pieces or sum(data.size for _, data in pieces) != math.prod(shape):
-            raise incomplete
-        whole = importlib.import_module("numpy").empty(shape, pieces[0][1].dtype)
-        for where, data in pieces:
-            whole[where] = data
-        arrays.append(whole)
-    return arrays
+class _Kept:
+    """Pickles as results together with their reader, so that the file needs no tpukit."""
+
+    def __init__(self, results: Results) -> None:
+        self._names = {"source": scripts.source("portable"), "results": results}
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return eval, ("exec(source) or read(results)", self._names)
+
+
+def _keep(results: Results, folder: Path) -> str:
+    folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+    descriptor, path = tempfile.mkstemp(".pickle", time.strftime("%Y%m%d-%H%M%S-"), folder)
+    try:
+        with open(descriptor, "wb") as file:
+            pickle.dump(_Kept(results), file, protocol=5)
+    except BaseException:
+        os.unlink(path)
+        raise
+    return path

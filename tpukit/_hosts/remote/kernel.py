@@ -6,20 +6,21 @@ import asyncio
 import contextlib
 import importlib
 import os
-import pickle
 import signal
 import sys
 import traceback
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
-from zipimport import zipimporter
 
+_imports = importlib.import_module("tpukit_imports").Imports()
+_pickling = importlib.import_module("tpukit_pickling")
+_pools = importlib.import_module("tpukit_pools")
+_portable = importlib.import_module("tpukit_portable")
 _output: Any
 _folder: Path
 _activity: int
 _shell: Any
-_module_versions: dict[str, str] = {}
 _variables: dict[str, str] = {}
 _users_loop = asyncio.new_event_loop()
 
@@ -33,6 +34,7 @@ def start(folder: Path, shell: Any, publish: Callable[[str, str], None]) -> None
     output = importlib.import_module("tpukit_output")
     sys.meta_path.insert(0, output.TextBars())
     _output = output.Output(folder / "output.log", publish)
+    _pools.start()
     _shell = shell
     shell.loop_runner = _run_to_its_end
 
@@ -64,9 +66,10 @@ def perform(settings: dict[str, Any], payload: bytes) -> dict[str, Any]:
             if (_folder / f"withdrawn-{tag}").exists():
                 raise KeyboardInterrupt
             _enter(settings)
-            pickler = importlib.import_module("tpukit_pickling").Pickler()
-            pickler.dump(work(*pickle.loads(payload)))
-            outcome.update(buffers=[pickler.file.getvalue(), pickle.dumps(pickler.parts)])
+            pickler = _pickling.Pickler()
+            pickler.dump(work(*_arguments(payload)))
+            buffers = [pickler.file.getvalue(), _pickling.dumps(pickler.parts)]
+            outcome.update(buffers=buffers, has_code=pickler.has_code)
         finally:
             _ignore_interrupts()
     except BaseException as error:
@@ -79,6 +82,13 @@ def perform(settings: dict[str, Any], payload: bytes) -> dict[str, Any]:
     outcome.update(in_cluster=_keep_jax_runtime(), withheld=_output.withheld, log=str(_output.path))
     _announce(tag, "idle")
     return outcome
+
+
+def _arguments(payload: bytes) -> Any:
+    unpickler = _portable.Unpickler(payload)
+    arguments = unpickler.load()
+    _pools.begin_call(unpickler.memo.copy().values())
+    return arguments
 
 
 def _announce(tag: str, state: str) -> None:
@@ -108,21 +118,8 @@ def _enter(settings: dict[str, Any]) -> None:
     _output.secrets = sorted({*_output.secrets, *settings["secrets"]}, key=len, reverse=True)
     _output.refill()
     asyncio.set_event_loop(_users_loop)
-    for name, version in settings["modules"].items():
-        if _module_versions.get(name) != version:
-            for loaded in [each for each in sys.modules if each.partition(".")[0] == name]:
-                del sys.modules[loaded]
-            _module_versions[name] = version
-    _notice_new_files()
-
-
-def _notice_new_files() -> None:
-    """Let imports find what has been uploaded or installed since the last one."""
-    cache = sys.path_importer_cache
-    # Python would read each archive's whole directory again, which takes longer than a cell.
-    archives = {k: cache.pop(k) for k, v in list(cache.items()) if isinstance(v, zipimporter)}
-    importlib.invalidate_caches()
-    cache.update(archives)
+    # The call has just been announced in that file.
+    _imports.refresh(settings, now=os.fstat(_activity).st_ctime_ns)
 
 
 def _call(function: Any, args: Any, kwargs: Any) -> Any:

@@ -5,11 +5,16 @@ Unpickling a device array would start a runtime, and take the chips or fail for 
 
 from __future__ import annotations
 
+import importlib
 import io
 import sys
+from types import CodeType
 from typing import Any
 
 import cloudpickle
+
+# Each end has its own prefix for these modules.
+_portable = importlib.import_module(__name__.replace("pickling", "portable"))
 
 
 def _is(value: object, module: str, name: str) -> bool:
@@ -35,20 +40,19 @@ def _as_numpy(value: Any) -> Any:
     return None
 
 
-def joined(index: int) -> Any:
-    """Stands in a pickle for an array that spans hosts; the caller's unpickler replaces it."""
-    raise TypeError("An array that spans hosts can only be returned by all of them together.")
-
-
 class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
     """Sets aside this host's part of each array that spans hosts, for the caller to join.
 
     Gathering it here would be a collective, which hangs unless every host returns the array.
+
+    Attributes:
+        has_code: Whether it holds bytecode, which only this version of Python can run.
     """
 
     def __init__(self) -> None:
         self.file = io.BytesIO()
         self.parts: list[tuple[Any, str, list[Any]]] = []
+        self.has_code = False
         super().__init__(self.file, protocol=5)
 
     def reducer_override(self, value: Any) -> Any:
@@ -59,6 +63,15 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
             shards = [each for each in whole.addressable_shards if each.replica_id == 0]
             pieces = [(each.index, _as_numpy(each.data)) for each in shards]
             self.parts.append((whole.shape, str(whole.dtype), pieces))
-            return joined, (len(self.parts) - 1,)
+            return _portable.joined, (len(self.parts) - 1,)
+        self.has_code |= type(value) is CodeType
         array = _as_numpy(value)
-        return super().reducer_override(value) if array is None else array.__reduce_ex__(4)
+        if array is not None:
+            return _portable.reduce(array) or array.__reduce_ex__(4)
+        return _portable.reduce(value) or super().reducer_override(value)
+
+
+def dumps(value: object) -> bytes:
+    pickler = Pickler()
+    pickler.dump(value)
+    return pickler.file.getvalue()

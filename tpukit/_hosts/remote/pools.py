@@ -1,0 +1,174 @@
+"""Lets multiprocessing use functions and classes that no process can import.
+
+It sends them by name, which fails for those that came from the client or from a cell. Here each
+gets a token. A forked child looks that up among what it inherited, and so shares the parent's
+globals. Any other child is sent the definition too, where a script's would import it.
+"""
+
+from __future__ import annotations
+
+import functools
+import io
+import multiprocessing
+import os
+import pickle
+import sys
+import uuid
+import weakref
+from collections.abc import Iterable
+from multiprocessing import context, process, reduction
+from types import FunctionType
+from typing import Any
+
+import cloudpickle
+
+_tokens: weakref.WeakKeyDictionary[Any, str] = weakref.WeakKeyDictionary()
+_by_token: weakref.WeakValueDictionary[str, Any] = weakref.WeakValueDictionary()
+# What a child has if it was forked in this call, and the children that were not.
+_inherited: weakref.WeakSet[Any] = weakref.WeakSet()
+_older_children: weakref.WeakSet[Any] = weakref.WeakSet()
+_pickles: weakref.WeakKeyDictionary[Any, bytes | str] = weakref.WeakKeyDictionary()
+# In a child: what it has been sent, and the globals that those functions share.
+_received: list[Any] = []
+_namespaces: dict[str, dict[str, Any]] = {}
+
+
+def start() -> None:
+    """Once, in the kernel."""
+    os.register_at_fork(before=lambda: _remember(list(vars(sys.modules["__main__"]).values())))
+    # A script calls this once, but a call or a cell may be run again.
+    choose = functools.partial(multiprocessing.set_start_method, force=True)
+    multiprocessing.set_start_method = choose
+
+
+def begin_call(sent: Iterable[Any]) -> None:
+    """`sent` is every object that came from the client."""
+    _pickles.clear()
+    _older_children.update(multiprocessing.active_children())
+    _remember(sent)
+
+
+def _remember(values: Iterable[Any]) -> None:
+    for value in filter(_has_no_name, values):
+        _token(value)
+        _inherited.add(value)
+
+
+def _has_no_name(value: Any) -> bool:
+    """Whether it is a function or class that a new process could not import."""
+    if not issubclass(type(value), (FunctionType, type)) or value.__module__ == "builtins":
+        return False
+    if value.__module__ == "__main__":
+        return True
+    found = sys.modules.get(value.__module__)
+    for name in value.__qualname__.split("."):
+        found = getattr(found, name, None)
+    return found is not value
+
+
+def _token(value: Any) -> str:
+    token = _tokens.setdefault(value, uuid.uuid4().hex)
+    _by_token[token] = value
+    return token
+
+
+def _are_all_forks() -> bool:
+    """Whether the receiver, which a pickler is not told, must share this process's definitions."""
+    if context.get_spawning_popen():
+        return False
+    # active_children() would reap children under the feet of a pool's own threads.
+    children = list(vars(process)["_children"])
+    if not children:
+        return multiprocessing.parent_process() is not None
+    forks: tuple[type, ...] = (context.ForkProcess,)
+    if multiprocessing.get_start_method(allow_none=True) == "fork":
+        forks += (context.Process,)
+    return all(isinstance(each, forks) and each not in _older_children for each in children)
+
+
+def _reduce(pickler: object, value: Any) -> Any:
+    if not _has_no_name(value):
+        return NotImplemented
+    if value in _inherited and _are_all_forks():
+        return _find, (_token(value), f"{value.__qualname__} was defined after the pool started.")
+    if value not in _pickles:
+        try:
+            _pickles[value] = _Pickler().definition(value)
+        except Exception as error:
+            problem = (
+                f"{value.__qualname__} cannot be sent to another process: {error}. Put it in a "
+                "file that workdir() or modules() ships, or use the start method 'fork'."
+            )
+            if isinstance(value, type):
+                raise pickle.PicklingError(problem) from error
+            _pickles[value] = problem
+    return _find, (_token(value), _pickles[value])
+
+
+def _find(token: str, definition: bytes | str) -> Any:
+    """In the receiver. In place of a definition there may be the reason why there is none."""
+    found = _by_token.get(token)
+    if found is not None:
+        return found
+    if isinstance(definition, bytes):
+        return _Unpickler(definition).definition()
+
+    def fail(*args: Any, **kwargs: Any) -> None:
+        """A pool waits for ever if a worker raises as it unpickles, so this waits to be called."""
+        raise pickle.PicklingError(definition)
+
+    return fail
+
+
+class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
+    def __init__(self) -> None:
+        self._file = io.BytesIO()
+        super().__init__(self._file)
+        self._met: dict[str, Any] = {}
+        self._keys: dict[int, str] = {}
+
+    def definition(self, value: Any) -> bytes:
+        self.dump(value)
+        self.dump(dict(self._met))
+        return self._file.getvalue()
+
+    def reducer_override(self, value: Any) -> Any:
+        if _has_no_name(value):
+            self._met[_token(value)] = value
+            if isinstance(value, FunctionType):
+                copy = self.globals_ref.setdefault(id(value.__globals__), {})
+                self._keys[id(copy)] = value.__globals__.setdefault("__tpukit__", uuid.uuid4().hex)
+        return super().reducer_override(value)
+
+    def persistent_id(self, value: Any) -> Any:
+        key = self._keys.get(id(value))
+        return key and (key, dict(value))
+
+
+class _Unpickler(pickle.Unpickler):
+    """Functions that share globals in the sender do so here, as a pool's initializer needs."""
+
+    def __init__(self, data: bytes) -> None:
+        super().__init__(io.BytesIO(data))
+        self._kept: dict[str, dict[str, Any]] = {}
+
+    def persistent_load(self, reference: Any) -> Any:
+        key, names = reference
+        namespace = _namespaces.setdefault(key, names)
+        self._kept.setdefault(key, {k: v for k, v in namespace.items() if not _has_no_name(v)})
+        return namespace
+
+    def definition(self) -> Any:
+        value = self.load()
+        for token, each in self.load().items():
+            _tokens.setdefault(each, token)
+            _by_token.setdefault(token, each)
+            _inherited.add(each)
+            _received.append(each)
+        for key, kept in self._kept.items():
+            _namespaces[key].update(kept)
+        return value
+
+
+# At import, which a spawned child does as it unpickles its first token.
+reduction.ForkingPickler.reducer_override = _reduce  # type: ignore[method-assign,assignment]
