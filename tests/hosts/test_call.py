@@ -224,7 +224,10 @@ def test_state_lasts_through_a_drop_and_for_a_new_kernel(box, connect, source, s
     assert connect(source).call(os.getpid) == before
 
 
-def test_ctrl_c_during_an_outage_returns_and_loses_no_state(box, servers, monkeypatch, capsys):
+@pytest.mark.parametrize("patience", [0.2, 30])  # Before and after the host counts as dead.
+def test_ctrl_c_during_an_outage_returns_and_loses_no_state(
+    box, servers, monkeypatch, capsys, patience
+):
     def work():
         Path("started").touch()
         while not Path("release").exists():
@@ -234,7 +237,7 @@ def test_ctrl_c_during_an_outage_returns_and_loses_no_state(box, servers, monkey
         servers[0].stop()
         os.kill(os.getpid(), signal.SIGINT)
 
-    monkeypatch.setattr(freeing, "_SIGNAL_SECONDS", 0.2)
+    monkeypatch.setattr(freeing, "_SIGNAL_SECONDS", patience)
     before = box.call(os.getpid)
     once_started(servers[:1], cut_off)
     with pytest.raises(KeyboardInterrupt):
@@ -243,6 +246,7 @@ def test_ctrl_c_during_an_outage_returns_and_loses_no_state(box, servers, monkey
     (servers[0].home / "release").touch()
     assert "Worker 0 could not be reached" in capsys.readouterr().err
     assert box.call(os.getpid) == before
+    (servers[0].home / "release").unlink()
 
 
 def test_the_others_are_freed_when_one_host_stays_silent(connect, source, servers):

@@ -48,7 +48,10 @@ async def free(running: Running, tag: str, waiting: Console | None = None) -> st
     stuck = [engine for engine in busy if engine not in ended]
     died = [engine for engine, outcome in ended.items() if outcome.get("died")]
     remarks = []
-    if silent := [each for each in running if each not in ended and each not in reports]:
+    silent = [each for each in running if each not in ended and each not in reports]
+    if waiting:  # No error will tell of these.
+        silent += [each for each in died if ended[each].get("gone")]
+    if silent:
         remarks.append(
             f"Worker {numbers(silent)} could not be reached, and may yet start the call or still "
             "be at it; restart_python() ends that."
