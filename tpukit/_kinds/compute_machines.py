@@ -85,10 +85,15 @@ class MachinesKind(ComputeKind):
     def outcome(self, ref: Ref, operation: str | None, verb: str) -> Outcome:
         found = self._operation(ref, operation)
         outcome = self.api.outcome_in(found, f"{verb} {ref}")
+        if outcome.error and found:
+            outcome.error.operation = operation or found.get("name")
         created = verb == "create" and outcome == Outcome(done=True) and ref.kind != "slice"
         if created and found and PREEMPTION in self.api.done_to(ref.zone, found["targetId"]):
             return Outcome(True, PreemptedError(f"Google took back {ref} as it started."))
         return outcome
+
+    def leaves_nothing(self, ref: Ref) -> bool:
+        return ref.kind != "slice"
 
     def was_preempted(self, snapshot: Snapshot) -> bool:
         """Google deletes a spot VM that it takes back, and only its operations tell of that."""

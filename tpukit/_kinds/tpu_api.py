@@ -60,7 +60,15 @@ class TpuApiKind(Kind):
 
     def outcome(self, ref: Ref, operation: str | None, verb: str) -> Outcome:
         operation = operation or self.api.find_create(self.collection, ref.zone, ref.name)
-        return self.api.outcome(operation, f"{verb} {ref}") if operation else Outcome(done=True)
+        if not operation:
+            return Outcome(done=True)
+        outcome = self.api.outcome(operation, f"{verb} {ref}")
+        if outcome.error:
+            outcome.error.operation = operation
+        return outcome
+
+    def leaves_nothing(self, ref: Ref) -> bool:
+        return True
 
     def delete_command(self, ref: Ref) -> str:
         where = [ref.name, f"--zone={ref.zone}", f"--project={self.api.connection.project}"]

@@ -5,20 +5,23 @@ from __future__ import annotations
 import contextlib
 import contextvars
 import threading
-from collections import Counter, deque
+from collections import deque
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 
 from tpukit import errors
-from tpukit._lifecycle.attempt import Attempt, deleted_early, is_stalled, rank
+from tpukit._lifecycle.attempt import Attempt, deleted_early, rank
+from tpukit._lifecycle.claims import Claim, is_name_taken
 from tpukit._lifecycle.context import Context, Report
 from tpukit._lifecycle.expiry import start_ttl
+from tpukit._lifecycle.failures import Failures
 from tpukit._lifecycle.ledger import LEAVING, Mode, Row
 from tpukit._lifecycle.poller import FAST, SLOW, STEADY, gone
 from tpukit._lifecycle.process import Process
 from tpukit._lifecycle.removal import Removal
 from tpukit._lifecycle.teardown import hand_over
 from tpukit._lifecycle.tracker import Tracker
+from tpukit._locks import new_event, new_lock
 from tpukit._model.events import Progress
 from tpukit._model.notices import warn
 from tpukit._model.orders import Order, Race, Waves
@@ -26,18 +29,10 @@ from tpukit._model.snapshots import GRANTED, Phase, Ref, Snapshot
 from tpukit._render.progress import say
 from tpukit.errors import CloudError, TpukitError
 
-# How many times a zone is tried, by what went wrong there. Any other error ends the whole search:
-# an expired login must not look like endless stockouts.
-_TRIES: dict[type[TpukitError], int] = {
-    errors.CapacityError: 1,
-    errors.QuotaError: 1,
-    errors.ZoneUnavailableError: 1,
-    errors.WaitTimeoutError: 1,
-    errors.PreemptedError: 3,
-    errors.CloudError: 3,
-}
 _EAGER_SECONDS = 5
 _LONG_QUEUE_SECONDS = 60
+# In a row's `race`: another create that follows it is to go on, since the user did not delete it.
+_DISMISSED = "dismissed"
 
 Found = Sequence[tuple[Order | None, Snapshot]]
 
@@ -59,26 +54,29 @@ class Acquisition:
         scoped: bool,
         found: Found = (),
         check: Callable[[], None] = lambda: None,
+        claim: Claim | None = None,
     ) -> None:
         """`found` are the caller's own candidates that exist already. `check` may end a round."""
         self._check = check
+        self._claim = claim
         self._context = context
         self._plan = waves
         self._scoped = scoped
-        self._lock = threading.RLock()
-        self._stop = threading.Event()
-        self._started = context.clock.now()
+        self._lock = new_lock()
+        self._stop = new_event()
+        self._started = context.clock.monotonic()
         self._waves = deque(list(wave) for wave in waves)
         self._standby: list[Order] = []
         self._live: list[Attempt] = []
         self._leaving: list[Removal] = []
-        self._tries: Counter[Ref] = Counter()
-        self._failures: dict[str, TpukitError] = {}
+        self._failures = Failures()
+        self._begun = bool(found)
+        self._deferring = False
         self._error: TpukitError | None = None
         self._unread: TpukitError | None = None
         self._armed = self._guard_checked = False
         self._contested = max(sum(map(len, waves)), len(found)) > 1
-        self._report: Report = _unheard
+        self._news: list[Progress | str] = []
         self.standings: dict[Ref, Progress] = {}
         self.leading_order = found[0][0] if found else waves[0][0]
         self.finished = False
@@ -93,9 +91,12 @@ class Acquisition:
         orders = {order.ref: order for wave in reversed(waves) for order in wave}
         found = []
         for row in rows:
-            snapshot = context.poller.refresh(row.ref)
+            order, snapshot = orders.get(row.ref), context.poller.look(row.ref)
             if snapshot and snapshot.is_same(row.uid, row.google_id):
-                found.append((orders.get(row.ref), snapshot))
+                found.append((order, snapshot))
+            elif order:  # The read may lag, so its attempt is judged like any other.
+                expected = context.kinds(row.kind).expected(replace(order, uid=row.uid))
+                found.append((order, replace(expected, google_id=row.google_id)))
             else:  # Its create may have been cut short, and may yet take effect.
                 hand_over(context, [row])
         if not found:
@@ -105,7 +106,7 @@ class Acquisition:
     @property
     def interval(self) -> float:
         """How soon the next step is due."""
-        waited = self._context.clock.now() - self._started
+        waited = self._context.clock.monotonic() - self._started
         if self._leaving or not self._live or waited <= _EAGER_SECONDS:
             return FAST
         queued = all(attempt.snapshot.phase is Phase.WAITING for attempt in self._live)
@@ -117,8 +118,13 @@ class Acquisition:
 
     def step(self, report: Report | None = None) -> bool:
         """Whether the resource is ready. Once every candidate has failed, raises each time."""
+        try:
+            return self._step()
+        finally:
+            self._publish(report or _unheard)
+
+    def _step(self) -> bool:
         with self._lock:
-            self._report = report or _unheard
             if self._error:
                 raise self._error
             if self.finished:
@@ -139,6 +145,9 @@ class Acquisition:
 
     def drive_in_background(self) -> None:
         """For a caller that does not wait. With one candidate there is nothing to decide."""
+        while self._deferring and not (self._live or self.finished):
+            self._context.clock.sleep(FAST)
+            self.step()
         if self._contested and not self.finished:
             run = contextvars.copy_context().run
             threading.Thread(
@@ -154,6 +163,7 @@ class Acquisition:
                 self._context.ledger.put(attempt.row)
                 self._arm(attempt.row)
             self._mention_weak_guard()
+        self._publish(_unheard)
 
     def cancel(self, *, everything: bool = False) -> list[Row]:
         """Send nothing more. Returns what to delete: what this call sent, or everything."""
@@ -177,7 +187,17 @@ class Acquisition:
 
     def _tell(self, progress: Progress) -> None:
         self.standings[progress.ref] = progress
-        self._report(progress)
+        self._news.append(progress)
+
+    def _publish(self, report: Report) -> None:
+        """Outside the lock, since progress and warnings run other people's code."""
+        with self._lock:
+            news, self._news = self._news, []
+        for each in news:
+            if isinstance(each, str):
+                warn(each)
+            else:
+                report(each)
 
     def _adopt(self, found: Found) -> None:
         self._live = [Attempt.found(self._context, order, snapshot) for order, snapshot in found]
@@ -187,7 +207,30 @@ class Acquisition:
             if any(order in mine for order in wave):
                 self._standby = [order for order in wave if order not in mine]
                 break
-        if len(found) > 1 or self._live[0].row.mode is Mode.RACING:
+        if self._claim:
+            self._claim.know(attempt.row.uid for attempt in self._live)
+        self._take_over_race()
+
+    def _join_rivals(self) -> None:
+        """Follow what another create of this name has made, and send nothing beside it."""
+        if not self._claim:
+            return
+        found, self._deferring = self._claim.rivals()
+        following = {attempt.row.uid for attempt in self._live}
+        if not (found := [each for each in found if each[1].uid not in following]):
+            return
+        if not self._begun:
+            self._claim.on_join()
+        self._begun = True
+        self._live += [Attempt.found(self._context, order, snapshot) for order, snapshot in found]
+        joined = {snapshot.ref for _, snapshot in found}
+        if rest := [order for order in self._standby if order.ref not in joined]:
+            self._waves.appendleft(rest)
+        self._standby = []
+        self._take_over_race()
+
+    def _take_over_race(self) -> None:
+        if len(self._live) > 1 or self._live[0].row.mode is Mode.RACING:
             # From here on this process runs the race, so its guard must know.
             for attempt in (each for each in self._live if each.row.mode not in LEAVING):
                 attempt.row = replace(attempt.row, mode=Mode.RACING, process=str(Process.current()))
@@ -200,9 +243,11 @@ class Acquisition:
         self._remove_leavers()
         if not self._live:
             self._submit_next()
+        elif self._deferring or any(each.row.race and not each.sent for each in self._live):
+            self._join_rivals()
         self._mention_weak_guard()
         if not self._live:
-            return not self._standby
+            return not (self._standby or self._deferring)
         self._judge_all()
         if not self._live:
             return True
@@ -230,22 +275,31 @@ class Acquisition:
             raise refused[0]
 
     def _submit_next(self) -> None:
+        following = len(self._live)
+        self._join_rivals()
+        if self._deferring or len(self._live) > following:
+            return
         if not self._standby:
             if not self._waves:
-                raise _overall(self._failures)
+                raise self._failures.overall()
             self._standby = self._waves.popleft()
         racing = len(self._standby) + len(self._live) > 1
         taken = {removal.row.ref for removal in self._leaving if not removal.gone}
         for order in [order for order in self._standby if order.ref not in taken]:
+            mode = Mode.SCOPED if self._scoped else Mode.RACING if racing else Mode.KEPT
+            new = order.again()
+            attempt = Attempt.new(self._context, new, mode)
+            if self._claim is None:
+                self._context.ledger.put(attempt.row)
+            elif not self._claim.write(attempt.row):
+                self._deferring = True
+                return
             self._standby.remove(order)
-            self._submit(order.again(), racing=racing)
+            self._submit(new, attempt)
 
-    def _submit(self, order: Order, *, racing: bool) -> None:
-        mode = Mode.SCOPED if self._scoped else Mode.RACING if racing else Mode.KEPT
-        attempt = Attempt.new(self._context, order, mode)
-        self._context.ledger.put(attempt.row)
+    def _submit(self, order: Order, attempt: Attempt) -> None:
         try:
-            if mode is not Mode.KEPT:
+            if attempt.row.mode is not Mode.KEPT:
                 self._arm(attempt.row)
         except BaseException:
             self._context.forget(attempt.row)
@@ -253,6 +307,7 @@ class Acquisition:
         self._live.append(attempt)
         try:
             attempt.submit(order)
+            self._begun = True
         except TpukitError as error:
             self._fail(attempt, error, refused=True)
 
@@ -265,14 +320,16 @@ class Acquisition:
         if self._armed and not self._guard_checked:
             self._guard_checked = True
             if weakness := self._context.guard.weakness():
-                warn(f"If this process is killed, tpukit may not clean up after it: {weakness}")
+                self._news.append(
+                    f"If this process is killed, tpukit may not clean up after it: {weakness}"
+                )
 
     def _fail(self, attempt: Attempt, error: TpukitError, *, refused: bool = False) -> None:
         order, ref = attempt.order, attempt.row.ref
-        if is_stalled(attempt.snapshot):
+        if attempt.stalled:
             raise error
         self._live.remove(attempt)
-        if not refused and self._context.row_for(attempt.snapshot).mode in LEAVING:
+        if not refused and self._is_unwanted(attempt):
             error = deleted_early(ref)  # Someone has asked for its delete, which is never undone.
         if refused and not attempt.row.doubt_until:
             self._context.forget(attempt.row)
@@ -281,25 +338,36 @@ class Acquisition:
         if order:
             with contextlib.suppress(TpukitError):
                 error = self._context.kinds(ref.kind).explain(error, order)
+        error.operation = error.operation or attempt.row.operation or None
+        if self._claim and order and is_name_taken(error):
+            self._claim.refused(ref, error)
+            self._standby.append(order)
+            self._deferring = True
+            return
         self._tell(Progress(ref, "FAILED", error.message))
-        tries = next((n for cls, n in _TRIES.items() if isinstance(error, cls)), None)
-        # One request of a race that someone deletes leaves the others standing.
-        if tries is None and not (isinstance(error, errors.NotFoundError) and self._live):
+        # A delete is never undone, though one of a race's requests leaves the others standing.
+        deleted = isinstance(error, errors.NotFoundError) and not (refused or error.google_message)
+        # Where the name is taken, another zone would only make a second resource of that name.
+        if error.ends_search or is_name_taken(error) or (deleted and not self._live):
             raise error
-        self._failures[f"{order.description.title} in {ref.zone}" if order else str(ref)] = error
-        self._tries[ref] += 1
         # A call that was turned away has had its retries already.
-        if order and self._tries[ref] < (tries or 0) and not refused:
+        if self._failures.add(ref, order, error) and order and not refused:
             self._standby.append(order)
 
+    def _is_unwanted(self, attempt: Attempt) -> bool:
+        row = self._context.row_for(attempt.snapshot)
+        return row.mode in LEAVING and row.race != _DISMISSED
+
     def _dismiss(self, attempt: Attempt) -> None:
-        attempt.amend(mode=Mode.CLOSING, process=str(Process.current()))
+        attempt.amend(mode=Mode.CLOSING, race=_DISMISSED, process=str(Process.current()))
         self._leaving.append(Removal(self._context, attempt.row))
 
     def _choose(self) -> None:
         # The sort is stable, so the user's order of zones breaks ties.
-        ranked = sorted(self._live, key=lambda attempt: rank(attempt.snapshot))
+        ranked = sorted(self._live, key=lambda attempt: (attempt.unsure, rank(attempt.snapshot)))
         leader, others = ranked[0], ranked[1:]
+        if leader.unsure:
+            return
         if leader.snapshot.phase in GRANTED and (others or leader.snapshot.phase is Phase.READY):
             if not self._crown(leader, others):
                 # Another process drives this race too and chose first, or is deleting it.
@@ -362,15 +430,3 @@ def _unheard(progress: Progress) -> None:
     """With nobody waiting, only what alarms is told."""
     if progress.alarming:
         say(f"{progress.ref}: {progress.state} ({progress.note})")
-
-
-def _overall(failures: dict[str, TpukitError]) -> TpukitError:
-    """One error for the whole search, with each zone's cause and next step."""
-    if len(failures) == 1:
-        return next(iter(failures.values()))
-    causes = list(failures.values())
-    first = min(causes, key=lambda error: not isinstance(error, errors.CapacityError))
-    figures = {k: v for k, v in vars(first).items() if k in ("metric", "limit", "location")}
-    return type(first)(
-        f"All {len(causes)} choices failed.", attempts=list(failures.items()), **figures
-    )

@@ -2,28 +2,34 @@
 
 from __future__ import annotations
 
+import contextlib
 from dataclasses import replace
 
+from tpukit._lifecycle.absence import DOUBT_SECONDS, HOLD_SECONDS, cause_in
 from tpukit._lifecycle.context import Context
 from tpukit._lifecycle.ledger import Mode, Row
 from tpukit._lifecycle.poller import Answer
 from tpukit._lifecycle.process import Process
-from tpukit._lifecycle.removal import DOUBT_SECONDS
+from tpukit._lifecycle.removal import is_gone
 from tpukit._model import labels
-from tpukit._model.orders import Order
+from tpukit._model.orders import Order, Outcome
 from tpukit._model.snapshots import DEAD, GRANTED, Phase, Ref, Snapshot
 from tpukit.errors import CloudError, ConflictError, NotFoundError, PreemptedError, TpukitError
 
 _OPERATION_CHECK_SECONDS = 120
 _APPEARING_SECONDS = 30
+# How long the operation of a resource that has stopped may take to give the cause.
+_CAUSE_SECONDS = 120
 
 
 class Attempt:
-    """Judges by the resource. Its operation only explains a failure, and a slow one means nothing.
+    """Judges by the resource. Its operation explains a failure, and a slow one means nothing.
 
     Attributes:
         order: What to send to try again; None where only the resource is known.
         sent: This process sent it, so an interrupt withdraws it.
+        unsure: It has stopped or vanished, and the reason is not known yet.
+        stalled: Someone stopped it, or it needs repair, so it is not this call's to delete.
     """
 
     def __init__(
@@ -31,12 +37,14 @@ class Attempt:
     ) -> None:
         self._context = context
         self._kind = context.kinds(row.kind)
-        self._checked = context.clock.now()
+        self._checked = context.clock.monotonic()
+        self._stopped_at: float | None = None
         self._doubts = 0
         self.order = order
         self.snapshot = snapshot
         self.row = row
         self.sent = sent
+        self.unsure = self.stalled = False
 
     @classmethod
     def new(cls, context: Context, order: Order, mode: Mode) -> Attempt:
@@ -66,7 +74,9 @@ class Attempt:
                 self.amend(doubt_until=0)
                 raise
             # The name may have been taken by this very call, whose first reply was lost.
-            found = self._context.poller.refresh(self.row.ref)
+            found = None
+            with contextlib.suppress(CloudError):
+                found = self._context.poller.look(self.row.ref)
             if found and found.uid != self.row.uid:
                 raise error from None
             self._doubts -= found is not None
@@ -76,7 +86,7 @@ class Attempt:
             raise
         finally:
             self._context.poller.changed(self.row.ref)
-        self._checked = self._context.clock.now()
+        self._checked = self._context.clock.monotonic()
 
     def amend(self, **changes: object) -> None:
         if changes:
@@ -98,29 +108,63 @@ class Attempt:
         if isinstance(answer, TpukitError):
             raise answer
         if answer is None or not answer.is_same(self.row.uid, self.row.google_id):
-            return self._judge_absence()
-        self.snapshot, now = answer, self._context.clock.now()
+            self.unsure = bool(self.row.google_id)
+            return self._judge_absence(answer)
+        self.snapshot, now = answer, self._context.clock.monotonic()
         if answer.google_id != self.row.google_id:
             self.amend(google_id=answer.google_id)
-        if answer.phase in DEAD or is_stalled(answer):
-            return ending(answer)
+        self.unsure = answer.phase in DEAD or is_stalled(answer)
+        if self.unsure:
+            return self._judge_stop()
+        self._stopped_at = None
         overdue = now - self._checked >= _OPERATION_CHECK_SECONDS
         if answer.phase in (Phase.PROVISIONING, Phase.BUSY) and self.row.operation and overdue:
             self._checked = now
-            return self._kind.outcome(answer.ref, self.row.operation, "create").error
+            return cause_in(self._outcome())
         return None
 
-    def _judge_absence(self) -> TpukitError | None:
-        ref = self.row.ref
-        outcome = self._kind.outcome(ref, self.row.operation, "create")
-        if outcome.error:
-            return outcome.error
-        if self.row.google_id and self._kind.was_preempted(self.snapshot):
-            return PreemptedError(f"Google took back {ref} as it was starting.", hint="Try again.")
-        waited = self._context.clock.now() - self._checked
-        if self.row.google_id or waited >= (_APPEARING_SECONDS if outcome.done else DOUBT_SECONDS):
-            return deleted_early(ref)
-        return None
+    def _outcome(self) -> Outcome:
+        return self._kind.outcome(self.row.ref, self.row.operation, "create")
+
+    def _judge_stop(self) -> TpukitError | None:
+        snapshot, now = self.snapshot, self._context.clock.monotonic()
+        self._stopped_at = now if self._stopped_at is None else self._stopped_at
+        explained = snapshot.error or snapshot.phase is Phase.LOST
+        if not explained and (self.sent or self.row.operation):
+            outcome = self._outcome()
+            cause = cause_in(outcome)
+            # A spot VM that was found stopped may have run for days before it was preempted.
+            if cause and (self.sent or not isinstance(cause, PreemptedError)):
+                return cause
+            if not outcome.done and now - self._stopped_at < _CAUSE_SECONDS:
+                return None
+        self.stalled = is_stalled(snapshot)
+        return ending(snapshot)
+
+    def _judge_absence(self, holder: Snapshot | None) -> TpukitError | None:
+        context, row, outcome = self._context, self.row, self._outcome()
+        if cause := cause_in(outcome):
+            # Without its own operation, the last one for that name may be an earlier create's.
+            if row.operation or self._has_stayed_away():
+                return cause
+            return None
+        if not row.google_id:
+            if not outcome.done:
+                overdue = context.clock.monotonic() - self._checked >= DOUBT_SECONDS
+                return deleted_early(row.ref) if overdue else None
+            return deleted_early(row.ref) if self._has_stayed_away(_APPEARING_SECONDS) else None
+        if self._kind.was_preempted(self.snapshot):
+            message = f"Google took back {row.ref} as it was starting."
+            return PreemptedError(message, hint="Try again.")
+        if outcome.done:
+            gone = is_gone(context, replace(row, operation=None), holder)
+        else:
+            gone = self._has_stayed_away(DOUBT_SECONDS)
+        return deleted_early(row.ref) if gone else None
+
+    def _has_stayed_away(self, seconds: float = HOLD_SECONDS) -> bool:
+        row = self.row
+        return self._context.poller.absences.has_held(row.ref, row.uid, row.google_id, seconds)
 
 
 def deleted_early(ref: Ref) -> NotFoundError:

@@ -95,6 +95,10 @@ class Kind(ABC):
         """For what has vanished since that snapshot: whether Google took it back."""
         return False
 
+    def leaves_nothing(self, ref: Ref) -> bool:
+        """Whether Google itself removes all of it when its create operation fails."""
+        return False
+
     def zones_with(self, description: Description, pattern: str) -> Sequence[str]:
         """The zones matching a pattern in which Google offers it."""
         return ()

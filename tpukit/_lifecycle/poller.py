@@ -12,6 +12,8 @@ from dataclasses import replace
 from typing import Any, NamedTuple, Protocol
 
 from tpukit._clock import Clock
+from tpukit._lifecycle.absence import DOUBT_SECONDS, HOLD_SECONDS, Absences, cause_in, is_successor
+from tpukit._lifecycle.callbacks import Callbacks
 from tpukit._lifecycle.kind import Kind
 from tpukit._locks import new_event, new_lock
 from tpukit._model.snapshots import DELETED, Listing, Phase, Ref, Snapshot
@@ -49,6 +51,9 @@ class Follower(Protocol):
     @property
     def snapshot(self) -> Snapshot: ...
 
+    @property
+    def missing(self) -> bool: ...
+
     def receive(self, reading: Reading) -> None: ...
 
 
@@ -61,6 +66,8 @@ class Poller:
     def __init__(self, kinds: Callable[[str], Kind], clock: Clock) -> None:
         self._kinds = kinds
         self._clock = clock
+        self.absences = Absences(clock)
+        self.callbacks = Callbacks()
         self._tickets = itertools.count()
         self._lock = new_lock()
         self._turns: defaultdict[str, threading.RLock] = defaultdict(new_lock)
@@ -96,7 +103,17 @@ class Poller:
         return answers
 
     def refresh(self, ref: Ref) -> Snapshot | None:
-        """Ask Google now."""
+        """Ask Google now. If a handle's resource has vanished, ask until that is certain."""
+        until = self._clock.monotonic() + HOLD_SECONDS + FAST
+        while True:
+            answer = self.look(ref)
+            unsure = any(each.missing and each.snapshot.ref == ref for each in self._following())
+            if not unsure or self._clock.monotonic() >= until:
+                return answer
+            self._clock.sleep(FAST)
+
+    def look(self, ref: Ref) -> Snapshot | None:
+        """Ask Google once. The answer may lag."""
         reading = self._get(ref)
         self._deliver(self._store({ref: reading}))
         if isinstance(reading.answer, TpukitError):
@@ -115,17 +132,30 @@ class Poller:
         self._deliver(self._store(readings))
         return survey
 
-    def last_word(self, snapshot: Snapshot) -> Snapshot | TpukitError:
-        """What became of a resource that no longer exists. A preempted VM leaves nothing behind."""
-        kind, last = self._kinds(snapshot.ref.kind), gone(snapshot)
+    def last_word(self, snapshot: Snapshot, holder: Snapshot | None, *, creating: bool) -> Answer:
+        """What became of a resource that a reading lacks; None while that is not certain.
+
+        `holder` has its name now. `creating` says that its create may not have ended.
+        """
+        ref, uid, google_id = snapshot.ref, snapshot.uid, snapshot.google_id
+        kind, last, patience = self._kinds(ref.kind), gone(snapshot), HOLD_SECONDS
         try:
-            if kind.was_preempted(snapshot):
+            if kind.was_preempted(snapshot):  # A preempted VM leaves nothing behind.
                 return replace(last, state="PREEMPTED", phase=Phase.LOST)
-            if snapshot.phase is Phase.PROVISIONING:  # Nor does a create that fails late.
-                return replace(last, error=kind.outcome(snapshot.ref, None, "create").error)
-        except TpukitError as error:
-            return error if isinstance(error, CloudError) else last
-        return last
+            if is_successor(holder, snapshot.create_time and snapshot.create_time.timestamp()):
+                return last
+            if creating:  # Nor does a create that fails late.
+                outcome = kind.outcome(ref, None, "create")
+                if cause := cause_in(outcome):
+                    return replace(last, error=cause)
+                if not outcome.done:
+                    patience = DOUBT_SECONDS
+        except CloudError as error:
+            return error
+        except TpukitError:
+            pass  # The caller may not read operations, so the absence must speak for itself.
+        expected = patience == HOLD_SECONDS and self.absences.is_expected(ref, uid)
+        return last if expected or self.absences.has_held(ref, uid, google_id, patience) else None
 
     def follow(self, follower: Follower) -> None:
         with self._lock:
@@ -178,7 +208,7 @@ class Poller:
                 elif isinstance(listing, Listing) and ref.zone in listing.unreachable:
                     silence = CloudError(f"{ref.zone} did not answer.", transient=True)
                     readings[ref] = Reading(silence, ticket, time)
-        # A listing can lag, so only a get proves that something is gone.
+        # A listing can lag, so what it lacks is asked for by name.
         readings.update({ref: self._get(ref) for ref in asked if ref not in readings})
         return self._store(readings)
 
@@ -212,16 +242,21 @@ class Poller:
         }
 
     def _store(self, readings: dict[Ref, Reading]) -> dict[Ref, Reading]:
+        for reading in readings.values():
+            if isinstance(reading.answer, Snapshot):
+                self.absences.saw(reading.answer)
         with self._lock:
             for ref in readings.keys() & self._wanted.keys():
                 if ref not in self._readings or self._readings[ref].ticket < readings[ref].ticket:
                     self._readings[ref] = readings[ref]
         return readings
 
-    def _deliver(self, readings: Mapping[Ref, Reading]) -> None:
+    def _following(self) -> list[Follower]:
         with self._lock:
-            followers = list(self._followers) if readings else []
-        for follower in followers:
+            return list(self._followers)
+
+    def _deliver(self, readings: Mapping[Ref, Reading]) -> None:
+        for follower in self._following() if readings else ():
             if reading := readings.get(follower.snapshot.ref):
                 follower.receive(reading)
 

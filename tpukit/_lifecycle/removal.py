@@ -2,14 +2,23 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable
+
+from tpukit._lifecycle.absence import DOUBT_SECONDS, HOLD_SECONDS, cause_in, is_successor
 from tpukit._lifecycle.context import Context
 from tpukit._lifecycle.ledger import Mode, Row
 from tpukit._lifecycle.poller import FAST, SLOW
 from tpukit._model.snapshots import DELETED, Phase, Snapshot
-from tpukit.errors import CloudError, ConflictError, NotFoundError, TeardownError, TpukitError
+from tpukit.errors import (
+    CloudError,
+    ConflictError,
+    NotFoundError,
+    PreemptedError,
+    TeardownError,
+    TpukitError,
+)
 
-DOUBT_SECONDS = 600
-"""How long an unanswered create stays open: a 404 does not prove that it will not appear."""
+__all__ = ["DOUBT_SECONDS", "Removal", "confirm_gone", "is_gone"]
 
 
 class Removal:
@@ -27,6 +36,9 @@ class Removal:
         self._context = context
         self._kind = context.kinds(row.kind)
         self._operation: str | None = None
+        self._holder: Snapshot | None = None
+        self._target: Snapshot | None = None
+        self._deleted_at: float | None = None
         self.seen = bool(row.google_id)
         self._next = 0.0
         self.row = row
@@ -66,6 +78,8 @@ class Removal:
             if not self._last_delete_is_over():
                 return
             snapshot = self._look(fresh=True)
+        if snapshot and self._is_stale(snapshot):
+            return
         if snapshot and snapshot.phase is not Phase.DELETING:
             self.state = snapshot.state
             self.in_transition = snapshot.phase not in (Phase.READY, Phase.STOPPED)
@@ -75,6 +89,7 @@ class Removal:
                 raise TeardownError(objection.message, hint=objection.hint)
             try:
                 self._operation = self._kind.delete(snapshot)
+                self._target, self._deleted_at = snapshot, None
             except NotFoundError:
                 self._operation = ""
             self._context.poller.changed(self.row.ref)
@@ -86,10 +101,11 @@ class Removal:
 
     def _look(self, *, fresh: bool) -> Snapshot | None:
         poller, ref = self._context.poller, self.row.ref
-        answer = poller.refresh(ref) if fresh else poller.read([ref], FAST)[ref]
+        answer = poller.look(ref) if fresh else poller.read([ref], FAST)[ref]
         if isinstance(answer, TpukitError):
             raise answer
         if answer is None or not answer.is_same(self.row.uid, self.row.google_id):
+            self._holder = answer
             return None
         self.seen, self.gone = True, False
         return answer
@@ -102,18 +118,75 @@ class Removal:
             if outcome.error and not isinstance(outcome.error, NotFoundError):
                 self._operation = None
                 raise outcome.error
+            self._deleted_at = self._context.clock.monotonic()
         self._operation = None
         return True
 
+    def _is_stale(self, snapshot: Snapshot) -> bool:
+        """A lagging read shows what was just deleted, whose name may be someone else's by now."""
+        if self._deleted_at is None or self._target is None or snapshot.raw != self._target.raw:
+            return False
+        return self._context.clock.monotonic() - self._deleted_at < HOLD_SECONDS
+
     def _absent(self) -> None:
-        row, now = self.row, self._context.clock.now()
-        self._operation = None
-        if row.operation and not self.seen and now < row.written_at + DOUBT_SECONDS:
-            # Google accepted the create, and the resource cannot be read yet.
-            over = self._kind.outcome(row.ref, row.operation, "create").done
-            if not over or self._look(fresh=True):
-                return
-        self.state, self.gone = DELETED, True
-        if now >= row.doubt_until:
-            self._context.forget(row)
+        context, row = self._context, self.row
+        absences, in_doubt = context.poller.absences, context.clock.now() < row.doubt_until
+        if self._operation and not absences.is_expected(row.ref, row.uid):
+            self._last_delete_is_over()
+        if self._deleted_at is not None:
+            absences.expect(row.ref, row.uid, row.google_id)
+        certain = is_gone(context, row, self._holder)
+        # Of a create that went unanswered nothing more can be learnt, and its row stays watched.
+        if certain or (in_doubt and not (self.seen or row.operation)):
+            self.state, self.gone, self._operation = DELETED, True, None
+        if certain and not in_doubt:
+            context.forget(row)
             self.finished = True
+
+
+def is_gone(context: Context, row: Row, holder: Snapshot | None = None) -> bool:
+    """For a row whose resource a reading has just lacked: whether that can be believed yet.
+
+    It can once its delete is known of, or its create has ended and its absence has held. `holder`
+    has its name now. Raises CloudError if the create's operation cannot be read.
+    """
+    absences, kind = context.poller.absences, context.kinds(row.kind)
+    if absences.is_expected(row.ref, row.uid) or is_successor(holder, row.written_at):
+        return True
+    if row.operation:
+        outcome = kind.outcome(row.ref, row.operation, "create")
+        cause = cause_in(outcome)
+        if cause and not isinstance(cause, PreemptedError) and kind.leaves_nothing(row.ref):
+            return True
+        if not outcome.done and row.google_id:
+            return absences.has_held(row.ref, row.uid, row.google_id, DOUBT_SECONDS)
+        if not outcome.done and context.clock.now() < row.written_at + DOUBT_SECONDS:
+            return False
+    return absences.has_held(row.ref, row.uid, row.google_id)
+
+
+def confirm_gone(context: Context, rows: Iterable[Row]) -> tuple[list[Row], list[Snapshot]]:
+    """Look for them all until their absence has held. Returns those gone, and those found.
+
+    A row is in neither list if Google cannot be read, or its create is still under way.
+    """
+    pending, gone, found = list(rows), list[Row](), list[Snapshot]()
+    until = None
+    while pending:
+        is_last = until is not None and context.clock.monotonic() >= until
+        for row in list(pending):
+            try:
+                holder = context.poller.look(row.ref)
+                if holder and holder.is_same(row.uid, row.google_id):
+                    found.append(holder)
+                elif is_gone(context, row, holder):
+                    gone.append(row)
+                elif not is_last:
+                    continue
+            except TpukitError:
+                pass
+            pending.remove(row)
+        if pending:
+            until = until or context.clock.monotonic() + HOLD_SECONDS
+            context.clock.sleep(HOLD_SECONDS / 4)
+    return gone, found

@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
+import itertools
 import logging
-import threading
 from collections import deque
 from collections.abc import Callable
 
 from tpukit._clock import Clock
 from tpukit._lifecycle.poller import Poller, Reading
+from tpukit._locks import new_lock
 from tpukit._model.durations import moment
 from tpukit._model.events import Event, changes, ready_condition
 from tpukit._model.snapshots import Phase, Snapshot
@@ -30,6 +31,9 @@ class Tracker:
         error: Why the last read failed, if it did.
         expires: Its last known deadline, which a request forgets when it loses its nodes.
         ran_throughout: False once it has been idle, or has ended, since a time that is unknown.
+        missing: The last reading lacked it, and it is not yet certain that it is gone.
+        creating: It has been seen provisioning, and not ready since.
+        maintenances: How many changes have found it under maintenance.
         steered: True while an acquisition decides which resource this is, and feeds it alone.
     """
 
@@ -38,11 +42,14 @@ class Tracker:
     ) -> None:
         self._poller = poller
         self._clock = clock
-        self._lock = threading.Lock()
+        self._lock = new_lock()
         self._listeners: list[tuple[str | None, Callable[[Event], object]]] = []
         self._ticket = -1
         self.snapshot = snapshot
         self.steered = steered
+        self.missing = False
+        self.creating = snapshot.phase is Phase.PROVISIONING
+        self.maintenances = 0
         self.expires = snapshot.expires
         self.ran_throughout = snapshot.phase not in _IDLE
         self.seen_at = clock.now()
@@ -75,9 +82,12 @@ class Tracker:
         ):
             if not mine.raw:  # It has never been seen, so it may be yet to appear.
                 return
-            answer = self._poller.last_word(mine)
+            answer = self._poller.last_word(mine, answer, creating=self.creating)
         with self._lock:
             if self.snapshot.phase is Phase.GONE or reading.ticket < self._ticket:
+                return
+            if answer is None:
+                self.missing = True
                 return
             if isinstance(answer, TpukitError):
                 self.error = answer
@@ -100,7 +110,10 @@ class Tracker:
         self.seen_at, self.error = self._clock.now(), None
         now = moment(self.seen_at)
         events = list(changes(self.snapshot, snapshot, now))
-        self.snapshot = snapshot
+        self.snapshot, self.missing = snapshot, False
+        if snapshot.phase in (Phase.PROVISIONING, Phase.READY):
+            self.creating = snapshot.phase is Phase.PROVISIONING
+        self.maintenances += bool(events) and snapshot.under_maintenance
         self.condition = ready_condition(snapshot, self.condition, now)
         self.history.extend(events)
         if events and self._listeners:
@@ -111,10 +124,16 @@ class Tracker:
         self._poller.watch(self, bool(self._listeners) and self.snapshot.phase is not Phase.GONE)
 
     def _announce(self, events: list[Event]) -> None:
-        for event in events:
-            for wanted, callback in self._listeners:
-                if wanted in (None, event.type):
+        listeners = self._listeners
+
+        def call_all() -> None:
+            for event, entry in itertools.product(events, listeners):
+                wanted, callback = entry
+                if wanted in (None, event.type) and any(each is entry for each in self._listeners):
                     try:
                         callback(event)
-                    except (Exception, SystemExit):
+                    except BaseException:
                         _log.exception("A %r callback of %s failed", event.type, event.name)
+
+        if events and listeners:
+            self._poller.callbacks.call(call_all)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 
+from tpukit._lifecycle.absence import cause_in
 from tpukit._lifecycle.acquisition import Acquisition
 from tpukit._lifecycle.attempt import ending, is_stalled
 from tpukit._lifecycle.context import Context, Report
@@ -60,7 +61,17 @@ def _is_ready(context: Context, tracker: Tracker, interval: float, report: Repor
         raise answer
     snapshot = tracker.snapshot
     report(Progress(ref, snapshot.state))
+    if tracker.missing:
+        return False
     if snapshot.phase in (*DEAD, Phase.DELETING, Phase.GONE) or is_stalled(snapshot):
+        if tracker.creating and not snapshot.error and snapshot.phase not in (*DEAD, Phase.GONE):
+            try:
+                outcome = context.kinds(ref.kind).outcome(ref, None, "create")
+            except CloudError:
+                return False
+            if not outcome.done:
+                return False
+            raise cause_in(outcome) or ending(snapshot)
         raise ending(snapshot)
     if snapshot.phase is Phase.READY:
         start_ttl(context, tracker)

@@ -9,8 +9,9 @@ from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING
 
 from tpukit._lifecycle.acquisition import Acquisition, Found
+from tpukit._lifecycle.claims import Claim
 from tpukit._lifecycle.guard import fragile_place
-from tpukit._lifecycle.ledger import Mode
+from tpukit._lifecycle.ledger import LEAVING, Mode
 from tpukit._lifecycle.process import Process
 from tpukit._lifecycle.teardown import finishing_command, tear_down
 from tpukit._model import labels
@@ -81,7 +82,10 @@ def create(
     found = _claim_name(session, waves, scoped) if description.name else []
     if found and (race := found[0][1].labels.get(labels.RACE)):
         waves, found = _in_race(waves, found, {labels.RACE: race})
-    acquisition = Acquisition(context, waves, scoped=scoped, found=found, check=terms.check)
+    claim = _claim(backend, waves, scoped) if description.name else None
+    acquisition = Acquisition(
+        context, waves, scoped=scoped, found=found, check=terms.check, claim=claim
+    )
     handle = families.family(description.family).handle_class(
         session,
         acquisition.tracker,
@@ -89,8 +93,10 @@ def create(
         description=choices[0][0],
         created=not found,
     )
+    if claim:
+        claim.on_join = lambda: setattr(handle, "_created", False)
     handle._begin(scoped=scoped, wait=wait, timeout=timeout, prepare=prepare)
-    if found:
+    if not handle._created:
         handle._reconcile()
     return handle
 
@@ -128,13 +134,10 @@ def _zone_of_own_namesake(
             found = attaching.look(backend, kinds, zone, name)
             if not found or not backend.owns(found) or found.phase in (*DEAD, Phase.DELETING):
                 continue
-            if context.is_leaving(row := context.row_for(found)):
+            if context.is_leaving(context.row_for(found)):
                 continue
             if description.zones:
-                raise ConflictError(
-                    f"{found.ref} exists, and differs in what cannot change: its zone.",
-                    hint=f"Use another name, or remove it first: {finishing_command(context, row)}",
-                )
+                raise _differs(backend, found, ["its zone"])
             return zone
     return None
 
@@ -193,6 +196,26 @@ def _claim_name(session: Session, waves: Waves, scoped: bool) -> Found:
     return found
 
 
+def _claim(backend: Backend, waves: Waves, scoped: bool) -> Claim:
+    """For namesakes that appear after `_claim_name` has looked, or that a lagging read hid."""
+    context, orders = backend.context, [order for wave in waves for order in wave]
+    description, zones = orders[0].description, {order.ref.zone for order in orders}
+
+    def match(snapshot: Snapshot) -> Order | None:
+        mine, row = backend.owns(snapshot), context.row_for(snapshot)
+        expired = (snapshot.expires or math.inf) <= context.clock.now()
+        leaving = expired or row.mode in LEAVING or context.is_leaving(row)
+        if leaving if mine else snapshot.ref.zone not in zones:
+            return None
+        if scoped or not mine:
+            raise _in_use(backend, snapshot)
+        return _matching_order(backend, orders, snapshot)
+
+    kinds = families.family(description.family).kinds
+    anywhere = not (scoped or description.nested or description.origin.place)
+    return Claim(context, orders[0].ref.name, kinds, None if anywhere else zones, match)
+
+
 def _namesakes(backend: Backend, orders: Sequence[Order]) -> list[Snapshot]:
     name, context = orders[0].ref.name, backend.context
     kinds = families.family(orders[0].description.family).kinds
@@ -235,9 +258,13 @@ def _matching_order(backend: Backend, orders: Sequence[Order], snapshot: Snapsho
             if not differences:
                 return order
             mismatches.append(differences)
+    raise _differs(backend, snapshot, mismatches[0] if mismatches else ["its zone"])
+
+
+def _differs(backend: Backend, snapshot: Snapshot, differences: Sequence[str]) -> ConflictError:
     command = finishing_command(backend.context, backend.context.row_for(snapshot))
-    raise ConflictError(
-        f"{snapshot.ref} exists, and differs in what cannot change: {'; '.join(mismatches[0])}.",
+    return ConflictError(
+        f"{snapshot.ref} exists, and differs in what cannot change: {'; '.join(differences)}.",
         hint=f"Use another name, or remove it first: {command}",
     )
 

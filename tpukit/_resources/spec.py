@@ -2,15 +2,14 @@
 
 from __future__ import annotations
 
-import threading
 from collections.abc import Mapping
 from dataclasses import MISSING, fields, replace
-from types import TracebackType
 from typing import TYPE_CHECKING, Any, Generic, NoReturn, Self, TypeVar, cast
 
 from tpukit._model import rules
 from tpukit._model.descriptions import Description
 from tpukit._model.durations import Duration, parse_duration, parse_timeout
+from tpukit._resources import blocks
 from tpukit._resources.display import SpecDisplay
 from tpukit.errors import InvalidSpecError
 
@@ -22,9 +21,6 @@ if TYPE_CHECKING:
 
 D = TypeVar("D", bound=Description)
 H = TypeVar("H", bound="Handle")
-
-# A spec is frozen and can be entered many times at once, so its open blocks are kept here.
-_blocks: list[tuple[Spec[Any, Any], int, Handle]] = []
 
 
 class Spec(SpecDisplay, Generic[D, H]):
@@ -116,20 +112,9 @@ class Spec(SpecDisplay, Generic[D, H]):
         return spec_manifest(self)
 
     def __enter__(self) -> H:
-        handle = self._create_scoped()
-        _blocks.append((self, threading.get_ident(), handle))
-        return handle
+        return cast(H, blocks.enter(self, self._create_scoped))
 
-    def __exit__(
-        self,
-        kind: type[BaseException] | None,
-        error: BaseException | None,
-        traceback: TracebackType | None,
-    ) -> None:
-        mine = [block for block in _blocks[:] if block[0] is self]
-        block = ([b for b in mine if b[1] == threading.get_ident()] or mine)[-1]
-        _blocks.remove(block)
-        block[2].__exit__(kind, error, traceback)
+    __exit__ = blocks.Exit()
 
     @property
     def _session(self) -> Session:

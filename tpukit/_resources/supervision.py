@@ -59,7 +59,7 @@ class Supervisor:
         self._failures_left = rules.count(max_failures, "max_failures", 0, _MOST)
         self._timeout = parse_timeout(timeout)
         self._calls = 0
-        self._maintained = False
+        self._maintenances_before = 0
 
     def run(self, job: Callable[[Tpu], T]) -> T:
         if not callable(job):
@@ -79,9 +79,9 @@ class Supervisor:
 
     def _work(self, tpu: Tpu, job: Callable[[Tpu], T]) -> T:
         while True:
-            self._maintained = False
+            self._maintenances_before = tpu._tracker.maintenances
             # It keeps the poller looking, so that a maintenance that is soon over is still seen.
-            stop_looking = tpu._tracker.listen(None, lambda event: self._look(tpu))
+            stop_looking = tpu._tracker.listen(None, lambda event: None)
             try:
                 tpu.wait()
                 tpu._opener.rejoins = True
@@ -98,8 +98,8 @@ class Supervisor:
             finally:
                 stop_looking()
 
-    def _look(self, tpu: Tpu) -> None:
-        self._maintained |= tpu._snapshot.under_maintenance
+    def _was_maintained(self, tpu: Tpu) -> bool:
+        return tpu._tracker.maintenances > self._maintenances_before
 
     def _recover(self, tpu: Tpu, error: Exception) -> None:
         """Return to call the job again on this TPU; raise to leave it."""
@@ -113,7 +113,7 @@ class Supervisor:
         if snapshot.phase is Phase.LOST:
             self._count_preemption(ending(snapshot))
             raise _Replace(ending(snapshot).message) from error
-        if loss or (self._maintained and _host_fell(error)):
+        if loss or (self._was_maintained(tpu) and _host_fell(error)):
             self._count_preemption(loss or error)
             say(f"{snapshot.ref} is under maintenance. The job runs again when that is over.")
             self._outlast_maintenance(tpu)
@@ -131,7 +131,7 @@ class Supervisor:
     def _confirmed(self, tpu: Tpu, error: Exception) -> Snapshot:
         """What Google says of it, however long an outage lasts."""
         # Hosts can fall a little before Google's record says why.
-        unexplained = _host_fell(error) and not self._maintained
+        unexplained = _host_fell(error) and not self._was_maintained(tpu)
         until = self._clock.monotonic() + (_CONFIRMATION_SECONDS if unexplained else 0)
         while True:
             try:
