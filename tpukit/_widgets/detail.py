@@ -38,6 +38,10 @@ class _Watch:
     def snapshot(self) -> Snapshot:
         return self._tracker.snapshot
 
+    @property
+    def missing(self) -> bool:
+        return self._tracker.missing
+
     def receive(self, reading: Reading) -> None:
         if not self._stopped:
             # Followers are served in no order, and a tracker does not mind hearing twice.
