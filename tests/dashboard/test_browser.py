@@ -1,4 +1,4 @@
-"""The dashboard in real JupyterLab, whose kernel reaches this process's emulator over HTTP."""
+"""The dashboard in a real notebook, whose kernel reaches this process's emulator over HTTP."""
 
 import re
 
@@ -11,11 +11,17 @@ from tests.dashboard import lab
 pytestmark = [pytest.mark.needs("chromium"), pytest.mark.timeout(900)]
 
 CELLS = [
-    "import tpukit\ntpukit.dashboard()",
+    "import tpukit\n%load_ext tpukit\ntpukit.dashboard()",
     "print(tpukit.dashboard().launched[0].name)",
     "import threading, ipywidgets\n"
     "print(sum(each.name == 'tpukit-poller' for each in threading.enumerate()),\n"
-    "      len(ipywidgets.widgets.widget._instances))",
+    "      len(ipywidgets.Widget.widgets))",
+    "tpu = tpukit.tpu('v6e-4').zones('us-east5-a').name('busy').create()\ntpu",
+    "tpu.watch()",
+    "%%tpu tpu\nfrom IPython.display import HTML\nanswer = 6 * 7\nprint('computed', answer)\n"
+    "HTML(f'<b class=far>{answer}</b>')",
+    "tpu.call(lambda word: word.upper(), 'called')",
+    "tpu.run('exit 3')",
 ]
 HOSTILE = '<img src=x onerror="window.escaped = false"> $1 and $2'
 
@@ -51,16 +57,16 @@ def cloud():
 
 
 @pytest.fixture(scope="module")
-def page(cloud, tmp_path_factory):
+def notebook(cloud, tmp_path_factory):
     folder = tmp_path_factory.mktemp("lab")
     places = {"TPUKIT_HOME": str(folder / "tpukit"), "CLOUDSDK_CONFIG": str(folder / "gcloud")}
-    with lab.notebook(folder, cloud.environment() | places, CELLS) as page:
-        yield page
+    with lab.notebook(folder, cloud.environment() | places, CELLS) as notebook:
+        yield notebook
 
 
 @pytest.fixture
-def panel(page):
-    panel = lab.run_cell(page, 0).locator(".tk-panel")
+def panel(notebook):
+    panel = notebook.run_cell(0).locator(".tk-panel")
     expect(panel).to_contain_text("Updated")
     yield panel
     print(panel.inner_text())  # A failed action explains itself there, and pytest shows this.
@@ -82,7 +88,8 @@ def tab_to(page, target):
     pytest.fail("Tab never reached it")
 
 
-def test_a_tpu_is_launched_watched_and_deleted(page, panel, cloud):
+def test_a_tpu_is_launched_watched_and_deleted(notebook, panel, cloud):
+    page = notebook.page
     expect(panel).to_contain_text(f"Custom endpoint: {cloud.endpoint}")
     button(panel, "TPUs").click()
     button(panel, "Launch a TPU").click()
@@ -107,7 +114,7 @@ def test_a_tpu_is_launched_watched_and_deleted(page, panel, cloud):
     expect(row).to_contain_text("READY")
     (node,) = cloud.nodes()
     assert (node["acceleratorType"], node["schedulingConfig"]) == ("v5litepod-16", {"spot": True})
-    expect(lab.run_cell(page, 1)).to_contain_text("sweep")
+    expect(notebook.run_cell(1)).to_contain_text("sweep")
 
     cloud.symptom("sweep", "HBM_OUT_OF_MEMORY", worker=2, details=HOSTILE)
     expect(panel).to_contain_text("use a smaller batch")
@@ -117,11 +124,11 @@ def test_a_tpu_is_launched_watched_and_deleted(page, panel, cloud):
     expect(row).to_contain_text("PREEMPTED")
 
     backgrounds = set()
-    for theme in ("Dark", "Light"):
-        lab.use_theme(page, theme)
+    for theme in notebook.themes:
+        notebook.use_theme(theme)
         backgrounds.add(panel.evaluate("panel => getComputedStyle(panel).backgroundColor"))
         assert panel.evaluate(LOWEST_CONTRAST) >= 4.5
-    assert len(backgrounds) == 2
+    assert len(backgrounds) == len(notebook.themes)
 
     # From here on, by keyboard alone.
     button(panel, "Close").click()
@@ -177,15 +184,35 @@ def test_the_age_of_the_data_grows_with_no_word_from_the_kernel(panel):
     assert "2m ago" in panel.evaluate(after_two_minutes)
 
 
-def test_running_the_cell_again_adds_no_widget_or_poller(page, panel):
+def test_running_the_cell_again_adds_no_widget_or_poller(notebook, panel):
     def counts():
-        output = lab.run_cell(page, 2)
+        output = notebook.run_cell(2)
         expect(output).to_contain_text(re.compile(r"\d+ \d+"))
         return output.inner_text().split()
 
     before = counts()
     for _ in range(3):
-        lab.run_cell(page, 0)
+        notebook.run_cell(0)
     expect(button(panel, "Refresh")).to_be_visible()
     assert counts() == before
     assert before[0] == "1"
+
+
+def test_cards_cells_and_calls_show_in_the_notebook(notebook, panel, cloud):
+    expect(notebook.run_cell(3).locator(".tk-card")).to_contain_text(re.compile("busy.*READY"))
+    card = notebook.run_cell(4).locator(".tk-panel")
+    button(card, "Probe hosts").click()
+    expect(card.locator(".tk-hosts .tk-glyph")).to_have_count(1)
+    cell = notebook.run_cell(5)
+    expect(cell).to_contain_text("computed 42")
+    expect(cell.locator("b.far")).to_have_text("42")
+    expect(notebook.run_cell(6)).to_contain_text("CALLED")
+    failure = notebook.run_cell(7)
+    expect(failure).to_contain_text("RemoteError")
+    expect(failure).not_to_contain_text("_hosts")  # tpukit's own frames are left out.
+
+    button(card, "Delete").click()
+    field(card, "Type its name").fill("busy")
+    button(card, "Confirm delete").click()
+    expect(card).to_contain_text("Deleted busy")
+    assert not cloud.resources()

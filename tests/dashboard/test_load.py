@@ -4,13 +4,15 @@ import sys
 import threading
 from types import SimpleNamespace
 
-from ipywidgets.widgets.widget import _instances as open_widgets
+import ipywidgets
 
 import tpukit
 from tests.dashboard.conftest import workers
 from tests.emulator.wire import Api
 
 SPEC = tpukit.tpu("v6e-8").zones("us-east5-a")
+# ipywidgets 8 moved its record of them.
+open_widgets = vars(ipywidgets.widgets.widget).get("_instances", vars(ipywidgets.Widget)["widgets"])
 
 
 def pollers():
