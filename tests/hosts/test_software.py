@@ -18,8 +18,8 @@ def test_collections_add_and_only_pip_and_setup_need_hosts():
     assert "hunter22" not in repr(spec._software)
     assert not spec._software.needs_hosts
     assert spec.setup("true")._software.needs_hosts
-    pip = spec.pip("jax[tpu] >= 0.6", "-f a b").pip("x; os_name == 'posix'")._software.pip
-    assert pip == ("jax[tpu] >= 0.6", "-f", "a b", "x; os_name == 'posix'")
+    pip = spec.pip("jax[tpu] >= 0.6", "-f https://a").pip("x; os_name == 'posix'")._software.pip
+    assert pip == ("jax[tpu] >= 0.6", "-f", "https://a", "x; os_name == 'posix'")
 
 
 @pytest.mark.parametrize(
@@ -27,8 +27,13 @@ def test_collections_add_and_only_pip_and_setup_need_hosts():
     [
         lambda spec: spec.pip(),
         lambda spec: spec.pip(""),
-        lambda spec: spec.pip(["jax"]),
-        lambda spec: spec.pip("jax flax"),
+        lambda spec: spec.pip([None]),
+        lambda spec: spec.python(3.10),
+        lambda spec: spec.python("3.7"),
+        lambda spec: spec.workdir("~"),
+        lambda spec: spec.workdir("/"),
+        lambda spec: spec.workdir(".", extras="a b"),
+        lambda spec: spec.workdir(".", install=False, extras=["tpu"]),
         lambda spec: spec.setup(" "),
         lambda spec: spec.env(**{"A;B": "x"}),
         lambda spec: spec.secrets(KEY=None),
@@ -88,7 +93,7 @@ def test_pip_installs_on_the_host_alone_and_only_once(cloud, tmp_path):
 
 
 def test_a_bare_host_gets_uv_and_an_environment_with_this_python(cloud, tmp_path):
-    gather(tmp_path, "uv", "pip", "ipyparallel", "cloudpickle")
+    gather(tmp_path, "uv", "pip", "ipykernel", "cloudpickle")
     tiny_wheel(tmp_path, "only_there", "VALUE = 7")
     # The image's own Python comes first, and this version is left for uv to find.
     here = Path(os.path.realpath(sys.executable)).parent

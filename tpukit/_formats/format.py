@@ -17,13 +17,13 @@ from tpukit._model import rules
 from tpukit._model.descriptions import Description
 from tpukit._model.durations import format_duration, parse_duration
 from tpukit._model.fields import Fields, Table
-from tpukit._model.software import Software
+from tpukit._model.software import Software, python_version
 from tpukit.errors import InvalidSpecError
 
 SCRIPT = "startup-script"
 TEXTS = {"*": str}
 COMMON: Table = {
-    **dict.fromkeys(("name", "description", "ttl", "keepOnError"), str),
+    **dict.fromkeys(("name", "description", "ttl", "keepOnError", "python"), str),
     **dict.fromkeys(("zones", "pip", "setup"), [str]),  # noqa: RUF024
     "labels": TEXTS,
     "env": [{"name": str, "value": str}],
@@ -125,6 +125,7 @@ class Format(ABC):
             "labels": dict(description.labels),
             "ttl": _duration(description.ttl),
             "keepOnError": _duration(description.keep_on_error),
+            "python": software.python,
             "pip": software.pip,
             "setup": software.setup,
             "env": [{"name": name, "value": value} for name, value in software.env],
@@ -139,6 +140,7 @@ class Format(ABC):
         for name, _ in env:
             if not (name.isascii() and name.isidentifier()):
                 raise InvalidSpecError(f"{name!r} cannot be the name of an environment variable.")
+        python = python_version(state["python"]) if "python" in state else None
         common = {
             "name": rules.name(state["name"]) if "name" in state else None,
             "zones": tuple(rules.zone(zone, patterns=True) for zone in get("zones", ())),
@@ -146,7 +148,9 @@ class Format(ABC):
             "labels": rules.labels(get("labels", {})),
             "ttl": _seconds(get("ttl"), "ttl"),
             "keep_on_error": _seconds(get("keepOnError"), "keepOnError"),
-            "software": Software(tuple(get("pip", ())), tuple(get("setup", ())), env),
+            "software": Software(
+                tuple(get("pip", ())), tuple(get("setup", ())), env, python=python
+            ),
         }
         return self.build({k: v for k, v in state.items() if k not in COMMON}, common)
 

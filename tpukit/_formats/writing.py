@@ -127,10 +127,11 @@ def _remarks(
     if extra:
         yield f"A {form.kind} cannot express: {residue.listed(extra)}."
         yield f"Those are in the annotation {residue.EXTRA}, which only tpukit reads."
-    # Loaded from someone else's file, the last two would upload local files and run commands.
+    # Loaded from someone else's file, the last three would upload local files and run commands.
     softwares = [each.software for each in description.choices()]
     lost = {
         "secrets()": any(each.secrets for each in softwares),
+        "workdir()": any(each.workdir for each in softwares),
         "modules()": any(each.modules for each in softwares),
         "ssh()": any(each.ssh != SshOptions() for each in softwares),
     }

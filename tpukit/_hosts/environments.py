@@ -4,21 +4,25 @@ from __future__ import annotations
 
 import asyncio
 import hashlib
-import os
+import importlib.util
 import re
-import sys
-from collections.abc import Sequence
-from importlib import metadata
+import sysconfig
+from collections.abc import Collection, Sequence
 from pathlib import Path
 from typing import Any
 
-from tpukit._hosts import loop, scripts, transfers
+from tpukit._hosts import loop, projects, remembered, transfers
 from tpukit._hosts.connections import Link, connect
+from tpukit._hosts.installs import IMAGE_PYTHON, PYTHON_VERSION, PipRequest, Plan, Shipment
 from tpukit._hosts.machines import MODULES_FOLDER, Machines
+from tpukit._hosts.setup_progress import SetupProgress
+from tpukit._model.software import unix_text
 from tpukit._render.output import Console
+from tpukit.errors import RemoteError
 
-PYTHON_VERSION = f"{sys.version_info.major}.{sys.version_info.minor}"
-_WHEELS_FOLDER = ".tpukit/wheels"
+__all__ = ["PYTHON_VERSION", "Environments", "names_program"]
+
+_PIP_FOLDER = ".tpukit/pip"
 
 
 def names_program(command: str, *programs: str) -> bool:
@@ -26,9 +30,9 @@ def names_program(command: str, *programs: str) -> bool:
     return bool(re.search(rf"(?<![\w./-])({'|'.join(programs)})[\d.]*(?![\w/-])", command))
 
 
-def engine_requirements() -> list[str]:
-    """This end's versions, since the two ends exchange pickles."""
-    return [f"{name}=={metadata.version(name)}" for name in ("ipyparallel", "cloudpickle")]
+def _installs(command: str) -> bool:
+    """Whether shell text seems to install Python packages."""
+    return bool(re.search(r"(?<![\w./-])pip[\d.]*\s[^;&|\n]*\binstall\b", command))
 
 
 class Environments:
@@ -37,90 +41,227 @@ class Environments:
     def __init__(self, machines: Machines) -> None:
         self._machines = machines
         self._lock = asyncio.Lock()
-        self._prepared: set[tuple[int, bool]] = set()
-        self._shipped: dict[tuple[int, str], str] = {}
+        # For each connection to a host: what has been done there, and with which version.
+        self._done: dict[tuple[int, int], dict[object, str]] = {}
         self._digests: dict[str, str] = {}
-        self._epochs: dict[int, int] = {}
+        self._pip: PipRequest | None = None
+        self._planned: tuple[str, Plan] | None = None
         self._has_announced = False
 
     async def for_command(self, links: Sequence[Link], command: str, console: Console) -> None:
         """Prepare for shell text. A host with no way to the internet can still run ``ls``."""
-        await self.prepare(links, console, python=names_program(command, "python", "pip"))
+        uses_python = names_program(command, "python", "pip", "torchrun")
+        await self._prepare(links, console, uses_python, installs=_installs(command))
 
-    async def prepare(self, links: Sequence[Link], console: Console, *, python: bool) -> None:
-        """Ship modules, build the environment if it is wanted, and apply pip and setup."""
+    async def prepare(
+        self, links: Sequence[Link], console: Console, *, python: bool, installs: bool = False
+    ) -> None:
+        """Ship files, and apply whatever of the spec a host has not had.
+
+        Args:
+            python: Also build the environment for calls and cells, if the spec needs none.
+            installs: Also put that environment on the commands' PATH.
+        """
+        await self._prepare(links, console, python, for_calls=python, installs=installs)
+
+    async def _prepare(
+        self,
+        links: Sequence[Link],
+        console: Console,
+        uses_python: bool,
+        *,
+        for_calls: bool = False,
+        installs: bool = False,
+    ) -> None:
         software = self._machines.software
-        python = python or bool(software.pip)
-        python = python or any(names_program(each, "python", "pip") for each in software.setup)
-        if not (python or software.setup or software.modules):
+        begins = uses_python or software.needs_hosts or software.has_startup_script
+        remembers = bool(software.env or software.workdir) and not software.inherits
+        if not (begins or remembers or software.modules):
             return
         await connect(links, console.note)
         async with self._lock:
-            self._forget_reconnected(links)
-            for path in software.modules:
-                await self._ship(links, Path(path), console)
-            todo = [link for link in links if (link.worker, python) not in self._prepared]
-            if todo and (python or software.setup):
-                await self._apply(todo, console, python)
-                self._prepared |= {(link.worker, each) for link in todo for each in (python, False)}
+            if software.needs_hosts and not self._has_announced:
+                self._has_announced = True
+                console.note(f"Setting up {len(links)} host{'s' * (len(links) > 1)}.")
+            plan = await self._ship_all(links, console)
+            if remembers and (todo := self._lacking(links, "remembered")):
+                await loop.together(remembered.save(link, software) for link in todo)
+                self._mark(todo, "remembered")
+            if begins:
+                await self._apply(links, SetupProgress(console), plan, for_calls, installs)
+            self._mark(links, "plan", plan.version)
 
-    def _forget_reconnected(self, links: Sequence[Link]) -> None:
-        """Maintenance can bring a host back with an empty disk."""
+    def _lacking(self, links: Sequence[Link], what: object, version: str = "") -> list[Link]:
+        # By connection, since maintenance can bring a host back with an empty disk.
+        done = self._done
+        return [e for e in links if done.get((e.worker, e.epoch), {}).get(what) != version]
+
+    def _mark(self, links: Sequence[Link], what: object, version: str = "") -> None:
         for link in links:
-            if self._epochs.get(link.worker) != link.epoch:
-                self._epochs[link.worker] = link.epoch
-                self._prepared -= {(link.worker, True), (link.worker, False)}
-                for path in self._machines.software.modules:
-                    self._shipped.pop((link.worker, path), None)
+            self._done.setdefault((link.worker, link.epoch), {})[what] = version
 
     def module_versions(self) -> dict[str, str]:
         """By name, a digest that changes whenever a shipped module does."""
         paths = self._machines.software.modules
         return {Path(path).stem: self._digests[path] for path in paths}
 
-    async def install(self, link: Link, module: str, requirements: list[str]) -> None:
+    def workdir_files(self) -> tuple[Path, Collection[str]] | None:
+        """The local working folder, and the names in it that the hosts get. This blocks."""
+        if (workdir := self._machines.software.workdir) is None:
+            return None
+        return Path(workdir.path), {entry[0] for entry in projects.entries(Path(workdir.path))}
+
+    async def install(
+        self,
+        link: Link,
+        module: str | None,
+        requirements: list[str],
+        console: Console | None = None,
+    ) -> None:
         """Add packages to a prepared host, unless it can import that module."""
-        await self._ask(link, "environment.install", module=module, requirements=requirements)
+        arguments = {"module": module, "requirements": requirements}
+        keeps_image = self._machines.platform.has_tensorflow
+        await self._ask(link, SetupProgress(console), "add", keeps_image=keeps_image, **arguments)
 
-    async def _ship(self, links: Sequence[Link], path: Path, console: Console) -> None:
-        entries = await asyncio.to_thread(transfers.local_entries, path)
-        digest = hashlib.sha256(repr(entries).encode()).hexdigest()
-        if todo := [
-            each for each in links if self._shipped.get((each.worker, str(path))) != digest
-        ]:
-            await transfers.upload(todo, path, entries, f"{MODULES_FOLDER}/", console, mirror=True)
-            self._shipped |= {(link.worker, str(path)): digest for link in todo}
-        self._digests[str(path)] = digest
+    async def _ship_all(self, links: Sequence[Link], console: Console) -> Plan:
+        """Bring the hosts' copies of local files up to date, and plan the install from them."""
+        software, state = self._machines.software, ""
+        for path in software.modules:
+            entries = await asyncio.to_thread(transfers.local_entries, Path(path))
+            version = self._digests[path] = _digest(entries)
+            if todo := self._lacking(links, ("module", path), version):
+                target = f"{MODULES_FOLDER}/"
+                await transfers.upload(todo, Path(path), entries, target, console, mirror=True)
+                self._mark(todo, ("module", path), version)
+        if workdir := software.workdir:
+            folder = Shipment(Path(workdir.path), workdir.name, "editable")
+            state = await self._ship(links, folder, console)
+        for shipment in self._planned[1].shipments if self._planned else ():
+            if shipment.kind == "editable" and shipment.local.exists():
+                state += await self._ship(links, shipment, console)
+        if self._planned is None or self._planned[0] != state:
+            self._planned = state, await asyncio.to_thread(self._plan)
+        plan = self._planned[1]
+        self._machines.expect(plan.requirements)
+        if todo := self._lacking(links, "plan", plan.version):
+            for shipment in plan.shipments:
+                # What pip() named is needed only once, and may have been removed since.
+                if shipment.local.exists() or not self._has_had(todo, shipment):
+                    await self._ship(todo, shipment, console)
+        return plan
 
-    async def _apply(self, links: Sequence[Link], console: Console, python: bool) -> None:
+    def _has_had(self, links: Sequence[Link], shipment: Shipment) -> bool:
+        had = {worker for (worker, _), done in self._done.items() if shipment in done}
+        return all(link.worker in had for link in links)
+
+    def _plan(self) -> Plan:
+        software, platform = self._machines.software, self._machines.platform
+        self._pip = self._pip or PipRequest(software)
+        return Plan(software, self._pip, has_tensorflow=platform.has_tensorflow)
+
+    async def _ship(self, links: Sequence[Link], shipment: Shipment, console: Console) -> str:
+        """Returns what changes whenever its files do."""
+        entries = await asyncio.to_thread(shipment.entries)
+        version = _digest(entries)
+        if todo := self._lacking(links, shipment, version):
+            workdir = self._machines.software.workdir
+            # The working folder's own upload is the one that deletes there.
+            is_shared = workdir and shipment.kind != "editable" and shipment.remote == workdir.name
+            deletes = shipment.kind != "file" and not is_shared
+            await transfers.upload(
+                todo,
+                shipment.local,
+                entries,
+                shipment.remote,
+                console,
+                delete=deletes,
+                keep_newer=shipment.kind == "editable",
+            )
+            self._mark(todo, shipment, version)
+        return version
+
+    async def _apply(
+        self,
+        links: Sequence[Link],
+        progress: SetupProgress,
+        plan: Plan,
+        for_calls: bool,
+        installs: bool,
+    ) -> None:
         software = self._machines.software
-        if software.needs_hosts and not self._has_announced:
-            self._has_announced = True
-            console.note(f"Setting up {len(links)} host{'s' * (len(links) > 1)}.")
-        pip, stamps = list(software.pip), []
-        for index, word in enumerate(pip):
-            if word.endswith(".whl") and os.path.isabs(word):
-                wheel = Path(word)
-                entries = transfers.local_entries(wheel)
-                await transfers.upload(links, wheel, entries, f"{_WHEELS_FOLDER}/", console)
-                pip[index] = f"{_WHEELS_FOLDER}/{wheel.name}"
-                stamps.append(await asyncio.to_thread(_digest, wheel))
-        version = "system" if self._machines.platform.has_tensorflow else PYTHON_VERSION
+        commands = [(text, _installs(text)) for text in map(unix_text, software.setup)]
+        installs = installs or bool(plan.steps or software.python) or any(c[1] for c in commands)
+        need = "installs" if installs else "calls" if for_calls else "commands"
+        if todo := self._lacking(links, need, plan.version):
+            python = {"version": plan.python, "required": plan.requires_python}
+            python["for_calls"] = not installs
+            await self._begin(todo, progress, plan, None if need == "commands" else python)
+            for each in {need, "commands", *(["calls"] if installs else [])}:
+                self._mark(todo, each, plan.version)
+        if installs and (todo := self._lacking(links, "packages", plan.version)):
+            arguments = {"plan": plan.steps, "keeps_image": self._machines.platform.has_tensorflow}
+            await loop.together(self._ask(e, progress, "install", **arguments) for e in todo)
+            self._mark(todo, "packages", plan.version)
+        if commands and (todo := self._lacking(links, "setup")):
+            await loop.together(self._ask(e, progress, "setup", commands=commands) for e in todo)
+            self._mark(todo, "setup")
+
+    async def _begin(
+        self,
+        links: Sequence[Link],
+        progress: SetupProgress,
+        plan: Plan,
+        python: dict[str, Any] | None,
+    ) -> None:
+        software = self._machines.software
         arguments = {
-            "version": version if python else None,
-            "base": engine_requirements(),
-            "pip": pip,
-            "stamps": stamps,
-            "setup": software.setup,
-            "secrets": self._machines.mask.lines,
+            "awaits_startup": software.needs_hosts or software.has_startup_script,
+            "hugepages": self._machines.platform.wants_hugepages,
+            "sources": plan.sources if software.pip or software.workdir else None,
+            "python": python,
         }
-        await loop.together(self._ask(link, "environment.prepare", **arguments) for link in links)
+        answers = await loop.together(self._ask(e, progress, "begin", **arguments) for e in links)
+        if python is None:
+            return
+        if len({each["version"].rpartition(".")[0] for each in answers}) > 1:
+            # Some could not download it. Hosts with different Pythons get different packages.
+            arguments["python"] = python | {"version": IMAGE_PYTHON, "required": True}
+            new = [link for link, each in zip(links, answers, strict=True) if each["is_new"]]
+            await loop.together(self._ask(link, progress, "begin", **arguments) for link in new)
+        version, chosen = answers[0]["version"], software.python
+        if chosen and answers[0]["is_fixed"] and not f"{version}.".startswith(f"{chosen}."):
+            progress.note(
+                f"python({chosen!r}) has no effect here: TPUKIT_HOST_PYTHON fixes these hosts to "
+                f"Python {version}, as on the emulator."
+            )
 
-    async def _ask(self, link: Link, target: str, **arguments: Any) -> None:
-        prelude = await self._machines.prelude(link)
-        await scripts.ask(link, target, prelude, self._machines.mask, **arguments)
+    async def _ask(
+        self, link: Link, progress: SetupProgress, function: str, **arguments: Any
+    ) -> dict[str, Any]:
+        machines, target = self._machines, f"environment.{function}"
+        arguments["secrets"] = machines.mask.lines
+        prelude = await machines.prelude(link)
+        answer = await progress.ask(link, target, prelude, machines.mask, arguments) or {}
+        if answer.get("needs_pip"):
+            local, remote = _own_pip(link)
+            entries = await asyncio.to_thread(transfers.local_entries, local, ignore=False)
+            await transfers.upload([link], local, entries, remote, Console(machines.mask))
+            answer = await progress.ask(link, target, prelude, machines.mask, arguments)
+        return dict(answer)
 
 
-def _digest(path: Path) -> str:
-    with path.open("rb") as file:
-        return hashlib.file_digest(file, "sha256").hexdigest()
+def _own_pip(link: Link) -> tuple[Path, str]:
+    """This machine's pip, which is plain Python, and its place on a host that has none."""
+    for wheel in Path(sysconfig.get_path("stdlib"), "ensurepip", "_bundled").glob("pip-*.whl"):
+        return wheel, f"{_PIP_FOLDER}/pip.whl"
+    if (found := importlib.util.find_spec("pip")) and found.origin:
+        return Path(found.origin).parent, f"{_PIP_FOLDER}/package/pip"
+    raise RemoteError(
+        f"Neither {link} nor this Python has pip, so nothing can download uv.",
+        hint="Install pip here, or put a wheel of uv in a folder of pip('-f FOLDER').",
+        worker=link.worker,
+    )
+
+
+def _digest(value: object) -> str:
+    return hashlib.sha256(repr(value).encode()).hexdigest()

@@ -65,6 +65,12 @@ class Platform:
         return self.has_tensorflow and "-pod" in (self.runtime or "")
 
     @property
+    def wants_hugepages(self) -> bool:
+        """Whether JAX warns when transparent hugepages are off, as it does from v5e on."""
+        generation = self.accelerator and self.accelerator.generation
+        return generation is not None and generation.name not in ("v2", "v3", "v4")
+
+    @property
     def supplies_multislice(self) -> bool:
         """Whether the VM's metadata has the multislice settings, as with the TPU API's runtimes."""
         return self.runtime is not None

@@ -6,10 +6,11 @@ import os
 import re
 import shlex
 from collections.abc import Callable, Coroutine, Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, TypeVar
 
-from tpukit._hosts import frameworks, loop
+from tpukit._hosts import frameworks, loop, remembered
 from tpukit._hosts.connections import Link, Pool
 from tpukit._hosts.trail import Trail
 from tpukit._hosts.vigil import Vigil
@@ -22,9 +23,22 @@ T = TypeVar("T")
 
 MODULES_FOLDER = ".tpukit/modules"
 _REFERENCE = re.compile(rf"\$\{{({VARIABLE_NAME})\}}|\$({VARIABLE_NAME})")
+# Images have no `python`, or one that is Python 2. The environment's own comes first once the
+# user installs something.
 _PATHS = f"""\
 if [ -n "$TPUKIT_HOST_PYTHON" ]; then PATH="$HOME/.tpukit/bin:${{TPUKIT_HOST_PYTHON%/*}}:$PATH"
-else PATH="$HOME/.tpukit/env/bin:$PATH"; fi
+else
+  [ -x ~/.tpukit/image/python ] || (
+    PATH=/usr/bin:/bin; mkdir -p -m 700 ~/.tpukit ~/.tpukit/image && cd ~/.tpukit/image &&
+    printf '#!/bin/sh\\nexec python3 "$@"\\n' >$$ && chmod +x $$ && mv $$ python
+  ) 2>/dev/null
+  PATH="$HOME/.tpukit/image:$PATH"
+  [ -e ~/.tpukit/env-for-calls ] || PATH="$HOME/.tpukit/env/bin:$PATH"
+  [ ! -d ~/.tpukit/env/libpython ] ||
+    export LD_LIBRARY_PATH="${{LD_LIBRARY_PATH:+$LD_LIBRARY_PATH:}}$HOME/.tpukit/env/libpython"
+fi
+[ ! -e /tmp/tpu_logs ] || [ -w /tmp/tpu_logs ] ||
+  export TPU_LOG_DIR="${{TPU_LOG_DIR:-$HOME/.tpukit/tpu_logs}}"
 export PATH PYTHONPATH="$HOME/{MODULES_FOLDER}${{PYTHONPATH:+:$PYTHONPATH}}"
 """
 
@@ -51,6 +65,9 @@ class Machines:
         self.closers: set[Callable[[], None]] = {self.vigil.close}
         self.pid = os.getpid()
         self._preludes: dict[Link, tuple[Login, str]] = {}
+        self._folder = software.workdir.name if software.workdir else ""
+        self._has_inherited = False
+        self._requirements: Sequence[str] = software.pip
 
     @property
     def variables(self) -> dict[str, str]:
@@ -60,7 +77,17 @@ class Machines:
 
     async def folder(self, link: Link) -> str:
         """Where work starts, from the home folder. It is empty for the home folder itself."""
-        return self.software.workdir.name if self.software.workdir else ""
+        if self.software.inherits and not self._has_inherited:
+            if found := await remembered.read(link):
+                self.software, self._folder = replace(self.software, env=found[0]), found[1]
+            self._has_inherited = True
+        return self._folder
+
+    def expect(self, requirements: Sequence[str]) -> None:
+        """Say what the hosts install, on which the frameworks' variables depend."""
+        if requirements != self._requirements:
+            self._requirements = requirements
+            self._preludes.clear()
 
     def block(self, work: Callable[[Console], Coroutine[Any, Any, T]]) -> T:
         """Do work on the loop, and show its output from this thread."""
@@ -125,7 +152,7 @@ class Machines:
             lines.append(f"[ -d {path} ] || mkdir {path}; cd {path} || exit")
         lines += [f"export {name}={shlex.quote(value)}" for name, value in self.software.secrets]
         lines += [*exports(dict(self.software.env)), _PATHS]
-        defaults = self.platform.defaults(hosts, link.host, self.software.pip)
+        defaults = self.platform.defaults(hosts, link.host, self._requirements)
         lines += _unless_set({"PYTHONUNBUFFERED": "1"} | defaults)
         if multislice := _unless_set(frameworks.multislice(hosts, link.host)):
             if self.platform.supplies_multislice:

@@ -32,7 +32,7 @@ while sum(node["Alive"] for node in ray.nodes()) < int(sys.argv[2]):
 async def start(machines: Machines, environments: Environments, console: Console) -> str:
     """The head's address, once every host has joined."""
     links = await machines.links()
-    await environments.prepare(links, console, python=True)
+    await environments.prepare(links, console, python=True, installs=True)
     running = [
         each
         for each in await jobs.records(links)
@@ -43,7 +43,8 @@ async def start(machines: Machines, environments: Environments, console: Console
         await _await_nodes(machines, links, running[0]["id"], found[1])
         return found[1]
     console.note(f"Starting Ray on {machines.name}.")
-    await loop.together(environments.install(link, "ray", [_requirement()]) for link in links)
+    needed = [_requirement()]
+    await loop.together(environments.install(link, "ray", needed, console) for link in links)
     head = links[0].host.ip_address
     token = await scripts.ask(links[0], "ray_setup.keep_token", token=secrets.token_hex(32))
     await loop.together(

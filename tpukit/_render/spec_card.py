@@ -11,6 +11,7 @@ from tpukit._model.cost import Estimate, dollars
 from tpukit._model.descriptions import Description
 from tpukit._model.durations import format_duration
 from tpukit._model.fields import Fields, masked
+from tpukit._model.software import Workdir
 from tpukit._render.markup import Html, callout, facts, standalone, tag, tile
 from tpukit._render.text import aligned, counted
 
@@ -99,12 +100,19 @@ def _settings(description: Description) -> Iterator[tuple[str, str]]:
             yield key.replace("_", " ").capitalize(), text
     software = description.software
     listed = {
+        "Workdir": [_workdir(software.workdir)] if software.workdir else [],
+        "Python": [software.python] if software.python else [],
         "Pip": [_LOGIN_IN_URL.sub("***@", each) for each in software.pip],
         "Setup": [counted(len(software.setup), "command")] if software.setup else [],
         "Env": [name for name, _ in software.env],
         "Secrets": [name for name, _ in software.secrets],
     }
     yield from ((key, ", ".join(values)) for key, values in listed.items() if values)
+
+
+def _workdir(workdir: Workdir) -> str:
+    extras = f" with the extras {', '.join(workdir.extras)}" if workdir.extras else ""
+    return workdir.path + (extras if workdir.install else ", not installed")
 
 
 def spec_html(description: Description, estimate: Estimate | None, problem: str | None) -> Html:

@@ -4,21 +4,31 @@ from __future__ import annotations
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping
+from dataclasses import replace
 from typing import TYPE_CHECKING, Any, Self
 
 from tpukit._catalog.accelerators import Accelerator
+from tpukit._hosts.remembered import LocalCopy
 from tpukit._model import labels as marks
 from tpukit._model import rules
+from tpukit._model.descriptions import Description
 from tpukit._model.events import EVENTS, Event
 from tpukit._model.snapshots import Maintenance, Phase
+from tpukit._model.software import Software
 from tpukit._render.frames import history_frame
 from tpukit._resources.compute_handle import DescribedHandle
 from tpukit._resources.host_source import TrackedHosts
 from tpukit._resources.hosts import HostMethods
-from tpukit.errors import ConflictError, InvalidSpecError
+from tpukit._resources.software_checks import software_of
+from tpukit.errors import ConflictError, InvalidSpecError, RemoteError
 
 if TYPE_CHECKING:
     import pandas as pd
+
+_KEEP_ON_ERROR = (
+    "With keep_on_error('1h') in the spec, a failed set-up does not delete it: you can look at "
+    "the hosts, and mend the fault without waiting for capacity again."
+)
 
 
 class MachineHandle(DescribedHandle, HostMethods, ABC):
@@ -100,24 +110,49 @@ class MachineHandle(DescribedHandle, HostMethods, ABC):
             TrackedHosts(self._context, self._tracker),
             name=self.name,
             home=self._backend.home,
-            software=self._granted.software,
+            software=self._software_for_hosts(),
             accelerator=accelerator,
             topology=topology,
             runtime=runtime,
         )
         self._bound_to = (self._platform(), self._granted.software)
 
+    def _software_for_hosts(self) -> Software:
+        """The spec's. A handle without one takes over what its owner's last spec set."""
+        if type(self._granted) is not Description:
+            return software_of(self._granted)
+        # One that is still being raced for has no labels yet, and is always the caller's own.
+        if self._snapshot.raw and not self._backend.owns(self._snapshot):
+            return self._granted.software
+        return replace(self._granted.software, env=self._local_copy().variables(), inherits=True)
+
+    def _local_copy(self) -> LocalCopy:
+        identity = self._snapshot.labels.get(marks.RACE) or self._snapshot.uid
+        return LocalCopy(self._backend.home, self.project, self.name, str(identity))
+
+    def _begin(self, **options: Any) -> None:
+        super()._begin(**options)
+        if self._granted.software.env:
+            self._local_copy().save(self._granted.software)
+
     def _prepare(self) -> None:
         if self._bound_to != (self._platform(), self._granted.software):
             self._close_hosts()
             self._bind_hosts()
-        if self._granted.software.needs_hosts:
+        if not self._granted.software.needs_hosts:
+            return
+        try:
             self._prepare_hosts()
+        except (RemoteError, InvalidSpecError) as error:
+            if self._created and not self._granted.keep_on_error:
+                error.hint = " ".join(filter(None, [error.hint, _KEEP_ON_ERROR]))
+            raise
 
     def _finish_work(self) -> None:
         self._await_jobs()
 
     def _let_go(self) -> None:
+        self._local_copy().remove()
         self._close_hosts()
 
     def _resume(self) -> None:

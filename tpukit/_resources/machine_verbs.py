@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Self
 
 from tpukit._model import rules
-from tpukit._model.software import Software
+from tpukit._model.software import Software, unix_text
 from tpukit._resources.software import SoftwareVerbs
 from tpukit._resources.spec import D, DescriptionVerb, H, LabelsVerb
 from tpukit.errors import InvalidSpecError
@@ -45,7 +45,7 @@ class MachineVerbs(DescriptionVerb[D, H], LabelsVerb[D, H], SoftwareVerbs, ABC):
                 hint=f"Write startup_script(Path({str(Path(script))!r}).read_text()).",
             )
         rules.metadata({"startup-script": script})
-        return self._with_script(script)
+        return self._with_script(unix_text(script))
 
     @abstractmethod
     def _with_account(self, email: str, scopes: tuple[str, ...]) -> Self: ...

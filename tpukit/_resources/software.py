@@ -4,11 +4,22 @@ from __future__ import annotations
 
 import os
 import re
+from collections.abc import Iterable
 from dataclasses import replace
+from pathlib import Path
 from types import ModuleType
 from typing import TYPE_CHECKING, Self
 
-from tpukit._model.software import Software, SshOptions, Variables, checked_variables
+from tpukit._hosts import pip_words
+from tpukit._model import rules
+from tpukit._model.software import (
+    Software,
+    SshOptions,
+    Variables,
+    Workdir,
+    checked_variables,
+    python_version,
+)
 from tpukit.errors import InvalidSpecError
 
 _JUMP_HOSTS = r"[\w\[][\w.@:,\[\]-]*"
@@ -26,15 +37,50 @@ class SoftwareVerbs:
 
         def _with_software(self, software: Software) -> Self: ...
 
-    def pip(self, *requirements: str | os.PathLike[str]) -> Self:
+    def workdir(
+        self,
+        path: str | os.PathLike[str],
+        *,
+        install: bool = True,
+        extras: str | Iterable[str] = (),
+    ) -> Self:
+        """Keep a local folder in step on every host, and start all work in it.
+
+        Args:
+            install: Install what its uv.lock, pyproject.toml or requirements.txt lists, and the
+                project itself if it is a package.
+            extras: The project's optional dependencies to install too.
+        """
+        folder = _absolute(path, "The working folder")
+        if Path.home().is_relative_to(folder) or os.path.basename(folder) in (".ssh", ".tpukit"):
+            raise InvalidSpecError(
+                f"{folder} cannot be the working folder, since your keys would go to the hosts.",
+                hint="Give the project's own folder.",
+            )
+        names = [_text(each, "An extra") for each in _flattened([extras])]
+        names = [name.strip() for each in names for name in each.split(",")]
+        if wrong := [name for name in names if not re.fullmatch(r"\w[\w.-]*", name)]:
+            raise InvalidSpecError(f"{wrong[0]!r} is not the name of an extra.")
+        if not rules.flag(install, "install") and names:
+            raise InvalidSpecError("With install=False nothing is installed, so give no extras.")
+        workdir = Workdir(folder, install, tuple(dict.fromkeys(names)))
+        return self._with_software(replace(self._software, workdir=workdir))
+
+    def python(self, version: str) -> Self:
+        """Choose the hosts' Python, such as ``"3.12"``. By default it is this one's version."""
+        return self._with_software(replace(self._software, python=python_version(version)))
+
+    def pip(self, *requirements: str | os.PathLike[str] | Iterable[str | os.PathLike[str]]) -> Self:
         """Install packages on every host, once.
 
-        Each is a requirement, a local wheel, or one of pip's options such as ``"-f URL"``.
+        It takes what follows ``pip install``, as one string, several or a list. Local files and
+        folders that it names are sent to the hosts: ``pip("-r requirements.txt -e .")``.
         """
-        if not requirements:
+        words = [word for each in _flattened(requirements) for word in _pip_words(each)]
+        if not words:
             raise InvalidSpecError("pip() needs a requirement, such as pip('jax[tpu]').")
-        added = tuple(word for each in requirements for word in _pip_words(each))
-        return self._with_software(replace(self._software, pip=self._software.pip + added))
+        pip = (*self._software.pip, *pip_words.anchored(words))
+        return self._with_software(replace(self._software, pip=pip, pip_folder=os.getcwd()))
 
     def setup(self, command: str) -> Self:
         """Run a shell command on every host, once, after the packages are installed."""
@@ -99,18 +145,27 @@ def _text(value: object, what: str) -> str:
     return value
 
 
-def _pip_words(requirement: object) -> list[str]:
-    if isinstance(requirement, os.PathLike):
-        requirement = os.fspath(requirement)
-    text = _text(requirement, "A requirement").strip()
-    if text.startswith("-"):
-        return text.split(maxsplit=1)
-    if text.endswith(".whl") and "://" not in text:
-        return [os.path.abspath(os.path.expanduser(text))]
-    if re.fullmatch(r"[\w.\[\],<>=!~*-]*[\w\]*]\s+[A-Za-z][^@;]*", text):
-        separate = ", ".join(map(repr, text.split()))
-        raise InvalidSpecError(f"{text!r} is not one requirement.", hint=f"Write pip({separate}).")
-    return [text]
+def _absolute(path: object, what: str) -> str:
+    text = _text(os.fspath(path) if isinstance(path, os.PathLike) else path, what)
+    return os.path.abspath(os.path.expanduser(text))
+
+
+def _flattened(values: Iterable[object]) -> list[object]:
+    return [
+        each
+        for value in values
+        for each in (
+            value if isinstance(value, Iterable) and not isinstance(value, str | bytes) else [value]
+        )
+    ]
+
+
+def _pip_words(given: object) -> list[str]:
+    if isinstance(given, os.PathLike):
+        return [_absolute(given, "A path")]
+    if not isinstance(given, str) or "\0" in given:
+        raise InvalidSpecError(f"pip() takes text and paths, not {given!r}.")
+    return [word for _, line in pip_words.lines(given) for word in pip_words.split(line)]
 
 
 def _merged(old: Variables, added: dict[str, str]) -> Variables:
@@ -123,9 +178,7 @@ def _module_path(module: object) -> str:
             top = module.__name__.partition(".")[0]
             raise InvalidSpecError(f"Ship the whole package {top!r}, not {module.__name__!r}.")
         module = next(iter(getattr(module, "__path__", ())), getattr(module, "__file__", None))
-    if isinstance(module, os.PathLike):
-        module = os.fspath(module)
-    path = os.path.abspath(os.path.expanduser(_text(module, "A module's path")))
+    path = _absolute(module, "A module's path")
     if not os.path.basename(path).removesuffix(".py").isidentifier():
         raise InvalidSpecError(f"Python cannot import {os.path.basename(path)!r} by that name.")
     return path

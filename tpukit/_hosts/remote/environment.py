@@ -1,139 +1,240 @@
-"""Builds the host's Python environment and runs its set-up, each step once."""
+"""Prepares a host: its Python, its packages and the user's set-up commands, each step once."""
 
 from __future__ import annotations
 
-import collections
-import fcntl
+import contextlib
 import hashlib
 import json
 import os
+import re
 import shlex
 import shutil
 import subprocess
-import sys
 import tempfile
 from pathlib import Path
+from typing import Any
 
-_STATE = Path.home() / ".tpukit"
-_UV_INSTALLER = "curl -LsSf https://astral.sh/uv/install.sh | sh"
-_secrets: list[str] = []
+from . import pythons, steps
+
+_HUGEPAGES = Path("/sys/kernel/mm/transparent_hugepage/enabled")
+_HASHES = re.compile(r"\s+--hash[=\s]\s*\S+")
+_NO_VERSION = {"SETUPTOOLS_SCM_PRETEND_VERSION": "0.0.0", "PDM_BUILD_SCM_VERSION": "0.0.0"}
+# bash calls it where `set -e` would stop. On the script's first line, it moves no line's number.
+_TRAP = """trap 'printf "%s %s %s\\0" $? $LINENO "$BASH_COMMAND" >>"$_tpukit_failed"' ERR; """
 
 
-def prepare(
-    version: str | None,
-    base: list[str],
-    pip: list[str],
-    stamps: list[str],
-    setup: list[str],
+def begin(
     secrets: list[str],
-) -> None:
-    """Do what has not been done here before.
+    awaits_startup: bool,
+    hugepages: bool,
+    sources: dict[str, Any] | None,
+    python: dict[str, Any] | None,
+) -> dict[str, Any]:
+    """Wait for the host, and build its environment if `python` has `pythons.build`'s arguments.
+
+    Returns the environment's version, and whether it is new or the host's fixed one.
+    """
+    with steps.exclusive(secrets):
+        if awaits_startup:
+            steps.await_startup_script()
+        if hugepages:
+            _enable_hugepages()
+        if sources is not None:
+            pythons.SOURCES.write_text(json.dumps(sources))
+        fixed = pythons.fixed()
+        if fixed:
+            pythons.write_program(steps.STATE / "bin" / "python", f'exec {shlex.quote(fixed)} "$@"')
+        if python is None:
+            return {}
+        try:
+            is_new = not fixed and pythons.build(**python)
+        except pythons.NeedsPip:
+            return {"needs_pip": True}
+        version = pythons.version_of(pythons.interpreter())
+        return {"version": version, "is_new": is_new, "is_fixed": bool(fixed)}
+
+
+def _enable_hugepages() -> None:
+    """JAX asks for them on v5e and newer, which start sooner with them. It is only a wish."""
+    with contextlib.suppress(OSError, subprocess.SubprocessError):
+        if steps.is_own_machine() and "[always]" not in _HUGEPAGES.read_text():
+            command = ["/usr/bin/sudo", "-n", "tee", str(_HUGEPAGES)]
+            subprocess.run(command, input=b"always\n", capture_output=True, timeout=20)
+
+
+def install(secrets: list[str], plan: list[dict[str, Any]], keeps_image: bool) -> dict[str, Any]:
+    """Give the environment a pip, and run the plan's steps unless they were the latest to be run.
 
     Args:
-        version: The Python to build with, ``system`` for the image's own, or None for no Python.
-        base: What tpukit itself needs in the environment.
-        stamps: What else tells one install from another, such as a local wheel's digest.
-        secrets: Text to keep out of the log.
+        keeps_image: Whether the image's packages must count as installed, as TensorFlow must.
     """
-    _secrets.extend(secrets)
-    (_STATE / "done").mkdir(parents=True, exist_ok=True)
-    _STATE.chmod(0o700)
-    with open(_STATE / "prepare.lock", "w") as lock:
-        fcntl.flock(lock, fcntl.LOCK_EX)
-        if version:
-            python = _interpreter(version, base)
-            # Only the latest list counts, so that going back to an earlier one installs again.
-            record, wanted = _STATE / "done" / "pip", json.dumps([python, pip, stamps])
-            if pip and not (record.exists() and record.read_text() == wanted):
-                if stamps:
-                    wheels = [each for each in pip if each.startswith(".tpukit/wheels/")]
-                    _install(python, ["--force-reinstall", "--no-deps", *wheels])
-                _install(python, pip)
+    with steps.exclusive(secrets):
+        # Only the latest plan counts, so that going back to an earlier one installs again.
+        record = steps.STATE / "done" / "pip"
+        whole = json.dumps([pythons.interpreter(), plan, pythons.sources()])
+        wanted = hashlib.sha256(whole.encode()).hexdigest()
+        try:
+            installer = _Installer(keeps_image)
+            if not pythons.fixed() and not (pythons.ENV / "bin" / "pip").exists():
+                installer.add_pip(is_urgent=bool(plan))
+            if plan and not (record.exists() and record.read_text() == wanted):
+                record.unlink(missing_ok=True)
+                for step in plan:
+                    steps.tell(f"{step['title']}.")
+                    installer.perform(step)
                 record.write_text(wanted)
-        for index, command in enumerate(setup):
-            key = json.dumps([command, setup[:index].count(command)])
-            marker = _STATE / "done" / hashlib.sha256(key.encode()).hexdigest()
+        except pythons.NeedsPip:
+            return {"needs_pip": True}
+        return {}
+
+
+def add(
+    secrets: list[str], module: str | None, requirements: list[str], keeps_image: bool
+) -> dict[str, Any]:
+    """Install what tpukit itself needs, unless the environment can import that module."""
+    if module and pythons.has(pythons.interpreter(), module):
+        return {}
+    with steps.exclusive(secrets):
+        title = f"Installing {', '.join(requirements)}"
+        try:
+            _Installer(keeps_image).perform({"title": title, "lines": requirements})
+        except pythons.NeedsPip:
+            return {"needs_pip": True}
+        except steps.Failed as failure:
+            advice = "With no package index, put their wheels in a folder of pip('-f FOLDER')."
+            raise failure.advise(advice) from None
+        return {}
+
+
+class _Installer:
+    """Installs with uv, or with pip where uv would be wrong or cannot be had."""
+
+    def __init__(self, keeps_image: bool) -> None:
+        self._python = pythons.interpreter()
+        config = pythons.ENV / "pyvenv.cfg"
+        sees_image = config.exists() and "site-packages = true" in config.read_text()
+        # uv overlooks packages that an environment borrows, and would install them a second time.
+        self._prefers_pip = bool(pythons.fixed()) or (keeps_image and sees_image)
+
+    def add_pip(self, is_urgent: bool) -> None:
+        """The image's pip can be too old for today's wheels and projects. Work can do without."""
+        if is_urgent or not pythons.has(self._python, "pip"):
+            with contextlib.suppress(steps.Failed):
+                self._run({"title": "Installing pip", "lines": ["pip>=23"]}, retry=False)
+        pythons.write_pip_programs()
+
+    def perform(self, step: dict[str, Any]) -> None:
+        code = pythons.fixed() and step.get("code")
+        try:
+            self._run(step, retry=not code)
+        except steps.Failed as failure:
+            # An emulated host borrows the client's packages, but a build fetches its own tools.
+            if not (code and "install build dependencies" in failure.output):
+                raise
+            ask = [self._python, "-c", "import sysconfig; print(sysconfig.get_path('purelib'))"]
+            packages = Path(subprocess.check_output(ask, text=True, cwd="/").strip())
+            (packages / "tpukit-workdir.pth").write_text(f"{Path.home() / code}\n")
+            steps.tell(
+                f"{step['title']}: its build tools cannot be downloaded, so ~/{code} is only put "
+                "on Python's path. Its commands and its metadata are missing."
+            )
+
+    def _command(self, step: dict[str, Any]) -> tuple[str, list[str]]:
+        """Which installer it is, and the start of its command line."""
+        needs_pip = self._prefers_pip or any(each[0] == "pip" for each in step.get("options", ()))
+        pip = pythons.pip_command(self._python) if needs_pip else None
+        if pip is None:
+            try:
+                command = [pythons.uv(), "pip", "install", "--python", self._python]
+                return "uv", command + (["--no-index"] if pythons.has_no_index() else [])
+            except steps.Failed:
+                pip = pythons.pip_command(self._python)
+                if pip is None:
+                    raise
+                self._prefers_pip = True
+        return "pip", [*pip, "install"]
+
+    def _run(self, step: dict[str, Any], retry: bool) -> None:
+        tool, command = self._command(step)
+        folder = Path.home() / step.get("folder", "")
+        local = [os.path.expanduser(each) for each in step.get("local", ())]
+        lines, extras = step["lines"], [f"--extra={each}" for each in step.get("extras", ())]
+        with tempfile.TemporaryDirectory() as scratch:
+            variables = pythons.index_variables(step.get("indexes"))
+            variables.update(_NO_VERSION if step.get("needs_version") else {})
+            variables["PIP_LOG"] = f"{scratch}/log"
+            if not retry:
+                variables["PIP_RETRIES"] = variables["UV_HTTP_RETRIES"] = "1"
+
+            def run(*words: str) -> None:
+                steps.run(step["title"], [*words], variables, folder=folder, retry=retry)
+
+            if step.get("locked"):
+                # pip takes hashes for all packages or for none, and a local wheel has its own.
+                hashes = tool == "uv" and not pythons.has_no_index()
+                export = ["export", "--quiet", "--frozen", "--no-default-groups", *extras]
+                export += ["--no-emit-project", *([] if hashes else ["--no-hashes"])]
+                run(pythons.uv(), *export, f"--output-file={scratch}/locked.txt")
+                command += ["-r", f"{scratch}/locked.txt"]
+            if tool == "uv" and step.get("reads_sources"):
+                command += ["-r", "pyproject.toml", *extras]
+            if tool == "pip" and local:
+                lines = [_HASHES.sub("", each) for each in lines]
+            for option, listed in (("-r", lines), ("-c", step.get("constraints"))):
+                if listed:
+                    file = Path(scratch, f"{option[1]}.txt")
+                    file.write_text("".join(f"{each}\n" for each in listed), encoding="utf-8")
+                    command += [option, str(file)]
+            for installer, name, value in step.get("options", ()):
+                if installer in (tool, "both"):
+                    command.append(f"{name}={value}" if value else name)
+            run(*command, *local)
+            rebuilt = [each for each in local if each.endswith(".whl")]
+            if tool == "pip" and rebuilt:
+                # pip goes by a wheel's version, which a rebuilt one keeps.
+                run(
+                    *command[: command.index("install") + 1],
+                    "--force-reinstall",
+                    "--no-deps",
+                    *rebuilt,
+                )
+
+
+def setup(secrets: list[str], commands: list[tuple[str, bool]]) -> None:
+    """Run each command that has not succeeded here. Beside each is whether it installs packages."""
+    with steps.exclusive(secrets):
+        texts = [command for command, _ in commands]
+        for index, (command, installs) in enumerate(commands):
+            key = json.dumps([command, texts[:index].count(command)])
+            marker = steps.STATE / "done" / hashlib.sha256(key.encode()).hexdigest()
             if not marker.exists():
-                _run(f"setup({command!r})", ["bash", "--norc", "-c", "--", command])
-                marker.touch()
+                _run_script(command)
+                marker.write_text("installs" if installs else "")
 
 
-def install(module: str, requirements: list[str]) -> None:
-    """Install something that the environment cannot import yet."""
-    python = os.environ.get("TPUKIT_HOST_PYTHON") or str(_STATE / "env" / "bin" / "python")
-    if not _has(python, module):
-        _install(python, requirements)
+def _run_script(script: str) -> None:
+    first, *rest = steps.masked(script).strip().splitlines()
+    what = f"setup({first[:60] + ('...' if rest or first[60:] else '')!r})"
+    if re.search(r"\b(apt|apt-get|dpkg|add-apt-repository)\b", script):
+        steps.await_apt()
+    with tempfile.NamedTemporaryFile("r", errors="replace") as record:
+        # Emptied at each start, so that it tells of the last attempt alone.
+        start = f'_tpukit_failed={shlex.quote(record.name)}; : >"$_tpukit_failed"; {_TRAP}'
+        bash = shutil.which("bash") or "/bin/bash"
+        try:
+            steps.run(what, [bash, "--norc", "-E", "-c", "--", start + script])
+        except steps.Failed as failure:
+            raise failure.advise("\n".join(_failed_lines(record.read()))) from None
+        for line in _failed_lines(record.read()):
+            steps.tell(
+                f"In {what}, {line} The script went on; `set -e` would stop it. Its output is in "
+                "~/.tpukit/setup.log."
+            )
 
 
-def _interpreter(version: str, base: list[str]) -> str:
-    ready = os.environ.get("TPUKIT_HOST_PYTHON")
-    if ready:
-        shim = _STATE / "bin" / "python"
-        text = f'#!/bin/sh\nexec {shlex.quote(ready)} "$@"\n'
-        if not shim.exists() or shim.read_text() != text:
-            shim.parent.mkdir(exist_ok=True)
-            shim.write_text(text)
-            shim.chmod(0o755)
-        return ready
-    env = _STATE / "env"
-    python, marker = str(env / "bin" / "python"), env / "tpukit-built"
-    if not marker.exists():
-        # After a build that failed halfway, this process runs on the environment that goes now.
-        if env in Path(sys.executable).parents:
-            sys.executable = os.path.realpath(sys.executable)
-        shutil.rmtree(env, ignore_errors=True)
-        (_STATE / "done" / "pip").unlink(missing_ok=True)
-        choice = ["--python", version]
-        if version == "system":
-            choice = ["--python", sys.executable, "--system-site-packages"]
-        _run(f"Building a Python {version} environment", [_uv(), "venv", *choice, str(env)])
-        _install(python, ["pip", *base])
-        marker.touch()
-    return python
-
-
-def _has(python: str, module: str) -> bool:
-    code = f"import importlib.util, sys; sys.exit(not importlib.util.find_spec({module!r}))"
-    return subprocess.call([python, "-c", code], cwd="/", stdin=subprocess.DEVNULL) == 0
-
-
-def _install(python: str, words: list[str]) -> None:
-    # uv overlooks packages that an environment borrows, and would install them a second time.
-    config = Path(python).parent.parent / "pyvenv.cfg"
-    borrows = "TPUKIT_HOST_PYTHON" in os.environ or "site-packages = true" in config.read_text()
-    if borrows and _has(python, "pip"):
-        command = [python, "-m", "pip", "install"]
-    else:
-        command = [_uv(), "pip", "install", "--python", python]
-    _run(f"pip install {' '.join(words)}", command + words)
-
-
-def _uv() -> str:
-    own = _STATE / "uv" / "bin" / "uv"
-    found = shutil.which("uv")
-    if found or own.exists():
-        return found or str(own)
-    if _has(sys.executable, "pip"):
-        target = ["--upgrade", "--target", str(_STATE / "uv")]
-        _run("Installing uv", [sys.executable, "-m", "pip", "install", *target, "uv"])
-    else:
-        place = f"UV_UNMANAGED_INSTALL={own.parent}"
-        _run("Installing uv", ["env", place, "bash", "-o", "pipefail", "-c", _UV_INSTALLER])
-    return str(own)
-
-
-def _run(what: str, command: list[str]) -> None:
-    # A file and not a pipe, so that the step outlives a dropped connection and may leave daemons.
-    path, last = _STATE / "setup.log", collections.deque([""], maxlen=20)
-    with tempfile.TemporaryFile("a+", errors="replace") as said, open(path, "a") as log:
-        code = subprocess.call(command, stdin=subprocess.DEVNULL, stdout=said, stderr=said)
-        said.seek(0)
-        for line in said:
-            for secret in _secrets:
-                line = line.replace(secret, "***")
-            log.write(line)
-            last.append(line)
-    if code:
-        end = "".join(last)[-3000:]
-        print(f"{what} failed with code {code}.\n{end}The whole log is {path}.", file=sys.stderr)
-        sys.exit(code if code > 0 else 128 - code)
+def _failed_lines(record: str) -> list[str]:
+    failures = [each.split(" ", 2) for each in dict.fromkeys(record.split("\0")) if each]
+    return [
+        f"line {number} (`{steps.masked(command)[:200]}`) failed with code {code}."
+        for code, number, command in failures[-5:]
+    ]
