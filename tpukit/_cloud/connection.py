@@ -28,6 +28,7 @@ from tpukit._cloud.retries import Throttle, retrying
 from tpukit._cloud.target import Target, is_loopback
 from tpukit._locks import machine_lock, new_lock
 from tpukit._model import rules
+from tpukit._render.progress import say
 from tpukit.errors import AuthenticationError, CloudError, InvalidSpecError, TpukitError
 
 Json = dict[str, Any]
@@ -54,6 +55,10 @@ class Connection:
     """Sends calls with a deadline and retries, and returns Google's own JSON.
 
     The clients' message types drop fields newer than they are, so their results go unused.
+
+    Attributes:
+        former_account: The owner that earlier releases gave this identity's resources, if it
+            differs. Known once `account` is.
     """
 
     def __init__(
@@ -75,6 +80,7 @@ class Connection:
         # Not cached_property, whose lock on Python 3.11 a fork can inherit in mid-call.
         self._project = target.project
         self._account: str | None = None
+        self.former_account: str | None = None
         self._throttle: Throttle | None = None
         if isinstance(clock, ServerClock):
             clock.ask = self._ask_the_time
@@ -222,10 +228,22 @@ class Connection:
             if isinstance(error, CloudError | AuthenticationError):
                 raise
             about = {}
+        if account := about.get("email") or about.get("sub"):
+            return str(account)
         # A bare user name such as root would make strangers each other's owners.
-        return (
-            about.get("email") or about.get("sub") or f"{getpass.getuser()}@{socket.gethostname()}"
+        local, found = f"{getpass.getuser()}@{socket.gethostname()}", list[str | None]()
+        self.call(
+            "oauth2", "log in", lambda: found.append(auth.principal_in(self.credentials, request))
         )
+        if principal := found[-1]:
+            self.former_account = local
+            return principal
+        say(
+            f"These credentials do not tell whose they are, so what you create belongs to {local}. "
+            "On another machine, `tpukit reap` will not find it, and deleting it needs force. "
+            "To avoid that, impersonate a service account."
+        )
+        return local
 
     def _ask_the_time(self) -> None:
         """Any reply of the API tells it, a refusal included."""

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import contextlib
 import warnings
+from pathlib import Path
 from typing import Any
 
 import google.auth
@@ -16,6 +18,7 @@ from tpukit.errors import AuthenticationError
 
 _SCOPES = ["https://www.googleapis.com/auth/cloud-platform"]
 _METADATA_SECONDS = 1
+_POD_TOKEN = Path("/var/run/secrets/kubernetes.io/serviceaccount/token")
 
 
 class BearerToken(google.auth.credentials.Credentials):
@@ -59,6 +62,25 @@ def account_in(credentials: Any) -> str | None:
     if id_token := getattr(credentials, "id_token", None):
         names.append(google.auth.jwt.decode(id_token, verify=False).get("email"))  # type: ignore[no-untyped-call]
     return next((name for name in names if isinstance(name, str) and "@" in name), None)
+
+
+def principal_in(credentials: Any, request: Any) -> str | None:
+    """``SUBJECT@POOL`` for a federated or GKE workload, which has no e-mail address.
+
+    A pool alone would not do: it is shared by many, who would become each other's owners.
+    """
+    pool, token = getattr(credentials, "service_account_email", None), ""
+    if isinstance(pool, str) and pool.endswith(".id.goog"):
+        with contextlib.suppress(OSError, ValueError):
+            token = _POD_TOKEN.read_text(encoding="ascii")
+    elif hasattr(credentials, "retrieve_subject_token"):
+        pool = credentials.info["audience"].partition("/providers/")[0].lstrip("/")
+        token = credentials.retrieve_subject_token(request)
+    try:
+        subject = google.auth.jwt.decode(token.strip(), verify=False).get("sub")  # type: ignore[no-untyped-call]
+    except ValueError:  # AWS and SAML give no JWT.
+        return None
+    return f"{subject}@{pool}" if subject else None
 
 
 def can_renew(credentials: Any) -> bool:

@@ -29,7 +29,7 @@ class Removal:
         in_transition: It is between states, where a refusal is to be expected.
         gone: It does not exist now.
         finished: Nor can it still appear, so its row is closed.
-        obstacle: What has stood in the way since `blocked_at`, and may pass.
+        obstacle: What has stood in the way for `blocked_for` seconds, and may pass.
     """
 
     def __init__(self, context: Context, row: Row) -> None:
@@ -47,7 +47,7 @@ class Removal:
         self.gone = False
         self.finished = False
         self.obstacle: TpukitError | None = None
-        self.blocked_at = self._blocked_since = 0.0
+        self._blocked_since = 0.0
 
     @property
     def blocked_for(self) -> float:
@@ -67,7 +67,7 @@ class Removal:
             self.obstacle = None
         except (ConflictError, CloudError) as error:
             if self.obstacle is None:
-                self.blocked_at, self._blocked_since = self._context.clock.now(), now
+                self._blocked_since = now
             self.obstacle = error
         waiting_long = self.gone or (self.obstacle and self.blocked_for > 2 * SLOW)
         self._next = now + SLOW if waiting_long else 0

@@ -11,7 +11,7 @@ from tpukit._lifecycle import reaping
 from tpukit._lifecycle.poller import Survey
 from tpukit._lifecycle.reaping import Leftover
 from tpukit._lifecycle.teardown import tear_down
-from tpukit._model import cost, rules
+from tpukit._model import cost, labels, rules
 from tpukit._model.durations import moment
 from tpukit._model.notices import warn
 from tpukit._model.snapshots import Listing, Phase, Snapshot
@@ -122,7 +122,11 @@ def leftovers(session: Session) -> list[Leftover]:
     backend, kinds = session._backend, families.all_kinds()
     context, snapshots = backend.context, surveyed(backend, kinds)
     snapshots += reaping.close_stale_rows(context, snapshots, kinds)
-    return reaping.find_leftovers(context, snapshots, backend.owner_label)
+    found = reaping.find_leftovers(context, snapshots, backend.owner_label)
+    if former := backend.connection.former_account:
+        older = reaping.find_leftovers(context, snapshots, labels.owner_label(former))
+        found += [each for each in older if each not in found]
+    return found
 
 
 def remove(session: Session, found: Sequence[Leftover]) -> bool:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 from collections.abc import Sequence
 
 from tpukit._lifecycle.attempt import ending
@@ -34,6 +35,9 @@ class TrackedHosts:
         self._context.poller.changed(ref)
         if isinstance(self._context.poller.read([ref])[ref], CloudError):
             return None
+        if self._tracker.missing:
+            with contextlib.suppress(CloudError):
+                self._fresh()
         return loss_in(self._tracker.snapshot)
 
     def _fresh(self) -> Snapshot:
