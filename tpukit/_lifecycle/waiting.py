@@ -64,7 +64,11 @@ def _is_ready(context: Context, tracker: Tracker, interval: float, report: Repor
     if tracker.missing:
         return False
     if snapshot.phase in (*DEAD, Phase.DELETING, Phase.GONE) or is_stalled(snapshot):
-        if tracker.creating and not snapshot.error and snapshot.phase not in (*DEAD, Phase.GONE):
+        if (
+            tracker.creating
+            and not snapshot.error
+            and snapshot.phase not in (Phase.LOST, Phase.GONE)
+        ):
             try:
                 outcome = context.kinds(ref.kind).outcome(ref, None, "create")
             except CloudError:
