@@ -5,6 +5,7 @@ from __future__ import annotations
 import importlib
 from typing import TYPE_CHECKING
 
+from tpukit._locks import delaying_forks
 from tpukit.errors import LedgerError
 
 if TYPE_CHECKING:
@@ -29,5 +30,7 @@ def load_kind(name: str, connection: Connection) -> Kind:
     if name not in _KINDS:
         raise LedgerError(f"The ledger holds a {name!r}, which needs a newer tpukit.")
     module, class_name = _KINDS[name]
-    kind: Kind = getattr(importlib.import_module(f"{__name__}.{module}"), class_name)(connection)
+    with delaying_forks():
+        loaded = importlib.import_module(f"{__name__}.{module}")
+    kind: Kind = getattr(loaded, class_name)(connection)
     return kind

@@ -70,11 +70,9 @@ class Absences:
         return self._missing.setdefault(ref, {})
 
 
-def is_successor(holder: Snapshot | None, created: float | None) -> bool:
+def is_successor(holder: Snapshot | None, created: float) -> bool:
     """Whether the name has passed to a later resource. A lagging read may show an earlier one."""
-    return bool(
-        holder and holder.create_time and created and holder.create_time.timestamp() > created
-    )
+    return bool(holder and holder.create_time and holder.create_time.timestamp() > created)
 
 
 def cause_in(outcome: Outcome) -> TpukitError | None:

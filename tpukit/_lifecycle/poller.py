@@ -142,7 +142,7 @@ class Poller:
         try:
             if kind.was_preempted(snapshot):  # A preempted VM leaves nothing behind.
                 return replace(last, state="PREEMPTED", phase=Phase.LOST)
-            if is_successor(holder, snapshot.create_time and snapshot.create_time.timestamp()):
+            if snapshot.create_time and is_successor(holder, snapshot.create_time.timestamp()):
                 return last
             if creating:  # Nor does a create that fails late.
                 outcome = kind.outcome(ref, None, "create")
