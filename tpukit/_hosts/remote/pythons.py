@@ -124,7 +124,7 @@ def _clear() -> None:
 def _create_or_fall_back(version: str, required: bool, image: str) -> None:
     own = ".".join(version_of(image).split(".")[:2])
     try:
-        program = [uv(), "--no-config", "venv", "--no-project", "--python", version]
+        program = [uv(), "venv", "--no-project", "--python", version]
         what, retry = f"Getting Python {version}", not sources().get("no_index")
         # A trial in another folder first, so that a failure leaves a working environment alone.
         with tempfile.TemporaryDirectory() as trial:
