@@ -45,7 +45,7 @@ class FirewallService:
 
     def __init__(self, world: World) -> None:
         self._world = world
-        self._by_name = {
+        self._by_name: dict[str, Json] = {
             rule["name"]: completed(rule) | {"network": "default", "priority": 65534}
             for rule in _OF_DEFAULT_NETWORK
         }
