@@ -1,11 +1,14 @@
-"""Process pools work in a call or a cell as they do in a script."""
+"""Process pools, streams and event loops work in a call or a cell as they do in a script."""
 
+import argparse
+import asyncio
 import importlib
 import multiprocessing
 import os
 import signal
 import subprocess
 import sys
+import threading
 import time
 
 import pytest
@@ -95,6 +98,17 @@ def test_terminate_ends_a_child(box):
         return child.exitcode
 
     assert box.call(work) == [-signal.SIGTERM] * 2
+
+
+def test_a_call_may_parse_its_command_line_and_close_its_event_loop(box):
+    def main():
+        argparse.ArgumentParser().parse_args()
+        events = asyncio.get_event_loop()
+        events.run_until_complete(asyncio.sleep(0))
+        events.close()
+        return threading.current_thread() is threading.main_thread()
+
+    assert [box.call(main), box.call(main)] == [[True, True]] * 2
 
 
 def test_the_standard_streams_are_a_scripts(box, capsys):

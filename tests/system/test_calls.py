@@ -61,7 +61,7 @@ def test_frames_and_arrays_cross_between_versions(system, modules, monkeypatch, 
         assert (weights.tolist(), weights.dtype) == ([1.5, -2], "float32")
 
 
-def test_each_remedy_for_a_tensorflow_runtimes_python_works(system, modules):
+def test_each_remedy_for_a_tensorflow_runtimes_python_works(system, modules, capsys):
     tasks, _ = modules
     system.image("tensorflow")
     spec = small().runtime("tpu-vm-tf-2.13.0").modules(tasks)
@@ -78,6 +78,8 @@ def test_each_remedy_for_a_tensorflow_runtimes_python_works(system, modules):
 
         if HERE in ("3.11", "3.12"):  # The others cannot be downloaded here.
             same = spec.name(tpu.name).python(HERE).create()
+            assert same.call(tasks.version) == ["3.8"]
+            assert "still use Python 3.8" in capsys.readouterr().err
             same.restart_python()
             assert same.call(lambda: tasks.version()) == [HERE]
 

@@ -49,6 +49,11 @@ class Engine:
             state = await self._ensure()
             if self._ident not in (None, state["ident"]):
                 console.note(f"Python on {self.link} has restarted, and its state was lost.")
+            if state["is_outdated"]:
+                console.note(
+                    f"Calls and cells on {self.link} still use Python {state['python']}, though "
+                    "its environment has another now; restart_python() changes to that."
+                )
             self._ident, self.python = state["ident"], state["python"]
             self._channel = Channel(self._machines, self.link, state)
             with contextlib.suppress(Broken):

@@ -28,7 +28,14 @@ def find() -> dict[str, Any]:
 def ensure(sources: dict[str, str], protocol: int) -> dict[str, Any]:
     """How to connect to the kernel, which is started if there is none, or how it ended."""
     with _exclusive():
-        return _state() or _start(sources, protocol) or {"ended": _ending()}
+        state = _state() or _start(sources, protocol)
+        if not state:
+            return {"ended": _ending()}
+        return {**state, "is_outdated": state.get("program") != os.path.realpath(_python())}
+
+
+def _python() -> str:
+    return os.environ.get("TPUKIT_HOST_PYTHON") or str(_FOLDER.parent / "env" / "bin" / "python")
 
 
 def await_end(tag: str, seconds: float, interrupt: bool) -> dict[str, Any]:
@@ -110,10 +117,9 @@ def _start(sources: dict[str, str], protocol: int) -> dict[str, Any] | None:
         (_FOLDER / name).unlink(missing_ok=True)
     for mark in _FOLDER.glob("withdrawn-*"):
         mark.unlink()
-    python = os.environ.get("TPUKIT_HOST_PYTHON") or str(_FOLDER.parent / "env" / "bin" / "python")
     with open(_FOLDER / "crash.log", "ab") as log:
         supervisor = subprocess.Popen(
-            [python, str(_FOLDER / "tpukit_supervisor.py"), str(protocol)],
+            [_python(), str(_FOLDER / "tpukit_supervisor.py"), str(protocol)],
             stdin=subprocess.DEVNULL,
             stdout=log,
             stderr=log,

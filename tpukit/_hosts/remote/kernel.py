@@ -109,6 +109,7 @@ def _run_to_its_end(cell: Any) -> Any:
 
 
 def _enter(settings: dict[str, Any]) -> None:
+    global _users_loop
     for name, value in settings["variables"].items():
         # What a cell has set stays, and so does tpukit's own folder at the head of a search path.
         extended = name.endswith("PATH") and os.environ.get(name, "").endswith(f":{value}")
@@ -117,6 +118,8 @@ def _enter(settings: dict[str, Any]) -> None:
         _variables[name] = value
     _output.secrets = sorted({*_output.secrets, *settings["secrets"]}, key=len, reverse=True)
     _output.refill()
+    if _users_loop.is_closed():
+        _users_loop = asyncio.new_event_loop()
     asyncio.set_event_loop(_users_loop)
     # The call has just been announced in that file.
     _imports.refresh(settings, now=os.fstat(_activity).st_ctime_ns)

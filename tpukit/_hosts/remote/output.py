@@ -57,12 +57,12 @@ class Output:
         pipes, due = [stream.pipe for stream in self._streams], 0.0
         while True:
             select.select(pipes, [], [], _BATCH_SECONDS)
-            is_due = time.monotonic() >= due
             for stream in self._streams:
                 stream.collect()
-                if is_due:
+            # The first words after a pause go at once, since they may be a dying library's last.
+            if time.monotonic() >= due and any(stream.unsent for stream in self._streams):
+                for stream in self._streams:
                     stream.flush()
-            if is_due:
                 due = time.monotonic() + _BATCH_SECONDS
 
     def finish(self) -> None:
@@ -114,7 +114,7 @@ class _Stream(io.RawIOBase):
         self._output, self._descriptor, self._owner = output, descriptor, os.getpid()
         self._decode = codecs.getincrementaldecoder("utf-8")("replace").decode
         self._held = ""
-        self._unsent: list[str] = []
+        self.unsent: list[str] = []
         # The second end stays open, so that the pipe outlasts whatever is done to the descriptor.
         self.pipe, inlet = os.pipe()
         os.dup2(inlet, descriptor)
@@ -155,12 +155,12 @@ class _Stream(io.RawIOBase):
         text = self._decode(data)
         self._held = self._output.record(self._held + text)
         if text and self._output.allows(len(text)):
-            self._unsent.append(text)
+            self.unsent.append(text)
 
     def flush(self) -> None:
         if os.getpid() == self._owner:
             with self._output.lock:
                 self.collect()
-                unsent, self._unsent = self._unsent, []
+                unsent, self.unsent = self.unsent, []
                 if unsent:
                     self._output.publish(self.label, self._output.masked("".join(unsent)))

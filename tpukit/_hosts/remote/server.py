@@ -165,8 +165,11 @@ def serve(folder: Path, sockets: Path) -> None:
         "ident": uuid.uuid4().hex,
         "pid": os.getpid(),
         "python": "{}.{}".format(*sys.version_info),
-        "protocol": int(sys.argv[1]),
+        "program": os.path.realpath(sys.executable),
+        # Taken away, since the user's code may parse the command line.
+        "protocol": int(sys.argv.pop()),
     }
+    os.truncate(folder / "crash.log", 0)  # Warnings of the start would be taken for a cause.
     (folder / "state").write_text(json.dumps(state))
     # This lock says that the process lives.
     fcntl.lockf(os.open(folder / "alive", os.O_WRONLY | os.O_CREAT), fcntl.LOCK_EX)
