@@ -46,8 +46,7 @@ class Calls:
         """Block for a ``call`` or a ``cell`` of the kernel, and give each host's value."""
         machines = self._machines
         shipped = [Path(each).stem for each in machines.software.modules]
-        workdir = self._environments.workdir_files if machines.software.workdir else lambda: None
-        payload = values.pack(arguments, shipped, workdir)
+        payload = values.pack(arguments, shipped, self._environments.workdir_files)
 
         async def work(console: Console) -> values.Results:
             links = await machines.program_links(workers)

@@ -46,7 +46,7 @@ class Engine:
         """Reach the host's kernel, or start one."""
         busy = f"{self.link} is busy with an earlier call; restart_python() would end that."
         for _ in range(_ATTEMPTS):
-            state = await self._ensure()
+            state = await self._ensure(console)
             if self._ident not in (None, state["ident"]):
                 console.note(f"Python on {self.link} has restarted, and its state was lost.")
             if state["is_outdated"]:
@@ -60,10 +60,10 @@ class Engine:
                 return await self._channel.open(lambda: console.note(busy))
         raise self._no_tunnel()
 
-    async def _ensure(self) -> dict[str, Any]:
+    async def _ensure(self, console: Console) -> dict[str, Any]:
         state = await self._start()
         if any(each in state.get("ended", "") for each in ("ImportError", "ModuleNotFoundError")):
-            await self._environments.install(self.link, "tpukit_kernel", _REQUIREMENTS)
+            await self._environments.install(self.link, None, _REQUIREMENTS, console)
             state = await self._start()
         if "ended" in state:
             raise RemoteError(
