@@ -4,20 +4,20 @@ from __future__ import annotations
 
 import asyncio
 import os
-import threading
 from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from tpukit._hosts import commands, detached, jobs, loop, probes, ray, scripts, transfers
+from tpukit._hosts import commands, detached, jobs, loop, probes, ray, scripts, stopping, transfers
 from tpukit._hosts.connections import connect
 from tpukit._hosts.environments import Environments, names_program
 from tpukit._hosts.jobs import Record
 from tpukit._hosts.machines import Machines
 from tpukit._hosts.tunnels import Forward, Tunnel
+from tpukit._locks import new_lock
 from tpukit._model.results import PerHost, Probe, RunResult, Transfer
 from tpukit._render.output import Console
-from tpukit.errors import InvalidSpecError
+from tpukit.errors import InvalidSpecError, RemoteError
 
 if TYPE_CHECKING:
     from tpukit._hosts.calls import Calls
@@ -32,11 +32,11 @@ class Access:
         self.machines = machines
         self.environments = Environments(machines)
         self._calls: Calls | None = None
-        self._lock = threading.Lock()
+        self._lock = new_lock()
 
     @property
     def calls(self) -> Calls:
-        # Importing ipyparallel takes a while, and commands do without it.
+        # Importing jupyter_client takes a while, and commands do without it.
         from tpukit._hosts.calls import Calls
 
         with self._lock:
@@ -50,16 +50,32 @@ class Access:
         self.machines.block(work)
 
     def run(
-        self, workers: Workers, command: object, check: bool, stream: bool, timeout: float | None
+        self,
+        workers: Workers,
+        command: object,
+        check: bool,
+        stream: bool,
+        timeout: float | None,
+        cwd: object,
+        env: object,
     ) -> PerHost[RunResult]:
         text, machines = commands.shell_text(command), self.machines
+        settings = _settings(cwd, env)
 
         async def work(console: Console) -> PerHost[RunResult]:
             choose = machines.program_links if names_program(text, "python") else machines.links
             links = await choose(workers)
             await self.environments.for_command(links, text, console)
-            shown = console if stream else None
-            return await commands.run(machines, links, text, shown, check=check, timeout=timeout)
+            return await commands.run(
+                machines,
+                links,
+                text,
+                console,
+                check=check,
+                timeout=timeout,
+                stream=stream,
+                settings=settings,
+            )
 
         return machines.block(work)
 
@@ -73,7 +89,11 @@ class Access:
 
         async def end_strays(console: Console) -> None:
             links = await self.machines.links(sorted(trail.marked))
-            await loop.together(scripts.ask(e, "jobs.end_marked", mark=trail.mark) for e in links)
+            left = await loop.together(
+                scripts.ask(e, "stopping.end", mark=trail.mark) for e in links
+            )
+            if words := stopping.report(dict(zip(sorted(trail.marked), left, strict=True))):
+                raise RemoteError(f"Earlier work could not be stopped. {words}", hint=stopping.HINT)
 
         if trail.runs:
             self.machines.block(work)
@@ -116,14 +136,16 @@ class Access:
 
         return self.machines.block(work)
 
-    def submit(self, workers: Workers, command: object, name: str | None) -> Record:
-        text = commands.shell_text(command)
+    def submit(
+        self, workers: Workers, command: object, name: str | None, cwd: object, env: object
+    ) -> Record:
+        text, settings = commands.shell_text(command), _settings(cwd, env)
         jobs.check_name(name)
 
         async def work(console: Console) -> Record:
             links = await self.machines.program_links(workers)
             await self.environments.for_command(links, text, console)
-            return await jobs.submit(self.machines, links, text, name)
+            return await jobs.submit(self.machines, links, text, name, settings)
 
         return self.machines.block(work)
 
@@ -164,6 +186,10 @@ class Access:
             return "\n".join(link.route.config(self.machines.name) for link in links)
 
         return self.machines.block(work)
+
+
+def _settings(cwd: object, env: object) -> str:
+    return commands.settings(None if cwd is None else _path_text(cwd), env)
 
 
 def _check_port(port: object, lowest: int) -> None:

@@ -6,19 +6,22 @@ import asyncio
 import contextlib
 import os
 import shlex
+import signal
 import time
 import uuid
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from functools import partial
 from pathlib import Path
 
-from tpukit._hosts import loop, probes
+from tpukit._hosts import loop, probes, stopping
 from tpukit._hosts.capture import Capture
 from tpukit._hosts.connections import Link, connect
 from tpukit._hosts.detached import Detached
-from tpukit._hosts.machines import Machines
+from tpukit._hosts.machines import Machines, exports
 from tpukit._hosts.processes import Dropped, Process, Sink, started
 from tpukit._hosts.vigil import Dead
 from tpukit._model.results import PerHost, RunResult, worker_ranges
+from tpukit._model.software import checked_variables
 from tpukit._render.output import Console
 from tpukit.errors import InvalidSpecError, RemoteError, WaitTimeoutError
 
@@ -40,6 +43,22 @@ def shell_text(command: object) -> str:
     return command
 
 
+def settings(cwd: str | None, env: object) -> str:
+    """Shell code that follows the prelude, for one command's own folder and variables."""
+    lines = [""]
+    if cwd is not None:
+        in_home = cwd == "~" or cwd.startswith("~/")
+        start = '"$HOME"' if in_home else "" if cwd.startswith("/") else "./"
+        folder = start + shlex.quote(cwd[1:] if in_home else cwd)
+        complaint = shlex.quote(f"cwd={cwd!r} is not a folder that can be entered.")
+        lines.append(f"cd {folder} 2>/dev/null || {{ echo {complaint} >&2; exit 1; }}")
+    if env is not None:
+        if not isinstance(env, Mapping):
+            raise InvalidSpecError(f"env is a dict of variables, not a {type(env).__name__}.")
+        lines += exports(checked_variables(env))
+    return "\n".join(lines)
+
+
 def shown(command: str) -> str:
     """A command, short enough for a message."""
     text = " ".join(command.removeprefix("exec -- ").split())
@@ -54,14 +73,19 @@ async def run(
     *,
     check: bool,
     timeout: float | None,
+    stream: bool = True,
+    settings: str = "",
+    mark: str | None = None,
 ) -> PerHost[RunResult]:
-    """Run shell text, streaming to the console if there is one."""
+    """Run shell text. Without `stream`, the console hears only of what survives an interrupt."""
+    output, mark = console if stream else None, mark or stopping.new_mark()
     # No host starts unless all can, since one program alone would wait for the rest.
-    await connect(links, console.note if console else bool)
+    await connect(links, output.note if output else bool)
     stamp = f"{time.strftime('%Y%m%d-%H%M%S')}-{uuid.uuid4().hex[:6]}"
     logs = machines.home / "logs" / machines.name / stamp
-    runs = [_Run(machines, link, console, logs, len(links)) for link in links]
-    tasks = [asyncio.create_task(each.result(command)) for each in runs]
+    runs = [_Run(machines, link, mark, output, logs, len(links)) for link in links]
+    tasks = [asyncio.create_task(each.result(command, settings)) for each in runs]
+    what = f"`{shown(machines.mask(command))}`"
     try:
         async with machines.vigil.over(links, runs[0].note):
             try:
@@ -71,24 +95,31 @@ async def run(
                 await next(link for link in links if link.worker == error.worker).connection()
                 raise
         failed = check and any(task.done() and task.result().exit_code for task in tasks)
-        stopped = await _stop(runs, tasks)
+        stopped, left = await _stop(runs)
         if stopped and not failed:
             raise WaitTimeoutError(
-                f"`{shown(machines.mask(command))}` was still running on worker "
-                f"{worker_ranges(stopped)} after {timeout:g} s, and was stopped."
+                f"{what} was still running on worker {worker_ranges(stopped)} after {timeout:g} s, "
+                + (f"and could not be stopped. {left}" if left else "and was stopped."),
+                hint=stopping.HINT if left else None,
             )
-        results = PerHost(await asyncio.gather(*tasks))
+        # A command that has survived would never give a result.
+        await asyncio.wait(tasks, timeout=1.0 if left else None)
+        results = PerHost(task.result() for task in tasks if task.done())
     except asyncio.CancelledError:
-        await _stop(runs, tasks)
+        _, left = await _stop(runs)
+        if left and console:
+            console.note(f"{what} could not be stopped. {left} {stopping.HINT}")
         raise
     except Dead as error:
-        if stopped := await _stop(runs, tasks):
+        stopped, left = await _stop([e for e in runs if e.link.worker != error.worker])
+        if left:
+            error.message += f" The command could not be stopped on the others. {left}"
+        elif stopped:
             error.message += f" The command was stopped on worker {worker_ranges(stopped)}."
         raise
     except Dropped as error:
         raise RemoteError(
-            f"{error.message} `{shown(machines.mask(command))}` may still be running, and was "
-            "not run again.",
+            f"{error.message} {what} may still be running, and was not run again.",
             hint="submit() starts a job that outlives the connection.",
             worker=error.worker,
         ) from None
@@ -97,9 +128,10 @@ async def run(
         await loop.together(each.detached.release() for each in runs if each.detached)
     if failed:
         culprits = [each for each in results if each.exit_code and each.worker not in stopped]
-        what = f"`{shown(machines.mask(command))}`"
         problem = await failure(machines, what, culprits[0], results)
-        if stopped:
+        if left:
+            problem.message += f"\nIt could not be stopped on the others. {left}"
+        elif stopped:
             problem.message += f"\nIt was then stopped on worker {worker_ranges(stopped)}."
         raise problem
     return results
@@ -120,10 +152,14 @@ async def _await_ends(
                     limit.reschedule(min(grace, limit.when() or grace))
 
 
-async def _stop(runs: Sequence[_Run], tasks: Sequence[asyncio.Task[RunResult]]) -> list[int]:
-    running = [each for each, task in zip(runs, tasks, strict=True) if not task.done()]
-    await loop.together(each.stop() for each in running)
-    return [each.link.worker for each in running]
+async def _stop(runs: Sequence[_Run]) -> tuple[list[int], str]:
+    """If it still runs anywhere, end it everywhere. Gives where it ran, and words on survivors."""
+    running = [each.link.worker for each in runs if not each.has_ended]
+    if not running:
+        return [], ""
+    survivors = await loop.together(each.stop() for each in runs)
+    left = {each.link.worker: found for each, found in zip(runs, survivors, strict=True)}
+    return running, stopping.report(left)
 
 
 async def failure(
@@ -147,9 +183,18 @@ async def failure(
 
 class _Run:
     def __init__(
-        self, machines: Machines, link: Link, console: Console | None, logs: Path, hosts: int
+        self,
+        machines: Machines,
+        link: Link,
+        mark: str,
+        console: Console | None,
+        logs: Path,
+        hosts: int,
     ) -> None:
         self.link = link
+        self.has_ended = False
+        self._mark = mark
+        self._epoch = link.epoch
         self._machines = machines
         self._console = console
         self._captures = {
@@ -158,7 +203,7 @@ class _Run:
         }
         self._process: Process | None = None
         self._settled = asyncio.Event()
-        self.detached = Detached(link, self._settled.set) if link.pool.trail.rejoins else None
+        self.detached = Detached(link, mark, self._settled.set) if link.pool.trail.rejoins else None
 
     def _sink(self, stream: str) -> Sink:
         async def sink(data: bytes) -> None:
@@ -174,22 +219,26 @@ class _Run:
         if self._console:
             self._console.note(text)
 
-    async def _finish(self, command: str) -> int:
-        prelude = await self._machines.work_prelude(self.link)
+    async def _finish(self, command: str, settings: str) -> int:
+        prelude = await self._machines.work_prelude(self.link) + settings
         sinks = {stream: self._sink(stream) for stream in self._captures}
         if self.detached:
             return await self.detached.finish(prelude, command, sinks, self.note)
         script = (
             f"{prelude}\nexec </dev/null; unset _tpukit_a _tpukit_b; eval -- {shlex.quote(command)}"
         )
-        async with started(self.link, script) as self._process:
+        async with started(
+            self.link, script, partial(stopping.marking, self._mark)
+        ) as self._process:
+            self._epoch = self.link.epoch
             self._settled.set()
             return await self._process.finish(**sinks)
 
-    async def result(self, command: str) -> RunResult:
+    async def result(self, command: str, settings: str) -> RunResult:
         try:
-            code = await self._finish(command)
+            code = await self._finish(command, settings)
         finally:
+            self.has_ended = True
             self._settled.set()
             stdout, stderr = (capture.close() for capture in self._captures.values())
         logs = tuple(capture.log for capture in self._captures.values() if capture.log)
@@ -197,9 +246,21 @@ class _Run:
             self.note(f"The whole output of worker {self.link.worker} is in {logs[0]}")
         return RunResult(self.link.worker, code, stdout, stderr, logs, self._machines.mask)
 
-    async def stop(self) -> None:
+    async def stop(self) -> stopping.Survivors:
         # A script that is on its way has no process id yet.
         with contextlib.suppress(TimeoutError):
             await asyncio.wait_for(self._settled.wait(), 5.0)
-        if process := self.detached or self._process:
-            await process.stop()
+        if self.detached:
+            return await self.detached.stop()
+        # The id may be another process's once it has ended, or if the host has restarted.
+        is_current = (
+            not self.has_ended and self.link.is_connected and self.link.epoch == self._epoch
+        )
+        return await stopping.end(
+            self.link,
+            "stopping.end",
+            mark=self._mark,
+            leader=self._process.pid if self._process and is_current else None,
+            gently=int(signal.SIGINT),
+            seconds=stopping.INTERRUPT_SECONDS,
+        )

@@ -6,11 +6,10 @@ import asyncio
 import base64
 import contextlib
 import json
-import uuid
 from collections.abc import Callable
 from typing import Any
 
-from tpukit._hosts import scripts
+from tpukit._hosts import scripts, stopping
 from tpukit._hosts.connections import Link
 from tpukit._hosts.processes import Sink
 from tpukit.errors import RemoteError, TpukitError
@@ -21,10 +20,10 @@ _SIGNAL_SECONDS = 10.0
 class Detached:
     """One command on one host, which starts at most once."""
 
-    def __init__(self, link: Link, on_start: Callable[[], None]) -> None:
+    def __init__(self, link: Link, mark: str, on_start: Callable[[], None]) -> None:
         self._link = link
         self._on_start = on_start
-        self._id = f"run-{uuid.uuid4().hex}"
+        self._id = mark
         self._command: str | None = None
         self._offsets = {"stdout": 0, "stderr": 0}
 
@@ -78,12 +77,10 @@ class Detached:
                 raise scripts.failure(self._link, said.decode(errors="replace"), code)
         return None if ending["exit_code"] is None else int(ending["exit_code"])
 
-    async def stop(self) -> None:
-        """Interrupt it and its children, then kill them, if the host answers soon."""
+    async def stop(self) -> stopping.Survivors:
+        """Interrupt all of its processes, then kill them, if the host answers soon."""
         self._command = None
-        with contextlib.suppress(TpukitError, TimeoutError):
-            async with asyncio.timeout(_SIGNAL_SECONDS):
-                await scripts.ask(self._link, "jobs.interrupt", id=self._id)
+        return await stopping.end(self._link, "jobs.interrupt", id=self._id)
 
     async def release(self) -> None:
         """Clear it away, if the host answers soon."""

@@ -5,28 +5,34 @@ from __future__ import annotations
 import asyncio
 import base64
 import codecs
+import contextlib
 import re
 import time
 import uuid
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
-from tpukit._hosts import commands, loop, scripts
-from tpukit._hosts.connections import Link, connect
+from tpukit._hosts import commands, loop, scripts, stopping
+from tpukit._hosts.connections import Link, Unreachable, connect
 from tpukit._hosts.machines import Machines
+from tpukit._hosts.vigil import Dead
 from tpukit._model.durations import Duration, parse_timeout
-from tpukit._model.results import PerHost, RunResult, html_table, worker_ranges
+from tpukit._model.results import JobResult, PerHost, RunResult, html_table, worker_ranges
 from tpukit._render.output import Console
 from tpukit.errors import (
     CloudError,
     ConflictError,
     InvalidSpecError,
     RemoteError,
+    TpukitError,
     WaitTimeoutError,
 )
 
-# A job's status is the first of these that any of its hosts has.
-_STATUSES = ("running", "cancelled", "failed", "lost", "succeeded")
+# A job's status is the first of these that any of its hosts has. While it runs anywhere, a host
+# where it has died counts first, since the others are probably waiting for that one.
+_STATUSES = ("cancelled", "failed", "lost", "unknown", "succeeded")
+_STATUSES_WHILE_RUNNING = ("failed", "lost", "running")
+_GLANCE_SECONDS = 2.0
 _POLL_SECONDS = 30.0
 _FOLLOW_PAUSE = 0.5
 _TAIL_BYTES = 1 << 16
@@ -45,7 +51,7 @@ def check_name(name: object) -> None:
 
 
 async def submit(
-    machines: Machines, links: Sequence[Link], command: str, name: str | None
+    machines: Machines, links: Sequence[Link], command: str, name: str | None, settings: str = ""
 ) -> Record:
     """Start a job on all of those hosts, or leave it running on none."""
     identity = uuid.uuid4().hex
@@ -63,11 +69,11 @@ async def submit(
     await connect(links)
     if name:
         for each in await records(await machines.links()):
-            if each["name"] == name and _status(each["states"]) == "running":
+            if each["name"] == name and "running" in each["states"]:
                 raise taken
 
     async def start(link: Link) -> None:
-        prelude = await machines.work_prelude(link)
+        prelude = await machines.work_prelude(link) + settings
         job = {"job": record, "command": command, "secrets": machines.mask.lines}
         if not await scripts.ask(link, "jobs.start", prelude, machines.mask, **job):
             raise taken
@@ -83,20 +89,38 @@ async def submit(
         await asyncio.wait(undo, timeout=15.0)
         await loop.cancel(undo)
         raise
-    return record | {"states": ["running"]}
+    return record | {"hosts": [JobResult(link.worker, "running", None) for link in links]}
 
 
 async def records(links: Sequence[Link]) -> list[Record]:
     """The jobs that those hosts know, oldest first."""
     found: dict[str, Record] = {}
-    for listing in await loop.together(scripts.ask(link, "jobs.listing") for link in links):
+    listings = await loop.together(scripts.ask(link, "jobs.listing") for link in links)
+    for link, listing in zip(links, listings, strict=True):
         for each in listing:
-            found.setdefault(each["id"], each | {"states": []})["states"].append(each["state"])
+            record = found.setdefault(each["id"], each | {"states": [], "hosts": []})
+            record["states"].append(each["state"])
+            record["hosts"].append(_standing(link.worker, each))
     return sorted(found.values(), key=lambda each: each["submitted"])
 
 
-def _status(states: Sequence[str]) -> str:
-    return min(states, key=_STATUSES.index)
+def _standing(worker: int, seen: Record) -> JobResult:
+    return JobResult(worker, seen["state"], seen["exit_code"])
+
+
+def _status(hosts: Iterable[JobResult]) -> str:
+    states = {each.status for each in hosts}
+    order = _STATUSES_WHILE_RUNNING if "running" in states else _STATUSES
+    return next(each for each in order if each in states)
+
+
+def _in_words(hosts: Iterable[JobResult]) -> str:
+    """As in ``failed with code 1 on worker 2, running on worker 0-1,3``."""
+    alike: dict[str, list[int]] = {}
+    for each in sorted(hosts, key=lambda each: each.status not in ("failed", "lost")):
+        words = {"failed": f"failed with code {each.exit_code}", "unknown": "no answer"}
+        alike.setdefault(words.get(each.status, each.status), []).append(each.worker)
+    return ", ".join(f"{text} on worker {worker_ranges(where)}" for text, where in alike.items())
 
 
 class Job:
@@ -113,7 +137,7 @@ class Job:
         self.workers: tuple[int, ...] = tuple(record["workers"])
         self._id: str = record["id"]
         self._machines = machines
-        self._last_status = _status(record["states"])
+        self._hosts: dict[int, JobResult] = {each.worker: each for each in record["hosts"]}
         self._has_been_awaited = False
 
     def _ask(self, function: str, **arguments: Any) -> list[Any]:
@@ -129,14 +153,44 @@ class Job:
 
     def _look(self, most: int) -> list[Record]:
         seen = self._ask("jobs.watch", offset=None, seconds=0, most=most)
-        self._last_status = _status([each["state"] for each in seen])
+        self._hosts = {w: _standing(w, each) for w, each in zip(self.workers, seen, strict=True)}
         return seen
+
+    async def _poll(self, machines: Machines, seconds: float | None) -> list[JobResult]:
+        """Ask every host. Silent ones are not waited for once the job has died on another."""
+        found = {worker: JobResult(worker, "unknown", None) for worker in self.workers}
+
+        async def ask(link: Link) -> None:
+            try:
+                seen = await scripts.ask(
+                    link, "jobs.watch", id=self._id, offset=None, seconds=0, most=0
+                )
+                found[link.worker] = self._hosts[link.worker] = _standing(link.worker, seen)
+            except Dead:
+                found[link.worker] = JobResult(link.worker, "lost", None)
+            if found[link.worker].status in ("failed", "lost") and limit.when() is None:
+                limit.reschedule(asyncio.get_running_loop().time() + _GLANCE_SECONDS)
+
+        with contextlib.suppress(TimeoutError):
+            async with asyncio.timeout(seconds) as limit:
+                links = await machines.links(self.workers)
+                async with machines.vigil.over(links, lambda text: None):
+                    await loop.together(map(ask, links))
+        return list(found.values())
+
+    @property
+    def results(self) -> PerHost[JobResult]:
+        """Asks the hosts: each one's `worker`, `status` and `exit_code`."""
+        machines = self._machines()
+        return PerHost(machines.block(lambda console: self._poll(machines, None)))
 
     @property
     def status(self) -> str:
-        """Asks the hosts: running, succeeded, failed, cancelled, or lost to a restart."""
-        self._look(0)
-        return self._last_status
+        """Asks the hosts: running, succeeded, failed, cancelled, or lost to a restart.
+
+        It is failed or lost as soon as it is on one host, even if it still runs on others.
+        """
+        return _status(self.results)
 
     def logs(self, follow: bool = False, *, lines: int = 200) -> str | None:
         """The last lines from each host, after its number.
@@ -168,9 +222,32 @@ class Job:
         return self._finish(parse_timeout(timeout), check=check, follow=False)
 
     def cancel(self) -> None:
-        """End it on every host, by SIGTERM and then SIGKILL."""
-        self._ask("jobs.cancel")
-        self._look(0)
+        """End all of its processes on every host, by SIGTERM and then SIGKILL.
+
+        Raises:
+            RemoteError: A process survived, or a host could not be reached.
+        """
+        machines = self._machines()
+
+        async def work(console: Console) -> None:
+            links = await machines.links(self.workers)
+            # A host that fails must not keep the others from hearing of it.
+            asked = (scripts.ask(link, "jobs.cancel", id=self._id) for link in links)
+            answers = await asyncio.gather(*asked, return_exceptions=True)
+            left: dict[int, stopping.Survivors] = {}
+            for worker, answer in zip(self.workers, answers, strict=True):
+                if isinstance(answer, BaseException) and not isinstance(answer, Unreachable):
+                    raise answer
+                left[worker] = None if isinstance(answer, Unreachable) else answer
+            if words := stopping.report(left):
+                raise RemoteError(
+                    f"Job {self.name!r} could not be stopped. {words}",
+                    hint=stopping.HINT,
+                    worker=next(worker for worker, each in left.items() if each != []),
+                )
+            await self._poll(machines, None)
+
+        machines.block(work)
 
     def _finish(self, timeout: float | None, *, check: bool, follow: bool) -> PerHost[RunResult]:
         machines = self._machines()
@@ -185,8 +262,7 @@ class Job:
                     raise WaitTimeoutError(
                         f"Job {self.name!r} has not ended after {timeout:g} s, and carries on."
                     ) from None
-            states = [ended[w]["state"] if w in ended else "running" for w in self.workers]
-            self._last_status = _status(states)
+            self._hosts |= {worker: _standing(worker, each) for worker, each in ended.items()}
             self._has_been_awaited |= not follow
             results = {w: _result(machines, w, ended[w]) for w in sorted(ended)}
             if check and any(each["state"] != "succeeded" for each in ended.values()):
@@ -272,12 +348,12 @@ class Job:
         if self._has_been_awaited:
             return
         console = Console(self._machines().mask)
-        if self._last_status == "running":
+        if self._was_running:
             console.note(f"Waiting for job {self.name!r} to end.")
             console.close()
         self.wait(check=False)
-        if self._last_status in ("failed", "lost"):
-            console.note(f"Job {self.name!r} {self._last_status}:\n{self.logs(lines=20)}")
+        if (status := _status(self._hosts.values())) in ("failed", "lost"):
+            console.note(f"Job {self.name!r} {status}:\n{self.logs(lines=20)}")
             console.close()
 
     def __eq__(self, other: object) -> bool:
@@ -286,18 +362,27 @@ class Job:
     def __hash__(self) -> int:
         return hash(self._id)
 
+    @property
+    def _was_running(self) -> bool:
+        return any(each.status == "running" for each in self._hosts.values())
+
+    def _glance(self) -> str:
+        """Its state in words. Being shown must not raise, or wait long for a host."""
+        last = _in_words(self._hosts.values())
+        if not self._was_running:
+            return last
+        with contextlib.suppress(TpukitError):
+            machines = self._machines()
+            found = machines.block(lambda console: self._poll(machines, _GLANCE_SECONDS))
+            if any(each.status != "unknown" for each in found):
+                return _in_words(found)
+        return f"last seen {last}"
+
     def _row(self) -> dict[str, str]:
-        return {
-            "job": self.name,
-            "last seen": self._last_status,
-            "workers": worker_ranges(self.workers),
-            "command": commands.shown(self.command),
-        }
+        return {"job": self.name, "status": self._glance(), "command": commands.shown(self.command)}
 
     def __repr__(self) -> str:
-        return "<Job {job!r} on worker {workers}, last seen {last seen}: {command}>".format_map(
-            self._row()
-        )
+        return "<Job {job!r} {status}: {command}>".format_map(self._row())
 
     def _repr_html_(self) -> str:
         return html_table([self._row()])

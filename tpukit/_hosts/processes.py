@@ -6,6 +6,7 @@ import asyncio
 import contextlib
 import errno
 import re
+import shlex
 from collections.abc import AsyncIterator, Awaitable, Callable
 from typing import TYPE_CHECKING
 
@@ -17,14 +18,15 @@ if TYPE_CHECKING:
     import asyncssh
 
 Sink = Callable[[bytes], Awaitable[None]]
+# Given a quoted script, gives bash code that runs before it, or that runs it some other way.
+Wrapper = Callable[[str], str]
 
 # Whatever a login script prints comes before this.
 _STARTED = b"tpukit-started:"
 _DISK_ERRORS = (errno.ENOSPC, errno.EDQUOT, errno.EIO)
-_STOP_SECONDS = 2.0
 
 
-def _loader(script: bytes) -> str:
+def _loader(script: bytes, wrapper: Wrapper | None) -> str:
     """A command that reads the script from standard input.
 
     That keeps secrets off every command line, and makes opening the session safe to repeat, since
@@ -34,8 +36,10 @@ def _loader(script: bytes) -> str:
     bulk = len(script) if re.fullmatch(rb"[\n -~]*", script) else 0
     start = f"IFS= read -r -N {bulk} _tpukit_a 2>/dev/null; " if bulk else ""
     read = start + 'IFS= read -r -d "" _tpukit_b && eval "$_tpukit_a$_tpukit_b"'
+    if wrapper:
+        read = wrapper(shlex.quote(read)) + read
     # The login shell is nearly always bash, and starting another would double a command's cost.
-    return f"""[ -n "$BASH_VERSION" ] || exec bash --norc -c '{read}'; {read}"""
+    return f'[ -n "$BASH_VERSION" ] || exec bash --norc -c {shlex.quote(read)}; {read}'
 
 
 class Dropped(Unreachable):
@@ -49,7 +53,7 @@ class Process:
         self.link = link
         self.stdout = channel.stdout
         self._channel = channel
-        self._pid: int | None = None
+        self.pid: int | None = None
         self._reads = 0
         self._delivering = 0
 
@@ -70,7 +74,7 @@ class Process:
             raise RemoteError(
                 f"bash did not start on {self.link}: {said.strip()}", worker=self.link.worker
             ) from None
-        self._pid = int(await self.stdout.readuntil(b"\n"))
+        self.pid = int(await self.stdout.readuntil(b"\n"))
 
     async def finish(self, stdout: Sink, stderr: Sink) -> int:
         """Pass on its output until it ends, and give its exit code."""
@@ -106,28 +110,11 @@ class Process:
             await sink(data)
             self._delivering -= 1
 
-    async def stop(self) -> None:
-        """Interrupt it and its children, then kill them: JAX swallows gentler signals."""
-        if self._pid is None:
-            return
-        group = f"-- -{self._pid}"
-        script = (
-            f"kill -INT {group} || kill -INT {self._pid}\n"
-            f"for _ in {{1..{int(_STOP_SECONDS * 10)}}}; do\n"
-            f"  kill -0 {group} || kill -0 {self._pid} || exit 0; sleep 0.1\n"
-            f"done; kill -9 {group} || kill -9 {self._pid}"
-        )
-        with contextlib.suppress(Exception):
-            async with asyncio.timeout(5 * _STOP_SECONDS), started(self.link, script) as killer:
-                await killer.finish(discard, discard)
-
-
-async def discard(data: bytes) -> None:
-    """A sink for output that nobody wants."""
-
 
 @contextlib.asynccontextmanager
-async def started(link: Link, script: str) -> AsyncIterator[Process]:
+async def started(
+    link: Link, script: str, wrapper: Wrapper | None = None
+) -> AsyncIterator[Process]:
     """Start a bash script. Leaving the block lets go of it, and does not stop it.
 
     Raises:
@@ -137,7 +124,7 @@ async def started(link: Link, script: str) -> AsyncIterator[Process]:
     # Its length shows on a command line, where it must not tell a secret's.
     text = b"\n" * (-len(text) % 64) + text
     channel: asyncssh.SSHClientProcess[bytes] = await link.open(
-        lambda connection: connection.create_process(_loader(text), encoding=None)
+        lambda connection: connection.create_process(_loader(text, wrapper), encoding=None)
     )
     try:
         process = Process(link, channel)

@@ -36,7 +36,7 @@ print(json.dumps(getattr(module, function)(**arguments)))
 # Before the prelude, which may give PATH any value.
 _BEFORE_PRELUDE = """\
 _tpukit_python=${TPUKIT_HOST_PYTHON:-$(type -P python3 || echo python3)}
-_tpukit_preload=$LD_PRELOAD _tpukit_libraries=$LD_LIBRARY_PATH"""
+_tpukit_home=$HOME _tpukit_preload=$LD_PRELOAD _tpukit_libraries=$LD_LIBRARY_PATH"""
 # The user's libraries are kept from this Python and restored for its children. It is isolated,
 # so that a user's file called json.py cannot stand in for the library's.
 _AFTER_PRELUDE = f"""\
@@ -44,7 +44,8 @@ _AFTER_PRELUDE = f"""\
   export _TPUKIT_LD_PRELOAD="$LD_PRELOAD" LD_PRELOAD="$_tpukit_preload"
 [ "$LD_LIBRARY_PATH" = "$_tpukit_libraries" ] ||
   export _TPUKIT_LD_LIBRARY_PATH="$LD_LIBRARY_PATH" LD_LIBRARY_PATH="$_tpukit_libraries"
-exec "$_tpukit_python" -I -S -X utf8 -c {shlex.quote(_BOOT)}"""
+exec "$_tpukit_python" -I -S -X utf8 -c {shlex.quote(_BOOT)} "$_tpukit_home"
+"""
 _KEPT_ERROR_BYTES = 4000
 
 

@@ -87,6 +87,24 @@ class RunResult:
 
 
 @dataclass(frozen=True)
+class JobResult:
+    """How a job stands on one host.
+
+    Attributes:
+        status: running, succeeded, failed, cancelled or lost; unknown if the host is silent.
+        exit_code: None until it has one.
+    """
+
+    worker: int
+    status: str
+    exit_code: int | None
+
+    def _row(self) -> dict[str, str]:
+        code = "" if self.exit_code is None else str(self.exit_code)
+        return {"worker": str(self.worker), "status": self.status, "exit code": code}
+
+
+@dataclass(frozen=True)
 class ChipHolder:
     """A process that has a host's chips open.
 

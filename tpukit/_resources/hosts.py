@@ -5,12 +5,12 @@ from __future__ import annotations
 import contextlib
 import operator
 import os
-import threading
 import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, ParamSpec
 
 from tpukit._hosts.trail import Trail
+from tpukit._locks import new_lock
 from tpukit._model.durations import Duration, parse_duration, parse_timeout
 from tpukit.errors import InvalidSpecError
 
@@ -49,7 +49,7 @@ class _Opener:
         self._home = home
         self._software = software
         self._platform = platform
-        self._lock = threading.Lock()
+        self._lock = new_lock()
         self._access: Access | None = None
 
     @property
@@ -120,6 +120,8 @@ class _HostWork:
         *,
         stream: bool = True,
         timeout: Duration | None = None,
+        cwd: AnyPath | None = None,
+        env: Mapping[str, object] | None = None,
     ) -> PerHost[RunResult]:
         """Run a command on each host at once, and give a result per host.
 
@@ -128,8 +130,12 @@ class _HostWork:
             check: Raise `RemoteError` if it fails on a host, and stop it soon on the others.
             stream: Show output as it comes, after the worker's number.
             timeout: How long until it is stopped and `WaitTimeoutError` is raised.
+            cwd: Its folder on the hosts. A relative one starts from the working folder.
+            env: Variables for this command only, on top of the spec's.
         """
-        return self._opener.open().run(self._chosen, command, check, stream, parse_timeout(timeout))
+        return self._opener.open().run(
+            self._chosen, command, check, stream, parse_timeout(timeout), cwd, env
+        )
 
     def call(self, function: Callable[P, Any], /, *args: P.args, **kwargs: P.kwargs) -> list[Any]:
         """Call a function on each host at once, and give what each returned, in worker order.
@@ -149,13 +155,22 @@ class _HostWork:
         """End the interpreters behind `call` and ``%%tpu``, which releases the chips."""
         self._opener.open().calls.restart(self._chosen)
 
-    def submit(self, command: Command, name: str | None = None) -> Job:
+    def submit(
+        self,
+        command: Command,
+        name: str | None = None,
+        *,
+        cwd: AnyPath | None = None,
+        env: Mapping[str, object] | None = None,
+    ) -> Job:
         """Start a command on each host as a job, which outlives this process.
+
+        `cwd` and `env` are as for `run`.
 
         Raises:
             ConflictError: A job of that name is still running.
         """
-        job = self._opener.job(self._opener.open().submit(self._chosen, command, name))
+        job = self._opener.job(self._opener.open().submit(self._chosen, command, name, cwd, env))
         self._opener.submitted.append(job)
         return job
 

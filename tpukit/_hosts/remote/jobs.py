@@ -18,7 +18,10 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-_FOLDER = Path.home() / ".tpukit" / "jobs"
+from . import stopping
+
+# The argument is the login's home, which the user's variables cannot move.
+_FOLDER = Path(sys.argv[1], ".tpukit", "jobs")
 _STOP_SECONDS = 5.0
 _INTERRUPT_SECONDS = 2.0
 _LINGER_SECONDS = 1.0
@@ -88,9 +91,6 @@ def _launch(
     folder: Path, command: str, logs: list[str], secrets: list[str], job: dict[str, Any] | None
 ) -> None:
     folder.mkdir()
-    # People free chips with `pkill python`, often as the first line of the job itself.
-    with contextlib.suppress(OSError):
-        Path("/proc/self/comm").write_text("tpukit-keeper")
     files = [_Log(folder / name, secrets) for name in logs]
     with open(folder / "alive", "w") as alive:
         # The job inherits this lock, so it counts as running even if its keeper is killed.
@@ -128,6 +128,7 @@ class _Log:
 
 def _keep(folder: Path, command: str, alive: int, logs: list[_Log]) -> None:
     os.setsid()
+    stopping.keep(folder.name)
     for source, target in ((os.open(os.devnull, os.O_RDWR), 0), (0, 1), (0, 2)):
         os.dup2(source, target)
     # Pipes and not the files, which `echo > /dev/stderr` would empty.
@@ -136,7 +137,7 @@ def _keep(folder: Path, command: str, alive: int, logs: list[_Log]) -> None:
         text.write(os.fsencode(command))
         text.seek(0)
         process = subprocess.Popen(
-            ["bash", "--norc", "-c", _LOADER],
+            [shutil.which("bash", path=os.defpath) or "bash", "--norc", "-c", _LOADER],
             stdin=text,
             stdout=writers[0],
             stderr=writers[-1],
@@ -147,18 +148,33 @@ def _keep(folder: Path, command: str, alive: int, logs: list[_Log]) -> None:
         os.close(writer)
     _write(folder / "pid", str(process.pid))
     pipes = dict(zip(readers, logs))  # noqa: B905
-    while pipes and process.poll() is None:
+    code = None
+    while code is None:
         _relay(pipes)
-    code = process.wait()
+        code = _reap(block=not pipes).get(process.pid)
     # A child left in the background holds the pipes open for as long as it lives.
     deadline = time.monotonic() + _LINGER_SECONDS
     while pipes and time.monotonic() < deadline:
         _relay(pipes)
     _relay(pipes)
-    _write(folder / "exit", str(code if code >= 0 else 128 - code))
+    _write(folder / "exit", str(code))
     os.close(alive)
-    while pipes:
+    # It stays for as long as anything of the job does, so that all can still be found.
+    while _reap(block=not pipes) or pipes:
         _relay(pipes)
+
+
+def _reap(block: bool) -> dict[int, int]:
+    """The exit codes of children that have ended, adopted ones too, as a shell gives them."""
+    codes: dict[int, int] = {}
+    with contextlib.suppress(ChildProcessError):
+        while True:
+            pid, status = os.waitpid(-1, 0 if block and not codes else os.WNOHANG)
+            if not pid:
+                break
+            was_killed = os.WIFSIGNALED(status)
+            codes[pid] = 128 + os.WTERMSIG(status) if was_killed else os.WEXITSTATUS(status)
+    return codes
 
 
 def _relay(pipes: dict[int, _Log]) -> None:
@@ -227,47 +243,31 @@ def watch(id: str, offset: int | None, seconds: float, most: int = _MOST_AT_ONCE
     return dict(state, data=text, begin=begin, end=end, more=end < size, path=str(log))
 
 
-def cancel(id: str) -> None:
-    _end(_FOLDER / id, signal.SIGTERM, _STOP_SECONDS)
+def cancel(id: str) -> list[str]:
+    return _end(_FOLDER / id, signal.SIGTERM, _STOP_SECONDS)
 
 
-def interrupt(id: str) -> None:
-    _end(_FOLDER / id, signal.SIGINT, _INTERRUPT_SECONDS)
+def interrupt(id: str) -> list[str]:
+    return _end(_FOLDER / id, signal.SIGINT, _INTERRUPT_SECONDS)
 
 
 def discard(id: str) -> None:
-    interrupt(id)
+    # A command that ended by itself may have left a server running on purpose.
+    if _state(_FOLDER / id)["state"] == "running":
+        interrupt(id)
     shutil.rmtree(_FOLDER / id, ignore_errors=True)
 
 
-def end_marked(mark: str) -> None:
-    """Kill every process of this user's that has inherited the mark, daemons too."""
-    entry, deadline = f"TPUKIT_WORK={mark}".encode(), time.monotonic() + 12 * _STOP_SECONDS
-    while True:
-        found = []
-        for path in Path("/proc").glob("[0-9]*/environ"):
-            with contextlib.suppress(OSError):
-                if entry in path.read_bytes().split(b"\0"):
-                    found.append(path.parent.name)
-                    os.kill(int(found[-1]), signal.SIGKILL)
-        if not found:
-            return
-        if time.monotonic() > deadline:
-            sys.exit(f"Process {found[0]} does not end, even when killed.")
-        time.sleep(0.02)
-
-
-def _end(folder: Path, gently: int, seconds: float) -> None:
+def _end(folder: Path, gently: int, seconds: float) -> list[str]:
+    """End it, or what it left behind if it has ended, and describe what survives."""
+    leader = None
     with _exclusive():
-        if _state(folder)["state"] != "running":
-            return
-        group = int((folder / "pid").read_text())
-    with contextlib.suppress(OSError):
-        (folder / "cancelled").touch()
-    # JAX swallows SIGTERM, and a job's children may outlast the job.
-    for number, patience in ((gently, seconds), (signal.SIGKILL, _STOP_SECONDS)):
-        with contextlib.suppress(ProcessLookupError, PermissionError):
-            os.killpg(group, number)
-        deadline = time.monotonic() + patience
-        while _is_held(folder) and time.monotonic() < deadline:
-            time.sleep(0.02)
+        if _state(folder)["state"] == "running":
+            leader = int((folder / "pid").read_text())
+            with contextlib.suppress(OSError):
+                (folder / "cancelled").touch()
+    survivors = stopping.end(folder.name, leader, gently, seconds)
+    deadline = time.monotonic() + _STOP_SECONDS
+    while not survivors and _is_held(folder) and time.monotonic() < deadline:
+        time.sleep(0.02)
+    return survivors

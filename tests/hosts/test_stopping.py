@@ -1,0 +1,137 @@
+"""Work that is stopped leaves no process, and other work is left alone."""
+
+import os
+import signal
+import subprocess
+import sys
+import threading
+
+import pytest
+
+from tests.hosts.sshd import eventually
+from tpukit._hosts import stopping
+from tpukit._hosts.remote import stopping as on_host
+from tpukit.errors import WaitTimeoutError
+
+# Each ignores gentle signals. They are in a session of their own, orphaned, and without variables.
+STRAYS = """
+trap '' INT TERM
+setsid sleep 601 &
+(setsid sleep 602 &)
+(env -i TEST_HOST=$TEST_HOST setsid sleep 603 &) >/dev/null 2>&1
+trap - INT TERM
+"""
+
+
+def sleeps(server):
+    found = [each for each in server.processes() if each.name() == "sleep"]
+    return sorted(int(each.cmdline()[1]) for each in found)
+
+
+@pytest.fixture(params=["plain", "supervised"])
+def host(request, box):
+    box._opener.rejoins = request.param == "supervised"
+    return box.workers(0)
+
+
+def test_ctrl_c_ends_strays_and_spares_other_work(host, servers):
+    def interrupt():
+        eventually(lambda: len(sleeps(servers[0])) == 6)
+        os.kill(os.getpid(), signal.SIGINT)
+
+    host.run("(setsid sleep 700 &) >/dev/null 2>&1")
+    host.submit("sleep 701")
+    threading.Thread(target=interrupt).start()
+    with pytest.raises(KeyboardInterrupt):
+        host.run(f"{STRAYS} sleep 600")
+    assert sleeps(servers[0]) == [700, 701]
+
+
+def test_a_timeout_also_clears_hosts_where_the_command_had_ended(box, servers):
+    box.run("true")
+    with pytest.raises(WaitTimeoutError, match="and was stopped"):
+        box.run(f"{STRAYS} touch up; [ $TPUKIT_WORKER = 0 ] || sleep 600", timeout=3)
+    assert all((server.home / "up").exists() for server in servers)
+    assert [sleeps(server) for server in servers] == [[], []]
+
+
+def test_cancel_ends_strays_also_where_the_job_has_failed(box, servers):
+    job = box.submit(f"{STRAYS} [ $TPUKIT_WORKER = 0 ] && exit 3; sleep 600")
+    eventually(lambda: job.status == "failed" and len(sleeps(servers[1])) == 4)
+    assert sleeps(servers[0]) == [601, 602, 603]
+    job.cancel()
+    assert [sleeps(server) for server in servers] == [[], []]
+    assert [(each.status, each.exit_code) for each in job.results] == [
+        ("failed", 3),
+        ("cancelled", 143),
+    ]
+    eventually(lambda: not any(server.processes() for server in servers))
+
+
+def test_a_launchers_worker_gets_one_signal_and_time_to_save(box, servers):
+    (servers[0].home / "launch.py").write_text(
+        "import os, signal, time\n"
+        "if worker := os.fork():\n"
+        "    signal.signal(signal.SIGTERM, lambda *_: os.kill(worker, signal.SIGTERM))\n"
+        "    os.wait()\n"
+        "else:\n"
+        "    os.setsid()\n"
+        "    signal.signal(signal.SIGTERM, lambda *_: print('told'))\n"
+        "    print('ready'); signal.pause(); time.sleep(0.5); print('saved')\n"
+    )
+    job = box.workers(0).submit(["python", "launch.py"])
+    eventually(job.logs)
+    job.cancel()
+    assert job.logs() == "[0] ready\n[0] told\n[0] saved\n"
+
+
+def test_a_job_whose_processes_carry_no_mark_is_cancelled(box, servers):
+    """As the first release started them: a lock that is held, and the id of a session."""
+    job = box.workers(0).submit("true")
+    job.wait()
+    (folder,) = servers[0].home.glob(".tpukit/jobs/*/")
+    (folder / "exit").unlink()
+    script = "exec 9>alive; flock 9; echo $$ >pid; setsid sleep 601 & sleep 600"
+    variables = {"TEST_HOST": servers[0].mark, "PATH": os.defpath}
+    old = subprocess.Popen(
+        ["bash", "-c", script], cwd=folder, env=variables, start_new_session=True
+    )
+    eventually(lambda: sleeps(servers[0]) == [600, 601])
+    (found,) = box.jobs()
+    assert found.status == "running"
+    found.cancel()
+    assert (found.status, sleeps(servers[0])) == ("cancelled", [])
+    old.wait()
+
+
+def test_a_host_that_cannot_be_told_is_named(box, servers, monkeypatch, capsys):
+    def interrupt():
+        eventually(lambda: sleeps(servers[0]))
+        # Its connection stays open, and no new command starts on it.
+        for session in servers[0].sessions():
+            session.suspend()
+        os.kill(os.getpid(), signal.SIGINT)
+
+    monkeypatch.setattr(stopping, "ANSWER_SECONDS", 0.5)
+    threading.Thread(target=interrupt).start()
+    with pytest.raises(KeyboardInterrupt):
+        box.workers(0).run("sleep 600", stream=False)
+    assert "Worker 0 did not answer, so it may still run there." in capsys.readouterr().err
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="needs /proc")
+@pytest.mark.parametrize("variables", [{}, {"XDG_SESSION_ID": "1", "EMULATED_TPU_HOST": "x"}])
+def test_on_the_users_own_machine_a_survivor_is_named_and_sudo_is_not_tried(monkeypatch, variables):
+    def refuse(pid, number):
+        raise PermissionError
+
+    mark = stopping.new_mark()
+    child = subprocess.Popen(["sleep", "60"], env={on_host.VARIABLE: mark}, start_new_session=True)
+    with monkeypatch.context() as patch:
+        patch.setattr(os, "environ", variables)
+        patch.setattr(os, "kill", refuse)
+        patch.setattr(subprocess, "run", lambda words, **_: pytest.fail(f"It ran {words}"))
+        survivors = on_host.end(mark)
+    child.kill()
+    child.wait()
+    assert [each.split()[1] for each in survivors] == [str(child.pid)]
