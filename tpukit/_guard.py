@@ -4,12 +4,14 @@ from __future__ import annotations
 
 import contextlib
 import io
+import json
 import logging
 import math
 import os
 import signal
 import sys
 import time
+from collections.abc import Callable
 from pathlib import Path
 
 from tpukit._catalog.generations import generations
@@ -24,7 +26,9 @@ from tpukit._lifecycle.ledger import Mode, Row
 from tpukit._lifecycle.process import Process
 from tpukit._lifecycle.sweeper import Sweeper, log
 from tpukit._lifecycle.teardown import hand_over
+from tpukit._lifecycle.ttls import TtlKeeper
 from tpukit._model.events import Progress
+from tpukit._model.snapshots import Ref
 from tpukit._model.tpu import TpuDescription
 from tpukit._resources import families
 from tpukit._resources.backend import Backend
@@ -36,12 +40,16 @@ _LAST_SECONDS = 25
 
 
 class Guard:
-    def __init__(self, duty: Duty, context: Context) -> None:
+    def __init__(self, duty: Duty, context: Context, tell: Callable[[bytes], None]) -> None:
+        """`tell` writes a line to the owner."""
         self._duty = duty
+        self._tell = tell
         self._context = context
         self._owner = str(duty.owner)
         self._owners_sweeper = Sweeper(context, self._owner, self._enlist_if_forgotten)
         self._own_sweeper = Sweeper(context, str(Process.current()))
+        self._keeper = TtlKeeper(context, self._owner, self._warn_owner)
+        self._warned: set[Ref] = set()
         self._leave_at = math.inf
         self._enlisted = False
         self._race: Acquisition | None = None
@@ -49,7 +57,7 @@ class Guard:
 
     def begin(self) -> None:
         """With its rows in hand it can serve, even if the ledger cannot be written just now."""
-        has_rows = self._owners_sweeper.read()
+        has_rows = any([self._owners_sweeper.read(), self._keeper.read()])
         try:
             self._enlist()
         except LedgerError as error:
@@ -65,9 +73,15 @@ class Guard:
     def _enlist_if_forgotten(self) -> bool:
         if not self._enlisted or self._duty.token in self._context.ledger.guards():
             return False
+        self._keeper.restore()
         self._enlist()
         log.info("The ledger was replaced, so its rows are written again.")
         return True
+
+    def _warn_owner(self, ref: Ref, notice: str) -> None:
+        if ref not in self._warned:
+            self._warned.add(ref)
+            self._tell(json.dumps([ref, notice]).encode() + b"\n")
 
     def wind_up(self, *_: object) -> None:
         """A shutdown or a cancelled Slurm job ends the owner too, and allows a little time."""
@@ -89,18 +103,27 @@ class Guard:
             for sweeper in sweepers:
                 sweeper.sweep(owner_is_dead=dead)
             racing = self._run_race() if dead else bool(self._racing_rows())
-            if not (sweepers or racing) and self._retire(dead):
+            if not (self._mind_ttls(dead) or sweepers or racing) and self._retire(dead):
                 log.info("Nothing is left to do.")
                 return True
-            self._pause(dead, stamp)
+            self._pause(dead, bool(sweepers or racing), stamp)
         return False
 
-    def _pause(self, dead: bool, stamp: int) -> None:
+    def _mind_ttls(self, dead: bool) -> bool:
+        with contextlib.suppress(LedgerError):
+            if self._context.ledger.path.exists():
+                self._enlist_if_forgotten()
+        minding = self._keeper.read()
+        self._keeper.mind(owner_is_dead=dead)
+        return minding
+
+    def _pause(self, dead: bool, busy: bool, stamp: int) -> None:
         """A death or a new row is noticed within a pulse, with no need to read the ledger."""
         until = time.monotonic() + _LEDGER_SECONDS
         while time.monotonic() < until:
             time.sleep(_PULSE_SECONDS)
-            if dead or self._duty.owner.has_ended() or self._context.ledger.stamp() != stamp:
+            urgent = busy if dead else self._duty.owner.has_ended()
+            if urgent or self._context.ledger.stamp() != stamp:
                 return
 
     def _retire(self, dead: bool) -> bool:
@@ -165,6 +188,8 @@ class Guard:
 class _OnDuty:
     """The guard's own guard is itself."""
 
+    outlives_owner = True
+
     def arm(self, race: object = None) -> None:
         pass
 
@@ -204,7 +229,7 @@ def main() -> None:
     duty = handover.decode(sys.stdin.buffer, TpuDescription)
     context = Backend.from_handover(duty.access, Path(duty.home)).context
     context.guard = _OnDuty()
-    guard = Guard(duty, context)
+    guard = Guard(duty, context, tell)
     signal.signal(signal.SIGTERM, guard.wind_up)
     _load_everything(context, duty)
     os.chdir(duty.home)  # so that it keeps no user's folder busy

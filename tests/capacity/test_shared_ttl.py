@@ -1,5 +1,6 @@
 """One deadline for all the TPUs of a supervised job."""
 
+import contextlib
 import time
 from datetime import UTC, datetime
 
@@ -8,6 +9,7 @@ import pytest
 import tpukit
 from tests.capacity.test_supervising import preempted, spot
 from tests.scenes import A, api, creates, eventually, everything, small
+from tpukit._resources import supervision
 from tpukit.emulator import Emulator, SimulatedClock
 
 
@@ -45,20 +47,23 @@ def test_a_flex_start_replacement_ends_at_the_shared_deadline_without_worker_0(s
 
 
 @pytest.mark.parametrize("route", ["tpu-api", "compute"])
-def test_worker_0_ends_a_flex_start_replacement_while_the_laptop_sleeps(route):
+def test_worker_0_ends_a_flex_start_replacement_while_the_laptop_sleeps(route, monkeypatch):
     def job(tpu):
         if tpu.attempt == 1:
             replace_after_a_queue(cloud, tpu, 1500)
+        cloud.clock.advance(tpu.expires_at.timestamp() - cloud.clock.now() + 1)
+        if everything(cloud):
+            cloud.reboot(tpu.name)  # The watchdog sleeps in real time.
         eventually(lambda: not everything(cloud))
         tpu.wait()
 
-    # The hosts go by real time, in which the deadline has passed. For all else it never comes.
+    monkeypatch.setattr(supervision, "enforcing", lambda *_: contextlib.nullcontext())
     with Emulator(clock=SimulatedClock(time.time() - 7200)) as cloud:
         spec = small().via("compute").spot().or_else(small().via(route).flex_start())
         with pytest.raises(tpukit.NotFoundError):
             tpukit.supervise(spec.ttl("1h"), job)
         first, *_, second = cloud.history()
-        assert second.deleted < first.ready + 3600
+        assert first.ready + 3599 <= second.deleted < first.ready + 3700
 
 
 def test_too_little_time_for_compute_engine_is_the_end_of_the_ttl(sim):

@@ -207,6 +207,7 @@ with (
 
 def test_a_guard_finishes_a_race_with_no_file_left(cloud, owners, site):
     cloud.stockout()
+    cloud.fail_late(8, "Insufficient capacity.", times=2)
     program = """
 other = tpukit.tpu("v6e-16").via("compute").zones(A)
 small.zones(A, B).queued().ttl("1h").or_else(other).create(wait=False)
@@ -214,7 +215,6 @@ print("ready")
 input()
 """
     lose_files_and_owner(owners, owners.script(program, PYTHONPATH=str(site)), site)
-    cloud.fail_late(8, "Insufficient capacity.", times=2)
     cloud.restock()
     await_guards(owners)
     machines = [each for each in everything(cloud) if each.get("kind") == "compute#instance"]

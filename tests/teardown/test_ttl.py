@@ -107,4 +107,4 @@ def test_with_no_client_the_host_counts_from_its_first_boot_and_publishes_the_de
 def test_scopes_that_forbid_the_delete_are_warned_of(sim):
     spec = small().ttl("1h").service_account("a@example.org", ["devstorage.read_only"])
     with pytest.warns(TpukitWarning, match="cloud-platform"):
-        assert spec.create().protection is None
+        assert spec.create().protection == "guard"

@@ -22,9 +22,9 @@ def common_metadata(connection: Connection) -> dict[str, str]:
     return {item["key"]: item.get("value", "") for item in items}
 
 
-def compute_resource(connection: Connection, path: str) -> Json:
+def compute_resource(connection: Connection, path: str, *, retry: bool = True) -> Json:
     """Read by a path that starts with ``projects/``."""
-    return connection.rest("compute", f"read {path}", "GET", f"/compute/v1/{path}")
+    return connection.rest("compute", f"read {path}", "GET", f"/compute/v1/{path}", retry=retry)
 
 
 def firewall_rules(connection: Connection, project: str) -> list[Json]:
@@ -37,11 +37,9 @@ def firewall_rules(connection: Connection, project: str) -> list[Json]:
     return [rule for each in connection.pages(page) for rule in each.get("items", ())]
 
 
-def default_service_account(connection: Connection) -> str:
-    account = compute_resource(connection, f"projects/{connection.project}").get(
-        "defaultServiceAccount"
-    )
-    return str(account or "")
+def default_service_account(connection: Connection, *, retry: bool = True) -> str:
+    found = compute_resource(connection, f"projects/{connection.project}", retry=retry)
+    return str(found.get("defaultServiceAccount") or "")
 
 
 def number_of(connection: Connection, project: str) -> str | None:
@@ -55,11 +53,11 @@ def number_of(connection: Connection, project: str) -> str | None:
     return found.get("projectNumber")
 
 
-def roles_of(connection: Connection, service_account: str) -> set[str]:
+def roles_of(connection: Connection, service_account: str, *, retry: bool = True) -> set[str]:
     """Its unconditional roles on the project itself; a folder or a group can give it more."""
     path = f"/v1/projects/{connection.project}:getIamPolicy"
     policy = connection.rest(
-        "cloudresourcemanager", "read the project's roles", "POST", path, body={}
+        "cloudresourcemanager", "read the project's roles", "POST", path, body={}, retry=retry
     )
     return {
         binding["role"]

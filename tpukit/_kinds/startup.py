@@ -9,6 +9,35 @@ from collections.abc import Sequence
 from pathlib import Path
 
 _MARK = "# tpukit: worker 0 deletes this TPU when its ttl runs out."
+_EVIDENCE_MARK = "# It leaves evidence in the guest attribute tpukit/ttl."
+
+# An emulated host is a folder on the user's own machine, whose systemd must never be touched. So
+# systemd is used only on proof of a real host: Google's guest agent is running this script.
+# A unit in /etc also starts at a boot whose disk is too full for a startup script. /run is in
+# memory, for a disk that is full already. Wherever systemd is not used, a loop does the restarting.
+_START = r"""
+install_unit() {
+  local script=$1/tpukit/ttl_watchdog.py unit=$1/systemd/system/tpukit-ttl.service
+  mkdir -p "$1/tpukit" &&
+    printf '%s\n' "$watchdog" >"$script.new" && mv "$script.new" "$script" &&
+    printf '%s\n' '[Unit]' 'Description=tpukit: delete this TPU when its ttl runs out' \
+      StartLimitIntervalSec=0 '[Service]' "ExecStart=$(command -v python3) -I -B $script" \
+      ${GCE_METADATA_HOST:+"Environment=GCE_METADATA_HOST=$GCE_METADATA_HOST"} \
+      Restart=always RestartSec=1 RestartPreventExitStatus=78 SuccessExitStatus=78 \
+      OOMScoreAdjust=-1000 '[Install]' WantedBy=multi-user.target >"$unit.new" &&
+    mv "$unit.new" "$unit"
+}
+start_unit() {
+  [ -z "${EMULATED_TPU_HOST+set}" ] && [ "$EUID" = 0 ] &&
+    grep -q '/google-startup-scripts\.service$' /proc/self/cgroup &&
+    { install_unit /etc || install_unit /run; } || return
+  systemctl enable --no-reload tpukit-ttl.service
+  systemctl daemon-reload && systemctl restart --no-block tpukit-ttl.service
+}
+{
+  start_unit || while printf '%s\n' "$watchdog" | python3 -I -; [ $? != 78 ]; do sleep 1; done
+} </dev/null &>/dev/null &
+""".strip()
 
 
 @functools.cache
@@ -18,12 +47,8 @@ def watchdog_source() -> str:
 
 def with_watchdog(users_script: str | None, arguments: Sequence[str]) -> str:
     """The watchdog goes first and detaches, so that no failure or hang of the user's stops it."""
-    source = watchdog_source()
-    lines = [
-        "#!/bin/bash",
-        _MARK,
-        f"python3 - {shlex.join(arguments)} >>~/tpukit-ttl.log 2>&1 {_here_document(source)}",
-    ]
+    source = f"{watchdog_source()}\n\nmain(*{list(arguments)!r})"
+    lines = ["#!/bin/bash", _MARK, _EVIDENCE_MARK, f"watchdog={shlex.quote(source)}", _START]
     if users_script:
         run = '"$script"' if users_script.startswith("#!") else 'bash "$script"'
         lines += [
@@ -37,6 +62,11 @@ def with_watchdog(users_script: str | None, arguments: Sequence[str]) -> str:
 
 def has_watchdog(script: str) -> bool:
     return script.startswith(f"#!/bin/bash\n{_MARK}\n")
+
+
+def leaves_evidence(script: str) -> bool:
+    """False for the watchdog of tpukit 0.1.0."""
+    return script.startswith(f"#!/bin/bash\n{_MARK}\n{_EVIDENCE_MARK}\n")
 
 
 def runs(script: str, users_script: str) -> bool:

@@ -1,15 +1,17 @@
-"""Runs on a TPU's hosts at every boot: worker 0 deletes the TPU when its ttl runs out.
+"""Runs on a TPU's hosts from every boot: worker 0 deletes the TPU when its ttl runs out.
 
-It is sent as text in the startup script, and must work with a bare Python 3.8.
-Arguments: the TPU's unique id, its first node's URL, and its queued request's URL if it has one.
-On Compute Engine the URLs are of its zone's instances, and of the group or instance to delete.
+It is sent as text in the startup script, followed by a call of `main`, and must work with a bare
+Python 3.8. Nothing that it writes to the disk may stand in the delete's way.
 """
 
 from __future__ import annotations
 
+import contextlib
+import email.utils
 import json
 import math
 import os
+import re
 import sys
 import time
 import urllib.error
@@ -21,110 +23,173 @@ RETRY_SLEEP = 5
 # The client writes the deadline when it sees READY, and may go on to extend it. Writing only
 # after this long keeps the two from overwriting each other.
 CLIENTS_HEAD_START = 30
+# Google allows a VM ten calls a minute to its guest attributes.
+EVIDENCE_SECONDS = 50
+NOT_WORKER_0 = 78  # The exit code after which it is not restarted.
 
 opener = urllib.request.build_opener(urllib.request.ProxyHandler({}))
 
 
-def log(message: str) -> None:
-    print(time.strftime("%Y-%m-%dT%H:%M:%SZ", time.gmtime()), message, flush=True)
+class DeniedError(Exception):
+    """The host's service account may not make that call."""
 
 
-def fetch(method: str, url: str, headers: dict[str, str], body: Any = None) -> str:
+def request(method: str, url: str, headers: dict[str, str], body: Any = None) -> Any:
     data = None if body is None else json.dumps(body).encode()
-    with opener.open(
-        urllib.request.Request(url, data, headers, method=method), timeout=30
-    ) as reply:
-        return str(reply.read().decode())
+    return opener.open(urllib.request.Request(url, data, headers, method=method), timeout=30)
 
 
-def metadata(path: str) -> str:
+def metadata(path: str, method: str = "GET", body: Any = None) -> str | None:
+    """None if there is no such entry."""
     host = os.environ.get("GCE_METADATA_HOST", "metadata.google.internal")
-    return fetch("GET", f"http://{host}/computeMetadata/v1/{path}", {"Metadata-Flavor": "Google"})
-
-
-def api(method: str, url: str, body: Any = None) -> Any:
-    token = json.loads(metadata("instance/service-accounts/default/token"))["access_token"]
-    headers = {"Authorization": f"Bearer {token}", "Content-Type": "application/json"}
-    return json.loads(fetch(method, url, headers, body))
-
-
-def first_ready(uid: str) -> float:
-    """Kept on disk, so that a reboot does not restart the count if the label cannot be written."""
-    path = os.path.expanduser(f"~/.tpukit-ready-{uid}")
+    url = f"http://{host}/computeMetadata/v1/instance/{path}"
     try:
-        return os.path.getmtime(path)
-    except FileNotFoundError:
-        with open(path, "w"):
-            return time.time()
-
-
-def check(uid: str, node_url: str, request_url: str | None) -> float | None:
-    """Do what is due. Returns how long to sleep, or None when there is nothing left to do."""
-    if metadata("instance/attributes/agent-worker-number").strip() != "0":
-        return None
-    node = api("GET", node_url)
-    labels = node.get("labels", {})
-    if labels.get("tpukit-id") != uid:
-        log("The TPU no longer carries its tpukit-id label, so it is left alone.")
-        return LONGEST_SLEEP
-    if "tpukit-expires" in labels:
-        expires = float(labels["tpukit-expires"])
-    elif node.get("state") != "READY" or (
-        request_url and api("GET", request_url)["state"]["state"] != "ACTIVE"
-    ):
-        return RETRY_SLEEP
-    else:
-        ready = first_ready(uid)
-        expires = math.ceil(ready + float(labels["tpukit-ttl"]))
-        if ready + CLIENTS_HEAD_START <= time.time() < expires:
-            marked = {**labels, "tpukit-expires": str(expires)}
-            api("PATCH", f"{node_url}?updateMask=labels", {"labels": marked})
-        elif time.time() < expires:
-            return min(expires - time.time(), CLIENTS_HEAD_START)
-    if time.time() < expires:
-        return min(expires - time.time(), LONGEST_SLEEP)
-    log("The ttl has run out: deleting the TPU.")
-    api("DELETE", f"{request_url}?force=true" if request_url else node_url)
-    return LONGEST_SLEEP  # If the delete fails late, this host is still here to send it again.
-
-
-def check_vm(uid: str, instances_url: str, whole_url: str | None) -> float | None:
-    """`check`, on Compute Engine. Each VM has the labels, and the client derives the same start."""
-    try:
-        if metadata("instance/attributes/agent-worker-number").strip() != "0":
-            return None
+        with request(method, url, {"Metadata-Flavor": "Google"}, body) as reply:
+            return str(reply.read().decode()).strip()
     except urllib.error.HTTPError as error:
-        if error.code != 404:  # Without numbers, every host keeps watch.
+        if error.code != 404:
             raise
-    vm = api("GET", f"{instances_url}/{metadata('instance/name').strip()}")
-    labels = vm.get("labels", {})
-    if labels.get("tpukit-id") != uid:
-        log("The TPU no longer carries its tpukit-id label, so it is left alone.")
-        return LONGEST_SLEEP
-    expires = float(labels.get("tpukit-expires") or first_ready(uid) + float(labels["tpukit-ttl"]))
-    if time.time() < expires:
-        return min(expires - time.time(), LONGEST_SLEEP)
-    log("The ttl has run out: deleting the TPU.")
-    api("DELETE", str(whole_url))
-    return LONGEST_SLEEP
+    return None
 
 
-def main(uid: str, node_url: str, request_url: str | None = None) -> None:
-    if os.fork():
-        return
-    os.setsid()
-    pause: float | None = 0
-    while pause is not None:
-        time.sleep(max(pause, 0))
+class Watchdog:
+    def __init__(self, uid: str, machine_url: str, whole_url: str | None) -> None:
+        self.uid = uid
+        self.machine_url = machine_url
+        self.whole_url = whole_url
+        self.on_compute = machine_url.endswith("/instances")
+        self.skew = 0.0
+        self.ready: float | None = None
+        self.last_message = ""
+        self.was_denied = False
+        self.evidence_due = 0.0
+
+    def now(self) -> float:
+        """Google's time, since whoever has sudo can set this host's."""
+        return time.time() + self.skew
+
+    def log(self, message: str) -> None:
+        if message != self.last_message:
+            self.last_message = message
+            path = os.path.expanduser("~/tpukit-ttl.log")
+            with contextlib.suppress(OSError), open(path, "a", encoding="utf-8") as log:
+                stamp = time.strftime("%Y-%m-%dT%H:%M:%SZ", time.gmtime(self.now()))
+                print(stamp, message, file=log)
+
+    def api(self, method: str, url: str, body: Any = None) -> Any:
+        grant = metadata("service-accounts/default/token")
+        if grant is None:
+            raise DeniedError("This host has no service account.")
+        token = json.loads(grant)["access_token"]
+        headers = {"Authorization": f"Bearer {token}", "Content-Type": "application/json"}
         try:
-            pause = (check_vm if node_url.endswith("/instances") else check)(
-                uid, node_url, request_url
-            )
+            reply = request(method, url, headers, body)
+        except urllib.error.HTTPError as error:
+            if error.code != 403:
+                raise
+            reply = error
+        with reply:
+            answer = json.loads(reply.read())  # A proxy's page fails here, and so tells no time.
+        if date := reply.headers.get("Date"):
+            skew = email.utils.parsedate_to_datetime(date).timestamp() - time.time()
+            self.skew = 0 if -3 < skew < 1 else skew  # The header is cut to whole seconds.
+        if isinstance(reply, urllib.error.HTTPError):
+            # Compute Engine also answers 403 to too many calls.
+            refusal = OSError if "ratelimit" in json.dumps(answer).lower() else DeniedError
+            raise refusal(answer["error"]["message"])
+        return answer
+
+    def first_ready(self) -> float:
+        """Kept on disk, so that a reboot does not restart the count before a label holds it.
+
+        It is the time of an empty file, for which even a full disk has room.
+        """
+        path = os.path.expanduser(f"~/.tpukit-ready-{self.uid}")
+        if self.ready is None:
+            self.ready = self.now()
+            with contextlib.suppress(OSError):
+                if not os.path.exists(path):
+                    with open(path, "wb"):
+                        os.utime(path, (self.ready, self.ready))
+                self.ready = os.path.getmtime(path)
+        return self.ready
+
+    def check(self) -> float:
+        """Do what is due. Returns how long to sleep."""
+        number = metadata("attributes/agent-worker-number")
+        # Without numbers, as on Compute Engine, every host keeps watch.
+        if number not in ("0", None):
+            sys.exit(NOT_WORKER_0)
+        own_name = f"/{metadata('name')}" if self.on_compute else ""
+        machine = self.api("GET", self.machine_url + own_name)
+        labels = machine.get("labels", {})
+        if labels.get("tpukit-id") != self.uid:
+            raise LookupError("The TPU no longer carries its tpukit-id label, so it is left alone.")
+        if "tpukit-expires" in labels:
+            expires = float(labels["tpukit-expires"])
+        elif self.on_compute:  # The client derives the same start.
+            expires = self.first_ready() + float(labels["tpukit-ttl"])
+        elif machine.get("state") != "READY" or (
+            self.whole_url and self.api("GET", self.whole_url)["state"]["state"] != "ACTIVE"
+        ):
+            return RETRY_SLEEP
+        else:
+            expires = math.ceil(self.first_ready() + float(labels["tpukit-ttl"]))
+            if self.first_ready() + CLIENTS_HEAD_START <= self.now() < expires:
+                marked = {**labels, "tpukit-expires": str(expires)}
+                self.api("PATCH", f"{self.machine_url}?updateMask=labels", {"labels": marked})
+            elif self.now() < expires:
+                return min(expires - self.now(), CLIENTS_HEAD_START)
+        if self.now() < expires:
+            return min(expires - self.now(), LONGEST_SLEEP)
+        self.log("The ttl has run out: deleting the TPU.")
+        force = "?force=true" if self.whole_url and not self.on_compute else ""
+        self.api("DELETE", (self.whole_url or self.machine_url) + force)
+        return LONGEST_SLEEP  # If the delete fails late, this host is still here to send it again.
+
+    def may_delete(self) -> bool | None:
+        """None where Resource Manager does not say: many projects leave it disabled."""
+        base, project = re.findall(r"(.*?)(?:/compute)?/v\w+/projects/([^/]+)", self.machine_url)[0]
+        base = re.sub(r"\w+(?=\.googleapis\.com$)", "cloudresourcemanager", base)
+        collection = str(self.whole_url).split("/")[-2] if self.on_compute else ""
+        permission = f"compute.{collection}.delete" if self.on_compute else "tpu.nodes.delete"
+        url = f"{base}/v1/projects/{project}:testIamPermissions"
+        try:
+            held = self.api("POST", url, {"permissions": [permission]})
+        except Exception:
+            return None
+        return permission in held.get("permissions", ())
+
+    def leave_evidence(self, denied: bool) -> None:
+        """In a guest attribute, which takes no role to write and no SSH to read."""
+        if time.monotonic() >= self.evidence_due or denied != self.was_denied:
+            may_delete = False if denied else self.may_delete()
+            evidence = {"id": self.uid, "time": int(self.now()), "may_delete": may_delete}
+            self.evidence_due, self.was_denied = time.monotonic() + EVIDENCE_SECONDS, denied
+            with contextlib.suppress(OSError):  # An organisation can forbid guest attributes.
+                metadata("guest-attributes/tpukit/ttl", "PUT", evidence)
+
+    def round(self) -> None:
+        """A round that cannot read the TPU leaves no evidence, which then falls overdue."""
+        try:
+            pause, denied = self.check(), False
+        except DeniedError as error:
+            self.log(f"Will try again: {error}")
+            pause, denied = LONGEST_SLEEP, True
+        wake = time.monotonic() + pause
+        self.leave_evidence(denied)
+        time.sleep(max(wake - time.monotonic(), 0))
+
+
+def main(uid: str, machine_url: str, whole_url: str | None = None) -> None:
+    """`machine_url` is of the TPU's first node, and `whole_url` of its queued request, if any.
+
+    On Compute Engine they are of its zone's instances, and of the group or instance to delete.
+    """
+    watchdog = Watchdog(uid, machine_url, whole_url)
+    while True:
+        try:
+            watchdog.round()
         except Exception as error:
-            log(f"Will try again: {error}")
-            denied = isinstance(error, urllib.error.HTTPError) and error.code == 403
-            pause = LONGEST_SLEEP if denied else RETRY_SLEEP
-
-
-if __name__ == "__main__":
-    main(*sys.argv[1:])
+            watchdog.log(f"Will try again: {error}")
+            time.sleep(LONGEST_SLEEP if isinstance(error, LookupError) else RETRY_SLEEP)

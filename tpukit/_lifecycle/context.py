@@ -24,6 +24,8 @@ Report = Callable[[Progress], None]
 class Guard(Protocol):
     """Works through this process's rows in the ledger when the process itself cannot."""
 
+    outlives_owner: bool
+
     def arm(self, race: Race | None = None) -> None:
         """Put it on duty, after a row is written. With `race`, it also finishes that race."""
 
@@ -34,14 +36,48 @@ class Guard(Protocol):
         """Wait until it has started, and tell why it may not outlast this process."""
 
 
+@dataclass(frozen=True)
+class Verdict:
+    """Whether a watchdog will enforce its ttl. With neither field set, it is too early to tell.
+
+    Attributes:
+        problem: Why it will not, in sentences for the user.
+        trusted: All that can be learnt says that it will.
+    """
+
+    problem: str | None = None
+    trusted: bool = False
+
+
+class Watchdogs(Protocol):
+    """What is known of the watchdogs that enforce ttls on hosts."""
+
+    def concerns(self, snapshot: Snapshot) -> bool:
+        """Whether its ttl is for a watchdog to enforce."""
+
+    def look(self, snapshot: Snapshot) -> None:
+        """Ask Google about a fresh snapshot's watchdog. A failure leaves what was known."""
+
+    def age(self, snapshot: Snapshot) -> float:
+        """Seconds since the last look."""
+
+    def check_account(self, snapshot: Snapshot, max_age: float) -> None:
+        """The part of `look` that works before the resource exists."""
+
+    def verdict(self, snapshot: Snapshot) -> Verdict:
+        """By what is known, with no call."""
+
+
 @dataclass
 class Context:
-    """One project at one endpoint."""
+    """One project at one endpoint. `warned` has the names whose ttl the user was warned of."""
 
     project: str
     clock: Clock
     ledger: Ledger
     kinds: Callable[[str], Kind]
+    watchdogs: Watchdogs
+    warned: dict[str, object] = field(default_factory=dict)
     guard: Guard = field(init=False)
     poller: Poller = field(init=False)
 

@@ -12,6 +12,7 @@ from tpukit._lifecycle.context import Context
 from tpukit._lifecycle.poller import SLOW
 from tpukit._lifecycle.teardown import hand_over
 from tpukit._lifecycle.tracker import Tracker
+from tpukit._locks import machine_lock, new_event, new_lock
 from tpukit._model import labels
 from tpukit._model.snapshots import Phase, Snapshot
 from tpukit.errors import ConflictError, InvalidSpecError, TpukitError
@@ -27,7 +28,9 @@ def start_ttl(context: Context, tracker: Tracker) -> None:
         expires = math.ceil(context.clock.now() + snapshot.ttl)
         try:
             expires = math.ceil(context.kinds(snapshot.ref.kind).deadline(snapshot) or expires)
-            _relabel(context, snapshot, {labels.EXPIRES: str(expires)})
+            with _changing_deadline(context, snapshot) as latest:
+                if latest.expires is None:
+                    _relabel(context, latest, {labels.EXPIRES: str(expires)})
         except TpukitError:
             # What enforces the deadline counts for itself, so a ready resource is not given up.
             tracker.show(
@@ -45,6 +48,11 @@ def deadline_of(context: Context, snapshot: Snapshot) -> float | None:
 
 
 def extend(context: Context, snapshot: Snapshot, seconds: float, limit: float | None) -> None:
+    with _changing_deadline(context, snapshot) as latest:
+        _extend(context, latest, seconds, limit)
+
+
+def _extend(context: Context, snapshot: Snapshot, seconds: float, limit: float | None) -> None:
     ref, deadline = snapshot.ref, deadline_of(context, snapshot)
     if snapshot.enforcer == "google":
         raise ConflictError(
@@ -75,24 +83,26 @@ def keep_for(context: Context, snapshot: Snapshot, seconds: float) -> tuple[floa
     row = replace(context.row_for(snapshot), expires=snapshot.expires)
     weakness = hand_over(context, [row], until)
     try:
-        _relabel(context, snapshot, {labels.EXPIRES: str(until), labels.PROCESS: None})
+        with _changing_deadline(context, snapshot) as latest:
+            _relabel(context, latest, {labels.EXPIRES: str(until), labels.PROCESS: None})
     except TpukitError:
         return until, weakness
     context.note(row, expires=until)
-    return until, weakness if snapshot.enforcer != "worker-0" else None
+    watched = snapshot.enforcer == "worker-0" and not context.watchdogs.verdict(snapshot).problem
+    return until, None if watched else weakness
 
 
 def shorten(context: Context, snapshot: Snapshot, deadline: float) -> None:
     """If Google does not take the label, the later deadline stands."""
-    with contextlib.suppress(TpukitError):
-        _relabel(context, snapshot, {labels.EXPIRES: str(math.ceil(deadline))})
+    with contextlib.suppress(TpukitError), _changing_deadline(context, snapshot) as latest:
+        _relabel(context, latest, {labels.EXPIRES: str(math.ceil(deadline))})
         context.note(context.row_for(snapshot), expires=math.ceil(deadline))
 
 
 @contextlib.contextmanager
 def enforcing(context: Context, tracker: Tracker) -> Iterator[None]:
     """Meanwhile, have the guard delete it at its deadline, should nothing else have done so."""
-    clock, stop = context.clock, threading.Event()
+    clock, stop = context.clock, new_event()
 
     def left() -> float:
         return (tracker.expires or math.inf) - clock.now()
@@ -107,13 +117,22 @@ def enforcing(context: Context, tracker: Tracker) -> Iterator[None]:
                             hand_over(context, [context.row_for(tracker.snapshot)])
                     return
 
-    handing_over = threading.Lock()
+    handing_over = new_lock()
     threading.Thread(target=watch, name="tpukit-deadline", daemon=True).start()
     try:
         yield
     finally:
         with handing_over:
             stop.set()
+
+
+@contextlib.contextmanager
+def _changing_deadline(context: Context, snapshot: Snapshot) -> Iterator[Snapshot]:
+    """Take turns with this machine's other changes of it. Gives the resource as it is by then."""
+    with machine_lock(context.ledger.path.parent, "deadline", context.project, *snapshot.ref):
+        latest = context.poller.look(snapshot.ref)
+        # If it is gone, the change itself finds that out.
+        yield latest if latest and latest.is_same(snapshot.uid, snapshot.google_id) else snapshot
 
 
 def _relabel(context: Context, snapshot: Snapshot, changes: dict[str, str | None]) -> None:

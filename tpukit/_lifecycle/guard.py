@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import io
+import json
 import os
 import subprocess
 import sys
@@ -15,7 +17,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from tpukit._lifecycle import handover
+from tpukit._lifecycle import handover, ttls
 from tpukit._lifecycle.context import Context
 from tpukit._lifecycle.handover import Access, Duty
 from tpukit._lifecycle.poller import FAST, SLOW
@@ -24,10 +26,11 @@ from tpukit._lifecycle.sweeper import Sweeper
 from tpukit._locks import new_event, new_lock
 from tpukit._model.notices import warn
 from tpukit._model.orders import Race
+from tpukit._model.snapshots import Ref
 from tpukit.errors import LedgerError
 
 LOG_NAME = "guard.log"
-# The lines that a guard writes to its owner.
+# The lines that a guard writes to its owner. Any other is JSON: a ref, and a warning about it.
 READY = b"ready\n"
 DONE = b"done\n"
 
@@ -60,9 +63,9 @@ _guards: weakref.WeakSet[DetachedGuard] = weakref.WeakSet()
 
 
 def guarded_processes(context: Context) -> set[str]:
-    """Those that have a detached guard on duty."""
+    """Those that have a detached guard on duty, and those guards."""
     guards = context.ledger.guards().values()
-    return {owner for owner, guard in guards if not Process.parse(guard).is_dead()}
+    return {each for pair in guards if not Process.parse(pair[1]).is_dead() for each in pair}
 
 
 def fragile_place() -> str | None:
@@ -74,7 +77,9 @@ def fragile_place() -> str | None:
 
 
 class ThreadGuard:
-    """Finishes handed-over deletes for as long as this process lives."""
+    """Finishes handed-over deletes, and enforces ttls, for as long as this process lives."""
+
+    outlives_owner = False
 
     def __init__(self, context: Context) -> None:
         self._context = context
@@ -98,13 +103,16 @@ class ThreadGuard:
         self._stop.set()
 
     def _run(self) -> None:
-        sweeper = Sweeper(self._context, str(Process.current()))
+        context, me = self._context, str(Process.current())
+        sweeper = Sweeper(context, me)
+        keeper = ttls.TtlKeeper(context, me, functools.partial(ttls.tell, context))
         while not self._context.clock.wait(self._stop, FAST):
             with self._lock:
-                if not sweeper.read():
+                if not any([sweeper.read(), keeper.read()]):
                     self._thread = None
                     return
             sweeper.sweep(owner_is_dead=False)
+            keeper.mind(owner_is_dead=False)
 
 
 @dataclass
@@ -125,6 +133,8 @@ class _Post:
 
 class DetachedGuard:
     """One guard process serves all of a session's `with` blocks, and exits when they are over."""
+
+    outlives_owner = True
 
     def __init__(
         self, context: Context, access: Callable[[], tuple[Access | None, str | None]]
@@ -195,7 +205,7 @@ class DetachedGuard:
         served = False
         while pipe:
             began = time.monotonic()
-            if _listen(pipe, post.settled) or self._closed:
+            if _listen(self._context, pipe, post.settled) or self._closed:
                 post.filled = False
                 post.settled.set()
                 return
@@ -250,7 +260,7 @@ def _start(duty: Duty) -> io.RawIOBase:
     return launcher.stdout.detach()
 
 
-def _listen(pipe: io.RawIOBase, ready: threading.Event) -> bool:
+def _listen(context: Context, pipe: io.RawIOBase, ready: threading.Event) -> bool:
     """Until the guard ends. Returns whether it had finished its work."""
     with pipe:
         for line in pipe:
@@ -258,4 +268,9 @@ def _listen(pipe: io.RawIOBase, ready: threading.Event) -> bool:
                 return True
             if line == READY:
                 ready.set()
+            else:
+                # Neither a warning that is set to raise nor a cut line may end the watch.
+                with contextlib.suppress(Warning, ValueError):
+                    ref, notice = json.loads(line)
+                    ttls.tell(context, Ref(*ref), notice)
     return False

@@ -16,6 +16,8 @@ from tpukit._model.snapshots import Ref
 from tpukit.errors import LedgerError
 
 FORMAT_VERSION = 1
+TTLS = "ttl"
+"""The topic of the rows whose ttl a guard minds. Each closes with its resource's own row."""
 # How long to wait for the lock: in all; for a holder that writes nothing; and for one that has
 # outlasted such a wait before, as a suspended process does.
 _BUSY_SECONDS = 60
@@ -33,7 +35,9 @@ _SCHEMA = (
     f"PRAGMA user_version = {FORMAT_VERSION}",
 )
 _HERE = "endpoint = :endpoint AND project = :project"
-_THAT_ROW = f"{_HERE} AND kind = :kind AND zone = :zone AND name = :name AND uid = :uid"
+_WITH_TTLS = f"endpoint IN (:endpoint, :endpoint || ' {TTLS}') AND project = :project"
+_THAT = "kind = :kind AND zone = :zone AND name = :name AND uid = :uid"
+_THAT_ROW = f"{_HERE} AND {_THAT}"
 
 
 class Mode(enum.StrEnum):
@@ -130,7 +134,7 @@ class Ledger:
 
     def close(self, row: Row) -> None:
         with self._transaction() as db:
-            db.execute(f"DELETE FROM resources WHERE {_THAT_ROW}", self._values(row))
+            db.execute(f"DELETE FROM resources WHERE {_WITH_TTLS} AND {_THAT}", self._values(row))
 
     def rows(self) -> list[Row]:
         if not self.path.exists():
@@ -173,10 +177,9 @@ class Ledger:
     def retire(self, token: str, owner: str) -> bool:
         """Take a guard off duty, unless its owner has just written another row for it."""
         with self._transaction() as db:
-            if any(
-                r.process == owner and r.mode in GUARDED
-                for r in self._select(db, _HERE, self._scope)
-            ):
+            rows = [row for row in self._select(db, _HERE, self._scope) if row.mode in GUARDED]
+            rows += self._select(db, _HERE, self.aside(TTLS)._scope)
+            if any(row.process == owner for row in rows):
                 return False
             db.execute("DELETE FROM guards WHERE token = ?", (token,))
             return True

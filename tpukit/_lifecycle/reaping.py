@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import math
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
@@ -12,10 +11,9 @@ from tpukit._lifecycle.context import Context
 from tpukit._lifecycle.guard import guarded_processes
 from tpukit._lifecycle.ledger import Mode, Row
 from tpukit._lifecycle.process import Process
-from tpukit._lifecycle.removal import DOUBT_SECONDS
+from tpukit._lifecycle.removal import DOUBT_SECONDS, confirm_gone
 from tpukit._model import labels
 from tpukit._model.snapshots import DEAD, GRANTED, Phase, Snapshot, TpuSnapshot
-from tpukit.errors import TpukitError
 
 _LONGEST_PROVISIONING = 6 * 3600
 
@@ -107,17 +105,13 @@ def close_stale_rows(
 ) -> list[Snapshot]:
     """Close those kinds' rows whose resources are gone. Returns what the listing missed."""
     listed = {(snapshot.ref, snapshot.uid) for snapshot in present}
-    now, missed = context.clock.now(), []
-    for row in context.ledger.rows():
-        if row.kind in kinds and (row.ref, row.uid) not in listed:
-            with contextlib.suppress(TpukitError):
-                found = context.poller.refresh(row.ref)
-                settled = now if row.google_id else row.written_at + DOUBT_SECONDS
-                if found and found.is_same(row.uid, row.google_id):
-                    missed += [found] if (found.ref, found.uid) not in listed else []
-                elif now >= max(row.doubt_until, settled):
-                    context.forget(row)
-    return missed
+    rows = [r for r in context.ledger.rows() if r.kind in kinds and (r.ref, r.uid) not in listed]
+    gone, found = confirm_gone(context, rows)
+    now = context.clock.now()
+    for row in gone:
+        if now >= max(row.doubt_until, 0 if row.google_id else row.written_at + DOUBT_SECONDS):
+            context.forget(row)
+    return [each for each in found if (each.ref, each.uid) not in listed]
 
 
 def suspected_leftovers(context: Context) -> list[Row]:

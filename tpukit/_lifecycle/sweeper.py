@@ -8,7 +8,7 @@ from collections.abc import Callable
 from tpukit._lifecycle.context import Context
 from tpukit._lifecycle.ledger import GUARDED, Mode, Row
 from tpukit._lifecycle.poller import SLOW
-from tpukit._lifecycle.removal import Removal
+from tpukit._lifecycle.removal import Removal, is_gone
 from tpukit.errors import LedgerError, TpukitError
 
 _SYNC_SECONDS = 300
@@ -91,7 +91,10 @@ class Sweeper:
         if row.delete_after > clock.now():
             return False
         # A post-mortem can be extended from another machine, which only the label shows.
-        snapshot = self._context.poller.refresh(row.ref)
+        snapshot = self._context.poller.look(row.ref)
+        if snapshot is None and not is_gone(self._context, row):
+            self._retry_at[row.uid] = clock.monotonic() + SLOW
+            return False
         if not snapshot or snapshot.uid != row.uid or snapshot.expires == row.expires:
             return True
         if (snapshot.expires or 0) <= clock.now():

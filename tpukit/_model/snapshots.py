@@ -6,7 +6,7 @@ import enum
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from datetime import datetime
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Self
 
 from tpukit._model import advice, labels
 from tpukit._model.hosts import Host
@@ -79,7 +79,7 @@ class Snapshot:
         google_id: Google's own mark of this incarnation, which a namesake does not share.
         type: The accelerator or machine type.
         error: Why it failed, where Google says.
-        enforcer: What deletes it at its ttl: "google", "worker-0" or nothing.
+        enforcer: What is set up to delete it at its ttl: "google", "worker-0" or nothing.
         part_of: The resource that it is created and deleted with.
         raw: Google's JSON. It can hold users' secrets, such as metadata.
     """
@@ -154,6 +154,11 @@ class TpuSnapshot(Snapshot):
     service_account: str | None = None
     granted_time: datetime | None = None
 
+    @classmethod
+    def of(cls, snapshot: Snapshot) -> Self:
+        assert isinstance(snapshot, cls)
+        return snapshot
+
     @property
     def why_unstoppable(self) -> str | None:
         """None if Google can stop it and start it again."""
@@ -182,6 +187,14 @@ class ReservationSnapshot(Snapshot):
     commitment: str | None = None
     start_time: datetime | None = None
     end_time: datetime | None = None
+
+
+@dataclass(frozen=True)
+class Unenforced:
+    """Why nothing in the cloud enforces a ttl, and whether a guard on this machine does."""
+
+    reason: str
+    guarded: bool
 
 
 @dataclass(frozen=True)

@@ -9,7 +9,7 @@ from typing import Any
 
 from tpukit._model.cost import dollars
 from tpukit._model.durations import format_duration
-from tpukit._model.snapshots import DEAD, Phase, Snapshot
+from tpukit._model.snapshots import DEAD, Phase, Snapshot, Unenforced
 from tpukit._render import status
 from tpukit._render.markup import Html, Tone, join, marked, tag, tile
 from tpukit._render.text import coarse, counted
@@ -31,6 +31,7 @@ class Entry:
     Attributes:
         leftover: Why `reap` would delete it, if it would.
         unconfirmed: Its zone did not answer, so this is older than the rest.
+        unenforced: Why nothing in the cloud enforces its ttl, if that is so.
     """
 
     snapshot: Snapshot
@@ -38,6 +39,7 @@ class Entry:
     mine: bool
     leftover: str | None
     unconfirmed: bool
+    unenforced: Unenforced | None = None
 
     @property
     def is_dead(self) -> bool:
@@ -49,7 +51,7 @@ class Entry:
         if self.leftover or self.is_dead:
             return "bad"
         ailing = status.is_unhealthy(snapshot) or snapshot.symptoms or snapshot.maintenance
-        return "warn" if ailing else None
+        return "warn" if ailing or self.unenforced else None
 
 
 @dataclass(frozen=True)
@@ -108,8 +110,13 @@ def _time_left(entry: Entry) -> str:
     if entry.is_dead:
         return NOTHING
     if left is None:
-        return tag("span.tk-sub", format_duration(ttl) if ttl else "no limit")
-    return _duration(left) if left else marked("bad", "expired")
+        shown: str = tag("span.tk-sub", format_duration(ttl) if ttl else "no limit")
+    else:
+        shown = _duration(left) if left else marked("bad", "expired")
+    if not (found := entry.unenforced):
+        return shown
+    note = marked("warn", "needs this machine") if found.guarded else marked("bad", "not enforced")
+    return two_lines(shown, tag("span", note, title=found.reason))
 
 
 def _total_of(entries: Sequence[Entry], key: str) -> tuple[str, int]:

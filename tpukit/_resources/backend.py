@@ -12,6 +12,7 @@ from tpukit._cloud.connection import Connection
 from tpukit._cloud.credentials import can_renew
 from tpukit._cloud.target import GOOGLE, Target
 from tpukit._kinds import load_kind
+from tpukit._kinds.ttl_evidence import Watchdogs
 from tpukit._lifecycle.context import Context
 from tpukit._lifecycle.guard import DetachedGuard, ThreadGuard
 from tpukit._lifecycle.handover import Access
@@ -33,7 +34,8 @@ class Backend:
         project = connection.project
         ledger = Ledger(home, connection.target.endpoint or GOOGLE, project)
         kinds = functools.cache(lambda name: load_kind(name, connection))
-        self.context = Context(project, connection.clock, ledger, kinds)
+        watchdogs = Watchdogs(connection, kinds)
+        self.context = Context(project, connection.clock, ledger, kinds, watchdogs)
         self._guard = (
             DetachedGuard(self.context, self._handover) if detached else ThreadGuard(self.context)
         )
@@ -55,7 +57,8 @@ class Backend:
         return labels.owner_label(self.connection.account)
 
     def owns(self, snapshot: Snapshot) -> bool:
-        return snapshot.labels.get(labels.OWNER) == self.owner_label
+        accounts = filter(None, (self.connection.account, self.connection.former_account))
+        return snapshot.labels.get(labels.OWNER) in map(labels.owner_label, accounts)
 
     def require_own(self, snapshot: Snapshot, force: bool) -> None:
         """Before a delete. What has no owner label is deleted on the user's word."""

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING
 
 from tpukit._lifecycle.guard import fragile_place
 from tpukit._lifecycle.reaping import find_leftovers
+from tpukit._lifecycle.ttls import unenforced
 from tpukit._model import labels
 from tpukit._model.descriptions import Description
 from tpukit._model.findings import Finding, Findings, finding_from
@@ -29,7 +30,20 @@ def check_session(session: Session) -> Findings:
     if place := fragile_place():
         detail = f"In {place}, tpukit's guard can die together with your process."
         findings.append(Finding("guard", "warning", detail, "Give every spec a ttl."))
-    return Findings([*findings, *_holders(session, snapshots, silent, None)])
+    findings += _holders(session, snapshots, silent, None)
+    return Findings([*findings, *(_ttls(session, snapshots) if snapshots else ())])
+
+
+def _ttls(session: Session, snapshots: Sequence[Snapshot]) -> Iterator[Finding]:
+    for ref, found in unenforced(session._backend.context, snapshots).items():
+        if found.guarded:
+            detail, fix = "Only this machine's guard enforces", "Keep this machine on and online."
+        else:
+            detail = "Nothing enforces"
+            fix = (
+                "Delete it yourself. If it is yours and running, attach() gives its ttl to a guard."
+            )
+        yield Finding("ttl", "warning", f"{detail} the ttl of {ref}. {found.reason}", fix)
 
 
 def check_spec(session: Session, description: Description) -> Findings:

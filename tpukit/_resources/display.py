@@ -79,7 +79,7 @@ def portrait_of(handle: Handle, now: float | None = None) -> Portrait:
         seen_at=tracker.seen_at,
         owner=handle.owner,
         deadline=expires_at.timestamp() if expires_at else None,
-        protection=handle.protection,
+        protection=handle._known_protection,
         cost=cost if tracker.ran_throughout else replace(cost, total=None, seconds=None),
         history=list(tracker.history),
         standings=standings if len(standings) > 1 else [],

@@ -9,7 +9,7 @@ from datetime import datetime
 from types import TracebackType
 from typing import TYPE_CHECKING, Any, Self
 
-from tpukit._lifecycle import expiry
+from tpukit._lifecycle import expiry, ttls
 from tpukit._lifecycle.acquisition import Acquisition
 from tpukit._lifecycle.attempt import ending
 from tpukit._lifecycle.kind import Kind
@@ -32,6 +32,8 @@ from tpukit.errors import AuthenticationError, TeardownError, TpukitError
 
 if TYPE_CHECKING:
     from tpukit._resources.session import Session
+
+_EVIDENCE_SECONDS = 5
 
 
 class Handle(HandleDisplay):
@@ -99,14 +101,15 @@ class Handle(HandleDisplay):
         """What deletes it if you do not.
 
         "google" or "worker-0" enforces its ttl even if this machine is gone. "guard" needs this
-        machine. None means that it stays until someone deletes or reaps it.
+        machine. None means that it stays until someone deletes or reaps it. Reading this asks
+        Google whether worker 0 is still able to, and gives the ttl to the guard if it is not.
         """
-        snapshot = self._snapshot
-        if snapshot.phase is Phase.GONE:
-            return None
-        row = self._context.row_for(snapshot)
-        guarded = row.mode in GUARDED and self._context.guard.covers(row.process)
-        return snapshot.enforcer or ("guard" if guarded else None)
+        watchdogs = self._context.watchdogs
+        if self._has_watchdog and watchdogs.age(self._snapshot) > _EVIDENCE_SECONDS:
+            with contextlib.suppress(TpukitError):
+                self._context.poller.refresh(self._snapshot.ref)
+                self._review_ttl()
+        return self._known_protection
 
     @property
     def manifest_status(self) -> dict[str, Any]:
@@ -210,6 +213,24 @@ class Handle(HandleDisplay):
         return order.description if order else self._description
 
     @property
+    def _has_watchdog(self) -> bool:
+        snapshot = self._snapshot
+        return snapshot.phase is not Phase.GONE and self._context.watchdogs.concerns(snapshot)
+
+    @property
+    def _known_protection(self) -> str | None:
+        """`protection`, with no call to Google."""
+        context, snapshot = self._context, self._snapshot
+        if snapshot.phase is Phase.GONE:
+            return None
+        failing = context.watchdogs.verdict(snapshot).problem
+        if snapshot.enforcer and not failing:
+            return snapshot.enforcer
+        row = context.row_for(snapshot)
+        guarded = row.mode in GUARDED and context.guard.covers(row.process)
+        return "guard" if guarded or (failing and ttls.is_covered(context, snapshot)) else None
+
+    @property
     def _kind(self) -> Kind:
         return self._context.kinds(self._snapshot.ref.kind)
 
@@ -232,13 +253,16 @@ class Handle(HandleDisplay):
     def _begin(self, *, scoped: bool, wait: bool, timeout: float | None, prepare: bool) -> None:
         assert self._acquisition
         try:
-            if wait and prepare:
-                self.wait(timeout)
-            elif wait:
-                self._await_ready(timeout)
-            else:
-                self._acquisition.step()
-                self._acquisition.drive_in_background()
+            with ttls.checking_account(self._context, self._tracker):
+                if wait and prepare:
+                    self.wait(timeout)
+                elif wait:
+                    self._await_ready(timeout)
+                else:
+                    self._acquisition.step()
+                    self._acquisition.drive_in_background()
+            if not self._created:
+                self._review_ttl()
         except BaseException as error:
             if isinstance(error, AuthenticationError) and not (scoped or self._acquisition.failed):
                 raise  # It keeps its place, and after a login the same cell attaches.
@@ -266,11 +290,20 @@ class Handle(HandleDisplay):
             expiry.start_ttl(self._context, self._tracker)
         if until := self._context.row_for(self._snapshot).delete_after:
             say(f"{self._snapshot.ref} is kept until {format_moment(moment(until))}; see extend().")
+        self._review_ttl()
         self._warn_if_unprotected()
+
+    def _review_ttl(self) -> None:
+        """Look for its watchdog's evidence. Only its owner's guard may take the ttl over."""
+        if self._has_watchdog:
+            self._context.watchdogs.look(self._snapshot)
+            if self._backend.owns(self._snapshot):
+                ttls.stand_in(self._context, self._snapshot, is_new=False)
 
     def _warn_if_unprotected(self) -> None:
         snapshot = self._snapshot
         if snapshot.ttl and snapshot.phase is Phase.STOPPED and not snapshot.enforcer:
+            self._context.watchdogs.look(snapshot)
             warn(
                 f"{snapshot.ref} is stopped, so nothing enforces its ttl. It stays until it is "
                 "started, deleted or reaped."
