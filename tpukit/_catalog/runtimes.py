@@ -15,7 +15,8 @@ TENSORFLOW_VERSIONS = (
     *("2.16.1", "2.16.2", "2.17.0", "2.17.1", "2.18.0"),
 )
 _FIRST_WITH_PJRT = (2, 15, 0)
-_TENSORFLOW_RUNTIME = re.compile(r"tpu-vm-tf-(\d+\.\d+\.\d+)(-pod)?(-pjrt|-se)?")
+_LAST_WITH_OWN_V4 = (2, 10, 0)
+_TENSORFLOW_RUNTIME = re.compile(r"tpu-vm-tf-(\d+\.\d+\.\d+)(-pod)?(-pjrt|-se|-v4)?")
 
 
 def _numbers(version: str) -> tuple[int, ...]:
@@ -49,7 +50,9 @@ def tensorflow_runtime(accelerator: Accelerator, version: str) -> str:
             )
     pod = "-pod" if (accelerator.hosts or 1) > 1 else ""
     interface = "-pjrt" if _numbers(version) >= _FIRST_WITH_PJRT else ""
-    return f"tpu-vm-tf-{version}{pod}{interface}"
+    is_v4 = generation is not None and generation.name == "v4"
+    own_build = "-v4" if is_v4 and _numbers(version) <= _LAST_WITH_OWN_V4 else ""
+    return f"tpu-vm-tf-{version}{pod}{interface}{own_build}"
 
 
 def tensorflow_version_of(runtime: str) -> str | None:
@@ -61,7 +64,7 @@ def tensorflow_version_of(runtime: str) -> str | None:
 def listed_runtimes() -> list[str]:
     """Every runtime that the catalogue knows."""
     base = [each.runtime for each in generations().values() if each.runtime]
-    shapes = [of_size(generations()["v4"], size) for size in (8, 16)]
+    shapes = [of_size(generations()[name], size) for name in ("v3", "v4") for size in (8, 32)]
     tensorflow = [tensorflow_runtime(s, version) for version in TENSORFLOW_VERSIONS for s in shapes]
     return list(dict.fromkeys(base + tensorflow))
 
@@ -92,9 +95,11 @@ def _tensorflow_doubt(
         )
     if _numbers(version) < _numbers(generation.oldest_tensorflow or version):
         return f"{generation.name} needs TensorFlow {generation.oldest_tensorflow} or newer."
+    wanted = tensorflow_runtime(accelerator, version)
     if ("-pod" in runtime) != (accelerator.hosts != 1):
-        wanted = tensorflow_runtime(accelerator, version)
         return (
             f"Runtime {runtime!r} does not match the hosts of {accelerator.name}; use {wanted!r}."
         )
+    if runtime.endswith("-v4") != wanted.endswith("-v4"):
+        return f"Runtime {runtime!r} is not built for {generation.name}; use {wanted!r}."
     return None

@@ -7,11 +7,12 @@ from __future__ import annotations
 
 import json
 import re
-import sys
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 from tpukit import errors
+from tpukit._cloud.remedies import Reply, remedy
+from tpukit._cloud.remedies import login_hint as login_hint
 from tpukit.errors import TpukitError
 
 CLOSED = (errors.ApiDisabledError, errors.PermissionDeniedError)
@@ -49,6 +50,8 @@ _COMPUTE_CODES = {
     "INVALID_FIELD_VALUE": "INVALID_ARGUMENT",
     "CONDITION_NOT_MET": "FAILED_PRECONDITION",
 }
+# A bulk create puts this summary before its real cause, or gives it alone in a stockout.
+_TOO_FEW_VMS = re.compile(r"VM_MIN_COUNT_NOT_REACHED|minimum count of \d+ VMs could not be created")
 _TRANSIENT_STATUSES = {408, 500, 502, 503, 504}
 _RATE_LIMIT = re.compile(
     r"per (minute|second)|PerMinute|rate.?limit.?exceeded|too many requests|/qps/", re.IGNORECASE
@@ -64,17 +67,18 @@ _BY_PHRASE: tuple[tuple[str, type[TpukitError]], ...] = (
         errors.ZoneUnavailableError,
     ),
     (
-        r"no more capacity|Insufficient (reserved )?capacity|Reservation not found"
+        r"no more capacity|Insufficient[ _](reserved )?capacity|Reservation not found"
         r"|RESOURCE_POOL_EXHAUSTED|does not have enough resources|STOCKOUT"
         r"|reservations? .*(does|do) not have (enough )?available resources",
         errors.CapacityError,
     ),
     (
         r"Quota (limit )?'[^']*' (has been |was )?(exceeded|exhausted)|Quota exceeded"
-        r"|You have reached \S+ limit|QuotaFailure|QUOTA_EXCEEDED",
+        r"|You have reached \S+ limit|QuotaFailure|QUOTA_EXCEEDED"
+        r"|Insufficient (\w+ )?quota|exceeds? quota limit",
         errors.QuotaError,
     ),
-    (r"while in state PREEMPTED", errors.PreemptedError),
+    (r"while in state PREEMPTED|due to preemption|was preempted", errors.PreemptedError),
     (r"target reservation must be specified", errors.InvalidSpecError),
     (
         r"is not supported (when state is|while in state)"
@@ -93,52 +97,10 @@ _BY_CODE: dict[str, type[TpukitError]] = {
     "CANCELLED": errors.ConflictError,
     "RESOURCE_EXHAUSTED": errors.CapacityError,
 }
-_WORDING: dict[type[TpukitError], tuple[str, str]] = {
-    errors.ApiDisabledError: ("the API is not enabled", ""),
-    errors.AuthenticationError: ("Google did not accept the credentials", ""),
-    errors.PermissionDeniedError: ("permission was denied", ""),
-    errors.ZoneUnavailableError: (
-        "the zone is closed to this project, or lacks the type",
-        "Try another zone. A research grant that has ended looks like this too.",
-    ),
-    errors.CapacityError: (
-        "the zone has no capacity just now",
-        "Give more zones with zones(...), or wait in line with queued().",
-    ),
-    errors.QuotaError: (
-        "the project is out of quota",
-        "Delete what holds the quota, try another zone, or ask Google for more.",
-    ),
-    errors.PreemptedError: ("it was preempted", "Delete it, then try again."),
-    errors.InvalidSpecError: ("Google found the request invalid", "Correct it and try again."),
-    errors.NotFoundError: ("it was not found", "`tpukit ls` shows what exists."),
-    errors.ConflictError: (
-        "its state does not allow that",
-        "`tpukit ls` shows its state and owner.",
-    ),
-    errors.CloudError: ("Google reported a fault", "Try again later, or in another zone."),
-}
-_HINT_BY_PHRASE = {
-    "IN_USE_ADDRESSES": "Each host takes an external address: use network(external_ips=False).",
-    "target reservation must be specified": "Name the reservation with reserved(name).",
-}
-_ROLES = {
-    "tpu": "roles/tpu.admin",
-    "compute": "roles/compute.instanceAdmin.v1",
-    "container": "roles/container.clusterAdmin",
-    "iam": "roles/iam.serviceAccountUser",
-    "serviceusage": "roles/serviceusage.serviceUsageConsumer",
-}
 
 
 class RateLimitError(errors.CloudError):
     """Google turned the call away unread, so it is safe to send again."""
-
-
-def login_hint() -> str:
-    if "google.colab" in sys.modules:
-        return "Log in with: from google.colab import auth; auth.authenticate_user()"
-    return "Log in with: gcloud auth application-default login"
 
 
 def refusal(
@@ -160,28 +122,18 @@ def refusal(
     cls = next(by_phrase, None)
     if cls is None and http == 429:
         return _rate_limited(action, said)
+    if cls is None and len(status.get("errors") or ()) <= 1 and _TOO_FEW_VMS.search(evidence):
+        cls = errors.CapacityError
     cls = cls or _BY_CODE.get(str(code), errors.CloudError)
 
-    cause, hint = _WORDING[cls]
-    hint = next((h for phrase, h in _HINT_BY_PHRASE.items() if phrase in said), hint)
-    if cls is errors.ConflictError and "already exists" in said.lower():
-        cause = "it exists already"
+    cause, hint, ends_search = remedy(cls, Reply(said, evidence, _about(status), service, project))
     extra: dict[str, Any] = {}
-    if cls is errors.ApiDisabledError:
-        named = re.search(r"\b(\w+)\.googleapis\.com", evidence)
-        api = f"{named[1] if named else service}.googleapis.com"
-        hint = f"Enable it with: gcloud services enable {api} --project={project}"
-    elif cls is errors.AuthenticationError:
-        hint = login_hint()
-    elif cls is errors.PermissionDeniedError:
-        hint = _permission_hint(said, service, project)
-    elif cls is errors.QuotaError:
+    if cls is errors.QuotaError:
         extra = _quota_figures(said)
     elif cls is errors.CloudError:
         extra = {"transient": http in _TRANSIENT_STATUSES}
     error = cls(f"Could not {action}: {cause}.", hint=hint, google_message=said, **extra)
-    if cls is errors.PermissionDeniedError:
-        error.ends_search = bool(re.search("permission|scope|billing", evidence, re.IGNORECASE))
+    error.ends_search = ends_search
     return error
 
 
@@ -189,8 +141,9 @@ def compute_failure(
     causes: Sequence[Mapping[str, Any]], action: str, project: str, http: int | None
 ) -> TpukitError:
     """The error for a failed Compute Engine operation, which no repeat of the read will mend."""
+    known = (_COMPUTE_CODES.get(cause.get("code", "")) for cause in causes)
     status = {
-        "status": _STATUS_NAMES.get(http or 0) or _COMPUTE_CODES.get(causes[0].get("code", "")),
+        "status": _STATUS_NAMES.get(http or 0) or next(filter(None, known), None),
         "message": " ".join(str(cause.get("message", "")) for cause in causes),
         "errors": causes,
     }
@@ -215,19 +168,18 @@ def _violations(status: Mapping[str, Any]) -> list[str]:
     ]
 
 
-def _permission_hint(said: str, service: str, project: str) -> str:
-    named = re.search(r"\b([a-z]+)\.[A-Za-z]+\.[A-Za-z]+(?=['\"]| permission)", said)
-    role = _ROLES.get(named[1] if named else service, "a role that has it")
-    lacking = f"You lack {named[0]}. " if named else ""
-    return f"{lacking}Check the project id, and ask an administrator of {project} for {role}."
+def _about(status: Mapping[str, Any]) -> dict[str, str]:
+    """The metadata of its ErrorInfo."""
+    infos = (d for d in status.get("details") or () if d.get("@type", "").endswith(".ErrorInfo"))
+    return {key: str(value) for info in infos for key, value in info.get("metadata", {}).items()}
 
 
 def _quota_figures(said: str) -> dict[str, Any]:
-    metric = re.search(r"Quota (?:limit )?'([^']+)'|reached (\S+) limit", said)
-    limit = re.search(r"Limit:? (\d+)", said)
+    metric = re.search(r"Quota (?:limit )?'([^']+)'|reached (\S+) limit|resource \"(\w+)\"", said)
+    limit = re.search(r"(?:Limit:? |has a quota of ')(\d+)", said)
     location = re.search(r"in (?:zone|region) ([a-z0-9-]+)", said)
     return {
-        "metric": metric and (metric[1] or metric[2]),
+        "metric": metric and (metric[1] or metric[2] or metric[3]),
         "limit": limit and int(limit[1]),
         "location": location and location[1],
     }

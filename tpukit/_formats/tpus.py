@@ -50,7 +50,7 @@ _STATE: Table = {
     "tags": [str],
     "via": one_of("tpu-api compute"),
 }
-_ALTERNATIVE: Table = {**COMMON, **_STATE}
+_ALTERNATIVE: Table = {**COMMON, **_STATE, "asksForExternalIps": bool}
 _ALTERNATIVE["orElse"] = _STATE["orElse"] = [_ALTERNATIVE]
 _API_TYPES = {each.api_type: each for each in generations().values() if each.api_type}
 _TABLE: Table = {
@@ -203,6 +203,7 @@ class TpuVmFormat(Format):
                 external_ips=network.get("enableExternalIps", True),
                 cidr_block=optional(state, "cidrBlock", rules.cidr_block),
                 service_networking=state.get("useServiceNetworking", False),
+                asks_for_external_ips=state.get("asksForExternalIps", False),
             ),
             service_account=optional(account, "email", refs.ACCOUNT.check),
             scopes=rules.scopes(account.get("scope", ())),
@@ -217,6 +218,11 @@ class TpuVmFormat(Format):
 
     def _alternative(self, state: Json) -> TpuDescription:
         return cast(TpuDescription, self.described(state))
+
+    def _alternative_state(self, tpu: TpuDescription) -> Json:
+        # enableExternalIps is always written, so it cannot tell a wish from the default.
+        wish = {"asksForExternalIps": True} if tpu.network.asks_for_external_ips else {}
+        return self.state_of(tpu) | wish
 
     def flatten(self, description: TpuDescription) -> Json:
         tpu, network = description, description.network
@@ -233,7 +239,7 @@ class TpuVmFormat(Format):
             "queued": tpu.queued,
             "slices": tpu.slices > 1 and tpu.slices,
             "via": tpu.via,
-            "orElse": [self.state_of(each) for each in tpu.alternatives],
+            "orElse": [self._alternative_state(each) for each in tpu.alternatives],
             "networkConfig": {
                 "network": network.name,
                 "subnetwork": network.subnetwork,

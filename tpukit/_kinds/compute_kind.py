@@ -59,6 +59,7 @@ class ComputeKind(Kind):
                 f"Could not create {order.ref}: something that it names does not exist.",
                 hint="spec.check() looks for what is missing.",
                 google_message=error.google_message,
+                operation=error.operation,
             )
         if isinstance(error, errors.CapacityError):
             error.hint = self._capacity_hint(order.description)

@@ -13,6 +13,7 @@ from tpukit._kinds.compute_machines import MachinesKind
 from tpukit._kinds.machine_checks import network_findings, no_ttl_finding, ttl_finding
 from tpukit._kinds.reservation_fit import fit_finding, require_tpu_fit
 from tpukit._kinds.tpu_differences import changeable_metadata, tpu_differences
+from tpukit._kinds.tpu_networks import with_whole_network
 from tpukit._kinds.vm_snapshots import asked_snapshot, is_down, is_gkes, tpu_vm_snapshot
 from tpukit._model import compute_tpu
 from tpukit._model.changes import Change
@@ -48,7 +49,13 @@ class ComputeTpuKind(MachinesKind):
         deletes_itself = bool(tpu.ttl) and not googles
         yield from super().findings(order)
         yield from network_findings(
-            connection, tpu.network, tpu.software, order.ref.zone, calls_api=deletes_itself
+            connection,
+            tpu.network,
+            tpu.software,
+            order.ref.zone,
+            calls_api=deletes_itself,
+            tags=tpu.tags,
+            account=tpu.service_account,
         )
         if tpu.reserved:
             yield fit_finding(lambda: require_tpu_fit(connection, order))
@@ -107,7 +114,7 @@ class TpuVmKind(ComputeTpuKind):
 
     def submit(self, order: Order, on_doubt: Callable[[], None]) -> str:
         require_tpu_fit(self.api.connection, order)
-        return super().submit(order, on_doubt)
+        return super().submit(with_whole_network(self.api.connection, order), on_doubt)
 
     def observe(self, ref: Ref) -> Snapshot | None:
         vm = self.api.get(INSTANCES, ref.zone, ref.name)

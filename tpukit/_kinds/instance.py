@@ -91,10 +91,18 @@ class InstanceKind(MachinesKind):
     def findings(self, order: Order) -> Iterator[Finding]:
         instance = InstanceDescription.of(order.description)
         yield from super().findings(order)
-        for nic in self.calls(order)[0].body.get("networkInterfaces", ())[:1]:
+        body = self.calls(order)[0].body
+        account: Json = next(iter(body.get("serviceAccounts", ())), {})
+        for nic in body.get("networkInterfaces", ())[:1]:
             network = Network(nic.get("network"), nic.get("subnetwork"), "accessConfigs" in nic)
             yield from network_findings(
-                self.api.connection, network, instance.software, order.ref.zone, calls_api=False
+                self.api.connection,
+                network,
+                instance.software,
+                order.ref.zone,
+                calls_api=False,
+                tags=body.get("tags", {}).get("items", ()),
+                account=account.get("email"),
             )
         if instance.reserved:
             yield fit_finding(lambda: self._reservation(order))

@@ -32,6 +32,7 @@ from tpukit.errors import TpukitError
 
 # Marks another caller's operation, which a delete has to wait for.
 _BEHIND = "behind:"
+_LABEL_TRIES = 10
 
 
 class PoolKind(Kind):
@@ -60,7 +61,7 @@ class PoolKind(Kind):
         return replace(snapshot, phase=Phase.WAITING, google_id="", raw={})
 
     def submit(self, order: Order, on_doubt: Callable[[], None]) -> str:
-        renew_from = self._clock.now() + DOUBT_SECONDS / 2
+        renew_from = self._clock.monotonic() + DOUBT_SECONDS / 2
         ref, body, policy = order.ref, self._body(order), self._policies.call(order)
         reservation = self._fit(order)
         if reservation and not reservation.specific_only:
@@ -78,7 +79,7 @@ class PoolKind(Kind):
         def create() -> str:
             # A busy cluster can outlast the doubt that keeps the create's row in the ledger. With
             # the row closed by a reap, no guard would know of the pool that is yet to come.
-            if self._clock.now() >= renew_from:
+            if self._clock.monotonic() >= renew_from:
                 on_doubt()
             return self.api.create(ref, body, doubt)
 
@@ -148,12 +149,7 @@ class PoolKind(Kind):
     def relabel(self, snapshot: Snapshot, changes: Mapping[str, str | None]) -> None:
         if labels.PROCESS in changes:  # The ledger knows that too.
             raise errors.ConflictError(f"GKE may replace the nodes of {snapshot.ref} for a label.")
-
-        def request(pool: Json) -> Json:
-            merged = changed(pool["config"].get("resourceLabels", {}), changes)
-            return {"resourceLabels": {"labels": merged}, "etag": pool.get("etag", "")}
-
-        self._update(snapshot, "update_node_pool", request)
+        self._set_labels(snapshot, changes)
 
     def changes(self, description: Description, snapshot: Snapshot) -> list[Change]:
         pool = PoolDescription.of(description)
@@ -172,7 +168,10 @@ class PoolKind(Kind):
         wanted = self._wanted(pool, snapshot).merged({pool_updates.SIZE: pool.node_count})
         found = self.changes(pool, snapshot)
         for method, fields in pool_updates.calls(wanted, Fields(snapshot.raw), found):
-            self._update(snapshot, method, fields)
+            if "resourceLabels" in fields:
+                self._set_labels(snapshot, wanted.at("config.resourceLabels"))
+            else:
+                self._update(snapshot, method, fields)
 
     def sizes(self, snapshot: Snapshot) -> list[int]:
         """The number of nodes in each of its zones."""
@@ -238,6 +237,21 @@ class PoolKind(Kind):
                     deadline = {labels.EXPIRES: str(math.ceil(ready + snapshot.ttl))}
                     return replace(snapshot, labels={**snapshot.labels, **deadline})
         return snapshot
+
+    def _set_labels(self, snapshot: Snapshot, changes: Mapping[str, str | None]) -> None:
+        """Google replaces all labels, so each try starts from those that the pool has then."""
+
+        def request(pool: Json) -> Json:
+            merged = changed(pool["config"].get("resourceLabels", {}), changes)
+            return {"resourceLabels": {"labels": merged}, "etag": pool.get("etag", "")}
+
+        for tries_left in reversed(range(_LABEL_TRIES)):
+            try:
+                return self._update(snapshot, "update_node_pool", request)
+            except errors.ConflictError as error:
+                if not (tries_left and "etag" in (error.google_message or "").lower()):
+                    raise
+            self._clock.sleep(1)
 
     def _update(
         self, snapshot: Snapshot, method: str, fields: Json | Callable[[Json], Json]

@@ -25,9 +25,7 @@ def pool_fields(pool: PoolDescription, ref: Ref, project: str) -> Fields:
         placement = {"policyName": name, "type": None, "tpuTopology": None}
         fields = fields.merged({"placementPolicy": placement})
     if pool.tier == RESERVED and pool.reserved and pool.reserved.project == project:
-        fields = fields.merged(
-            {"config": {"reservationAffinity": {"values": [pool.reserved.name]}}}
-        )
+        fields = fields.merged({"config": {"reservationAffinity": pool.reserved.affinity(project)}})
     if pool.tier == FLEX_START:
         limits = {} if "autoscaling" in fields else {"maxNodeCount": max(pool.size, 1)}
         flex = {
@@ -46,9 +44,9 @@ def pool_body(pool: PoolDescription, ref: Ref, project: str, labels: dict[str, s
         "config": {"resourceLabels": labels},
     }
     body = pool_fields(pool, ref, project).merged(own).json()
-    if "management" in body:
+    if management := body.pop("management", None):
         # GKE takes a flag that is left out of it for false, and a release channel refuses that.
-        body["management"] = {"autoRepair": True, "autoUpgrade": True} | body["management"]
+        body["management"] = {"autoRepair": True, "autoUpgrade": True} | management
     return body
 
 

@@ -18,13 +18,15 @@ from tpukit._model.durations import format_moment
 from tpukit._model.findings import Finding, finding_from
 from tpukit._model.instance_fields import short
 from tpukit._model.orders import Order
-from tpukit._model.reserved import Reserved
+from tpukit._model.reserved import Reserved, is_calendar
 from tpukit._model.snapshots import ReservationSnapshot
 from tpukit._model.tpu import TpuDescription
 from tpukit.errors import (
+    ApiDisabledError,
     CapacityError,
     InvalidSpecError,
     NotFoundError,
+    PermissionDeniedError,
     TpukitError,
     ZoneUnavailableError,
 )
@@ -90,6 +92,24 @@ def require_tpu_fit(connection: Connection, order: Order) -> ReservationSnapshot
         chips = (accelerator.chips or 0) * tpu.slices
         _refuse(found, _tpu_mismatches(found, accelerator.generation.name, chips))
     return found
+
+
+def may_be_booked(
+    connection: Connection, reserved: Reserved, zone: str, found: ReservationSnapshot | None
+) -> bool:
+    """Whether it is a calendar booking, or may be one. `found` is from `require_tpu_fit`."""
+    place = f"projects/{reserved.project or connection.project}/zones/{zone}"
+    try:
+        if is_calendar(ComputeApi(connection).read(f"{place}/{BOOKINGS}/{reserved.name}") or {}):
+            return True
+        # A booking may deliver under another name, and only beta shows a reservation's mode.
+        path = f"/compute/beta/{place}/{RESERVATIONS}/{reserved.name}"
+        return is_calendar(connection.rest("compute", f"read {reserved.name}", "GET", path))
+    except (ApiDisabledError, InvalidSpecError, NotFoundError):
+        return False
+    except PermissionDeniedError:
+        # A booking is paid for and cannot be used without saying so. Others do not need it said.
+        return found is None
 
 
 def open_affinity(found: ReservationSnapshot, count: int = 1) -> dict[str, str]:

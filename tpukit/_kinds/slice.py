@@ -14,6 +14,7 @@ from tpukit._kinds.compute_bodies import part_name, slice_calls
 from tpukit._kinds.compute_tpu import ComputeTpuKind
 from tpukit._kinds.reservation_fit import require_tpu_fit
 from tpukit._kinds.slice_snapshots import Parts, owner_of
+from tpukit._kinds.tpu_networks import with_whole_network
 from tpukit._kinds.vm_snapshots import PREEMPTION, created_by, is_down, is_gkes
 from tpukit._model import labels
 from tpukit._model.durations import parse_moment
@@ -39,7 +40,7 @@ class SliceKind(ComputeTpuKind):
 
     def submit(self, order: Order, on_doubt: Callable[[], None]) -> str:
         require_tpu_fit(self.api.connection, order)
-        template, policy, group = self.calls(order)
+        template, policy, group = self.calls(with_whole_network(self.api.connection, order))
         for call in (group, policy):
             if self.api.get(call.collection, call.zone, call.body["name"]):
                 raise ConflictError(
@@ -55,9 +56,9 @@ class SliceKind(ComputeTpuKind):
         except TpukitError as error:
             on_doubt()  # A part may exist, so the row must stay until that is removed.
             if isinstance(error, ConflictError):  # That would be taken for a repeat of this call.
-                raise InvalidSpecError(
-                    error.message, hint=error.hint, google_message=error.google_message
-                ) from error
+                refused = InvalidSpecError(error.message)
+                vars(refused).update(vars(error))
+                raise refused from error
             raise
 
     def observe(self, ref: Ref) -> Snapshot | None:
@@ -131,8 +132,12 @@ class SliceKind(ComputeTpuKind):
             raise
 
     def _finish(self, operation: str, order: Order) -> None:
-        if operation:
-            self.api.finish(operation, f"create {order.ref}")
+        try:
+            if operation:
+                self.api.finish(operation, f"create {order.ref}")
+        except TpukitError as error:
+            error.operation = operation  # A part's, which the lifecycle never learns.
+            raise
 
     def _snapshot(
         self, ref: Ref, found: Parts, vms_of: Callable[[Json], Sequence[Json]]

@@ -12,6 +12,7 @@ from tpukit._kinds import ssh_keys, startup
 from tpukit._model import labels
 from tpukit._model.durations import moment, rfc3339
 from tpukit._model.orders import Order
+from tpukit._model.reserved import Reserved
 from tpukit._model.tpu import FLEX_START, ON_DEMAND, RESERVED, SPOT, TpuDescription
 
 
@@ -55,12 +56,17 @@ def node_body(api: TpuApi, order: Order) -> Json:
     )
 
 
+def needs_alpha(tpu: TpuDescription) -> bool:
+    """Only v2alpha1 has provisioning models."""
+    return tpu.tier == FLEX_START or tpu.booked
+
+
 def request_body(api: TpuApi, order: Order) -> Json:
-    """For v2, except that flex-start's is for v2alpha1."""
+    """For v2, unless it `needs_alpha`."""
     tpu, (_, zone, name) = TpuDescription.of(order.description), order.ref
     spec: Json = {"parent": api.path(zone), "node": node_body(api, order)}
     if tpu.slices > 1:
-        field = "multiNodeParams" if tpu.tier == FLEX_START else "multisliceParams"
+        field = "multiNodeParams" if needs_alpha(tpu) else "multisliceParams"
         spec[field] = {"nodeCount": tpu.slices, "nodeIdPrefix": name}
     else:
         spec["nodeId"] = name
@@ -68,9 +74,11 @@ def request_body(api: TpuApi, order: Order) -> Json:
     if tpu.tier == SPOT:
         body["spot"] = {}
     elif tpu.tier == RESERVED:
-        reservation = tpu.reservation or "-"
-        named = reservation if "/" in reservation else api.path(zone, "reservations", reservation)
-        body["reservationName"] = named
+        reserved = tpu.reserved or Reserved("-")
+        owner = reserved.project or api.connection.project
+        body["reservationName"] = str(Reserved(reserved.name, owner, reserved.zone or zone))
+        if tpu.booked:
+            body["provisioningModel"] = "RESERVATION_BOUND"
     elif tpu.tier == FLEX_START:
         body["provisioningModel"] = "FLEX_START"
         if tpu.ttl:

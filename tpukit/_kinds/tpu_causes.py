@@ -14,7 +14,7 @@ _MOST_NAMED = 8
 
 def explain(api: TpuApi, error: TpukitError, tpu: TpuDescription, zone: str) -> TpukitError:
     said = error.google_message or ""
-    if isinstance(error, errors.QuotaError) and "IN_USE_ADDRESSES" not in said:
+    if isinstance(error, errors.QuotaError) and _counts_tpus(error):
         error.hint = _quota_hint(api, error, tpu, zone)
     elif isinstance(error, errors.ZoneUnavailableError):
         if others := [each for each in tpu.known_zones if each != zone]:
@@ -32,8 +32,14 @@ def explain(api: TpuApi, error: TpukitError, tpu: TpuDescription, zone: str) -> 
             f"Could not create the TPU in {zone}: something that it names does not exist.",
             hint="spec.check() looks for what is missing.",
             google_message=said,
+            operation=error.operation,
         )
     return error
+
+
+def _counts_tpus(error: errors.QuotaError) -> bool:
+    """A TPU also needs Compute Engine's addresses, firewall rules and health checks."""
+    return any(word in (error.metric or "").upper() for word in ("TPU", "QUEUEDRESOURCE"))
 
 
 def _quota_hint(api: TpuApi, error: errors.QuotaError, tpu: TpuDescription, zone: str) -> str:

@@ -8,6 +8,7 @@ from tpukit._cloud.connection import Json
 from tpukit._cloud.tpu import NODES
 from tpukit._kinds.tpu_api import TpuApiKind
 from tpukit._kinds.tpu_bodies import node_body
+from tpukit._kinds.tpu_networks import with_whole_network
 from tpukit._kinds.tpu_snapshots import node_snapshot
 from tpukit._model.orders import Order
 from tpukit._model.snapshots import Listing, Ref, Snapshot
@@ -25,9 +26,8 @@ class NodeKind(TpuApiKind):
         return [{"method": "POST", "url": url, "body": node_body(self.api, order)}]
 
     def submit(self, order: Order, on_doubt: Callable[[], None]) -> str:
-        return self.api.create_node(
-            order.ref.zone, order.ref.name, node_body(self.api, order), on_doubt
-        )
+        body = node_body(self.api, with_whole_network(self.api.connection, order))
+        return self.api.create_node(order.ref.zone, order.ref.name, body, on_doubt)
 
     def observe(self, ref: Ref) -> Snapshot | None:
         node = self.api.get(NODES, ref.zone, ref.name)

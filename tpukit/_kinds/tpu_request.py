@@ -9,9 +9,10 @@ from tpukit._cloud import tpu_alpha
 from tpukit._cloud.connection import Json
 from tpukit._cloud.tpu import NODES, REQUESTS
 from tpukit._kinds import tpu_snapshots
-from tpukit._kinds.reservation_fit import require_tpu_fit
+from tpukit._kinds.reservation_fit import may_be_booked, require_tpu_fit
 from tpukit._kinds.tpu_api import TpuApiKind
-from tpukit._kinds.tpu_bodies import request_body
+from tpukit._kinds.tpu_bodies import needs_alpha, request_body
+from tpukit._kinds.tpu_networks import with_whole_network
 from tpukit._model.durations import parse_moment
 from tpukit._model.orders import Order
 from tpukit._model.snapshots import Listing, Ref, Snapshot, TpuSnapshot
@@ -24,7 +25,7 @@ class RequestKind(TpuApiKind):
     gcloud_delete = "queued-resources delete --force"
 
     def requests(self, order: Order) -> list[Json]:
-        version = tpu_alpha.VERSION if order.description.tier == FLEX_START else "v2"
+        version = tpu_alpha.VERSION if needs_alpha(TpuDescription.of(order.description)) else "v2"
         url = self.api.url(order.ref.zone, REQUESTS, version=version)
         query = f"queuedResourceId={order.ref.name}&requestId={order.request_id}"
         return [{"method": "POST", "url": f"{url}?{query}", "body": request_body(self.api, order)}]
@@ -35,7 +36,15 @@ class RequestKind(TpuApiKind):
         return replace(snapshot, tier=tpu.tier, slices=tpu.slices)
 
     def submit(self, order: Order, on_doubt: Callable[[], None]) -> str:
-        require_tpu_fit(self.api.connection, order)
+        connection = self.api.connection
+        found = require_tpu_fit(connection, order)
+        order = with_whole_network(connection, order)
+        tpu = TpuDescription.of(order.description)
+        if tpu.reserved and not tpu.booked:
+            tpu = replace(
+                tpu, booked=may_be_booked(connection, tpu.reserved, order.ref.zone, found)
+            )
+            order = replace(order, description=tpu)
         call = (
             order.ref.zone,
             order.ref.name,
@@ -43,7 +52,7 @@ class RequestKind(TpuApiKind):
             order.request_id,
             on_doubt,
         )
-        if order.description.tier == FLEX_START:
+        if needs_alpha(tpu):
             return tpu_alpha.create_request(self.api, *call)
         return self.api.create_request(*call)
 

@@ -90,8 +90,8 @@ def problems(tpu: TpuDescription) -> Iterator[str]:
         yield "A TPU on Compute Engine cannot be preemptible. Use spot(), which costs the same."
     if tpu.tier == "reserved" and not tpu.reserved:
         yield "A TPU on Compute Engine has to name its reservation: use reserved(name)."
-    if tpu.tier == "flex-start" and tpu.ttl and tpu.ttl < write.SHORTEST_RUN:
-        yield "flex_start() runs for at least 30 seconds. Lengthen the ttl."
+    if tpu.tier == "flex-start" and tpu.ttl and tpu.ttl < write.SHORTEST_FLEX_START:
+        yield "On Compute Engine, flex_start() runs for at least 10 minutes. Lengthen the ttl."
     by_worker_0 = tpu.ttl and tpu.tier != "flex-start" and not google_ends(tpu)
     if by_worker_0 and not lets_host_delete(tpu.scopes):
         yield (

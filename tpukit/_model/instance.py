@@ -4,13 +4,14 @@ from __future__ import annotations
 
 import re
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from tpukit._model import rules
 from tpukit._model.descriptions import Description
 from tpukit._model.fields import Fields
 from tpukit._model.instance_fields import (
     LONGEST_RUN,
+    SHORTEST_FLEX_START,
     SHORTEST_RUN,
     boot_disk_of,
     google_deletes,
@@ -81,7 +82,7 @@ class InstanceDescription(Description):
     @property
     def reserved(self) -> Reserved | None:
         named = Reserved.named_in(self.fields.get("reservationAffinity"))
-        return named and Reserved(named.name, named.project, self.reservation_zone)
+        return named and replace(named, zone=self.reservation_zone)
 
     @property
     def has_source(self) -> bool:
@@ -146,6 +147,8 @@ class InstanceDescription(Description):
         if self.ttl and google_deletes(fields):
             # Google would keep the one, while `expires_at` and `protection` spoke of the other.
             yield "Give a deadline once: by ttl() or in fields(). A profile can set a ttl too."
+        if self.tier == "flex-start" and (self.ttl or SHORTEST_FLEX_START) < SHORTEST_FLEX_START:
+            yield "A flex-start VM runs for at least 10 minutes. Lengthen the ttl."
         if self.reserved and self.tier != "reserved":
             yield f"A {self.tier} VM cannot consume a reservation."
         if self.reserved and (problem := self.reserved.zone_problem(self.zones)):

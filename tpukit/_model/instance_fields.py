@@ -12,6 +12,7 @@ CLOUD_PLATFORM = "https://www.googleapis.com/auth/cloud-platform"
 LOCAL_SSD_GB = "375"
 # The limits of Google's maxRunDuration.
 SHORTEST_RUN = 30
+SHORTEST_FLEX_START = 600
 LONGEST_RUN = 120 * 86400
 
 

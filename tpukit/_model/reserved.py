@@ -13,16 +13,27 @@ AFFINITY_KEY = "compute.googleapis.com/reservation-name"
 _PATH = re.compile(
     r"(?:(?:https://[a-z.]+/compute/\w+/)?projects/(?P<project>[a-z0-9][a-z0-9.:-]*)/"
     r"(?:(?:zones|locations)/(?P<zone>[a-z0-9-]+)/)?reservations/)?(?P<name>[A-Za-z0-9][\w.-]*)"
+    r"(?P<block>(?:/reservationBlocks/[\w.-]+(?:/reservationSubBlocks/[\w.-]+)?)?)"
 )
+
+
+def is_calendar(reservation: Mapping[str, Any]) -> bool:
+    """Of Compute Engine's JSON for a reservation or a booking."""
+    return reservation.get("reservationMode") == "CALENDAR"
 
 
 @dataclass(frozen=True)
 class Reserved:
-    """A handle or a path gives the project and zone; a bare name gives neither."""
+    """A handle or a path gives the project and zone; a bare name gives neither.
+
+    Attributes:
+        block: The end of a path that picks a block or a sub-block, from its first slash.
+    """
 
     name: str
     project: str | None = None
     zone: str | None = None
+    block: str = ""
 
     @classmethod
     def parse(cls, text: object) -> Reserved:
@@ -42,9 +53,9 @@ class Reserved:
     def __str__(self) -> str:
         """What `parse` reads, in the form that the TPU API takes."""
         if self.project is None:
-            return self.name
+            return self.name + self.block
         where = f"locations/{self.zone}/" if self.zone else ""
-        return f"projects/{self.project}/{where}reservations/{self.name}"
+        return f"projects/{self.project}/{where}reservations/{self.name}{self.block}"
 
     def affinity(self, own_project: str | None = None) -> dict[str, Any]:
         """The ``reservationAffinity`` of a VM, a template or a pool in that project."""
@@ -53,7 +64,7 @@ class Reserved:
         return {
             "consumeReservationType": "SPECIFIC_RESERVATION",
             "key": AFFINITY_KEY,
-            "values": [value],
+            "values": [value + self.block],
         }
 
     def zone_problem(self, zones: Sequence[str]) -> str | None:

@@ -2,18 +2,19 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Iterator
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 
 from tpukit._catalog import runtimes
 from tpukit._catalog.accelerators import Accelerator
 from tpukit._catalog.generations import chips_in
 from tpukit._catalog.zones import is_pattern
 from tpukit._model import compute_tpu
+from tpukit._model.alternatives import inheriting, regions
 from tpukit._model.descriptions import Description
 from tpukit._model.reserved import Reserved
 from tpukit._model.rules import LONGEST_NAME, Pairs, lets_host_delete
-from tpukit._model.software import Software
 from tpukit.errors import InvalidSpecError
 
 ON_DEMAND = "on-demand"
@@ -33,6 +34,14 @@ class Network:
     external_ips: bool = True
     cidr_block: str | None = None
     service_networking: bool = False
+    # Only an alternative tells that from the default, since it would inherit privacy.
+    asks_for_external_ips: bool = field(default=False, compare=False, repr=False)
+
+    @property
+    def region(self) -> str | None:
+        """The subnetwork's, where that is given by its path."""
+        match = re.search(r"regions/([^/]+)/subnetworks/", self.subnetwork or "")
+        return match[1] if match else None
 
 
 @dataclass(frozen=True, order=True)
@@ -50,6 +59,8 @@ class TpuDescription(Description):
     # A set, so that spot().reserved() is refused in either order and neither silently wins.
     tiers: frozenset[str] = field(default=frozenset(), repr=False)
     reservation: str | None = None
+    # The reservation is known to be a calendar booking. A create finds that out where it is not.
+    booked: bool = field(default=False, compare=False, repr=False)
     queued: bool = False
     slices: int = field(default=1, repr=False)
     via: str | None = None
@@ -127,16 +138,7 @@ class TpuDescription(Description):
     def choices(self) -> Iterator[TpuDescription]:
         yield self
         for other in self.alternatives:
-            # One handle comes back whichever is granted, so what protects it must carry over.
-            yield from replace(
-                other,
-                name=self.name,
-                zones=other.zones or self.zones,
-                ttl=other.ttl or self.ttl,
-                keep_on_error=other.keep_on_error or self.keep_on_error,
-                labels=tuple(sorted(dict(self.labels + other.labels).items())),
-                software=self.software if other.software == Software() else other.software,
-            ).choices()
+            yield from inheriting(other, self).choices()
 
     def validate(self) -> None:
         for problem in self._problems():
@@ -151,6 +153,12 @@ class TpuDescription(Description):
         )
         if self.reserved and (problem := self.reserved.zone_problem(self.zones)):
             yield problem
+        home = self.network.region
+        if home and self.zones and regions(self) and home not in regions(self):
+            yield (
+                f"Subnetwork {self.network.subnetwork} is in {home}, and {self.title} is to go to "
+                f"{', '.join(self.zones)}. Give that spec a network() that reaches there."
+            )
         if self.tier == FLEX_START and (self.ttl or 0) > LONGEST_FLEX_START:
             yield "flex_start() runs for at most 7 days. Shorten the ttl."
         if self.slices > 1 and len(f"{self.name}-{self.slices - 1}") > LONGEST_NAME:
@@ -175,6 +183,8 @@ class TpuDescription(Description):
         generation = self.accelerator.generation
         if generation and not generation.api_type:
             yield f"The TPU API does not have {generation.name}; only Compute Engine and GKE do."
+        if self.reserved and self.reserved.block:
+            yield 'The TPU API cannot choose a block of a reservation. Use via("compute").'
         if self.tier == PREEMPTIBLE and self.races:
             yield "A queued request cannot be preemptible. Use spot(), which costs the same."
         if self.runtime_version != (self.runtime or self.runtime_version):

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING
 
-from tpukit._model.reserved import Reserved
+from tpukit._model.reserved import Reserved, is_calendar
 from tpukit._model.snapshots import Phase
 from tpukit.errors import InvalidSpecError
 
@@ -26,3 +26,10 @@ def consumed(reservation: Handle | str) -> Reserved:
     if reservation._snapshot.phase is Phase.GONE:
         raise InvalidSpecError(f"Reservation {reservation.name} has been deleted.")
     return Reserved(reservation.name, reservation.project, reservation.zone)
+
+
+def is_booked(reservation: Handle | str | None) -> bool:
+    """Whether it is the handle of a calendar booking."""
+    if reservation is None or isinstance(reservation, str):
+        return False
+    return is_calendar(reservation._snapshot.raw)

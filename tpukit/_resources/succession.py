@@ -12,7 +12,7 @@ from tpukit._lifecycle.ledger import LEAVING, Row
 from tpukit._lifecycle.poller import SLOW
 from tpukit._lifecycle.removal import Removal
 from tpukit._lifecycle.standing import StandingOrder
-from tpukit._model.instance_fields import SHORTEST_RUN
+from tpukit._model.instance_fields import SHORTEST_FLEX_START, SHORTEST_RUN
 from tpukit._model.tpu import FLEX_START, LONGEST_FLEX_START, TpuDescription
 from tpukit._render.progress import say
 from tpukit._resources import planning
@@ -60,6 +60,7 @@ class Succession:
 
     def next(self) -> Tpu:
         """A ready TPU that is tied to this process, for the caller's `with` to delete."""
+        self._clock.sync()
         began = self._clock.now()
         give_up = min(began + self._timeout, self._expires)
         while True:
@@ -150,7 +151,9 @@ class Succession:
         limits = [left, own if own and own < self._span else math.inf]
         limits += [LONGEST_FLEX_START] if tpu.tier == FLEX_START else []
         others = tuple(self._fitted(other, own, left) for other in tpu.alternatives)
-        return replace(tpu, ttl=min(limits), alternatives=others)
+        # Google sells no shorter run, so there worker 0 ends the replacement at the deadline.
+        least = SHORTEST_FLEX_START if (tpu.tier, tpu.route) == (FLEX_START, "compute") else 0
+        return replace(tpu, ttl=max(min(limits), least), alternatives=others)
 
 
 def out_of_time() -> WaitTimeoutError:

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Self
 from tpukit._catalog.runtimes import full_tensorflow_version
 from tpukit._model import rules, tpu
 from tpukit._model.tpu import Disk, Network, TpuDescription
-from tpukit._resources.consuming import consumed
+from tpukit._resources.consuming import consumed, is_booked
 from tpukit._resources.machine_verbs import MachineVerbs
 from tpukit.errors import InvalidSpecError
 
@@ -34,7 +34,7 @@ class TpuSpec(MachineVerbs[TpuDescription, "Tpu"]):
     def reserved(self, name: Handle | str | None = None) -> Self:
         """Consume that reservation, by handle or by name; or on the TPU API any that matches."""
         reservation = None if name is None else str(consumed(name))
-        return self._tier(tpu.RESERVED)._with(reservation=reservation)
+        return self._tier(tpu.RESERVED)._with(reservation=reservation, booked=is_booked(name))
 
     def flex_start(self) -> Self:
         """Queue for capacity that is not preempted. Google ends it at the ttl, or in 7 days."""
@@ -58,8 +58,9 @@ class TpuSpec(MachineVerbs[TpuDescription, "Tpu"]):
     def or_else(self, spec: TpuSpec) -> Self:
         """What to try when this has failed in all its zones. Repeating it adds another.
 
-        The alternative takes this spec's name and labels, and its zones, ttl and software unless
-        it has its own.
+        The alternative takes this spec's name and labels. Unless it sets its own, it also takes
+        the zones, ttl, network and its privacy, service account, tags, software, variables,
+        secrets and SSH settings.
         """
         if not isinstance(spec, TpuSpec):
             raise InvalidSpecError(f"or_else() takes a TPU spec, not {type(spec).__name__}.")
@@ -86,11 +87,14 @@ class TpuSpec(MachineVerbs[TpuDescription, "Tpu"]):
         self,
         name: str | None = None,
         subnetwork: str | None = None,
-        external_ips: bool = True,
+        external_ips: bool | None = None,
         cidr_block: str | None = None,
         service_networking: bool = False,
     ) -> Self:
-        """Its network. Without external IPs it needs Private Google Access, and NAT for pip."""
+        """Its network. Without external IPs it needs Private Google Access, and NAT for pip.
+
+        By default it has external IPs, unless it is the `or_else` of a spec that has none.
+        """
         if cidr_block is not None and service_networking:
             raise InvalidSpecError("cidr_block cannot be combined with service_networking.")
         network = Network(
@@ -98,7 +102,8 @@ class TpuSpec(MachineVerbs[TpuDescription, "Tpu"]):
             subnetwork=None
             if subnetwork is None
             else rules.resource_path(subnetwork, "subnetwork"),
-            external_ips=rules.flag(external_ips, "external_ips"),
+            external_ips=external_ips is None or rules.flag(external_ips, "external_ips"),
+            asks_for_external_ips=external_ips is True,
             cidr_block=None if cidr_block is None else rules.cidr_block(cidr_block),
             service_networking=rules.flag(service_networking, "service_networking"),
         )
