@@ -131,6 +131,7 @@ class _Round:
                 "the guard to be replaced",
                 lambda: self._guards() - killed or self._identities() == self.bystanders,
             )
+            time.sleep(len(killed) - 1)
 
     @contextlib.contextmanager
     def _namesake_taking_over(self):
