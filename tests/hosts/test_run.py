@@ -162,3 +162,24 @@ def test_a_forked_child_has_its_own_connections(box):
             os._exit(code)
     assert os.waitpid(child, 0)[1] == 0
     assert box.run("echo $SSH_CONNECTION")[0].stdout == session
+
+
+@pytest.mark.parametrize("verb", ["run", "submit"])
+def test_cwd_and_env_hold_for_one_command(connect, source, servers, verb):
+    def said(command, **options):
+        done = getattr(host, verb)(command, **options)
+        return (done if verb == "run" else done.wait())[0].stdout.splitlines()
+
+    host = connect(source, Spec().env(A="spec", B="spec")).workers(0)
+    home, odd = servers[0].home, "-it's $HOME"
+    (home / odd).mkdir()
+    show = 'pwd; echo "$A"; echo "$B"'
+    assert said(show, cwd=odd, env={"A": "$(date) `x`"}) == [str(home / odd), "$(date) `x`", "spec"]
+    assert said(show) == [str(home), "spec", "spec"]
+    assert said("pwd", cwd=f"~/{odd}") == said("pwd", cwd=home / odd) == [str(home / odd)]
+    with pytest.raises(RemoteError, match="not a folder"):
+        said("touch ran", cwd="missing")
+    assert not (home / "ran").exists()
+    for bad in ({"A B": "1"}, ["A=1"]):
+        with pytest.raises(InvalidSpecError):
+            said("true", env=bad)

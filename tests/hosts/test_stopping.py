@@ -5,13 +5,14 @@ import signal
 import subprocess
 import sys
 import threading
+import time
 
 import pytest
 
 from tests.hosts.sshd import eventually
 from tpukit._hosts import stopping
 from tpukit._hosts.remote import stopping as on_host
-from tpukit.errors import WaitTimeoutError
+from tpukit.errors import RemoteError, WaitTimeoutError
 
 # Each ignores gentle signals. They are in a session of their own, orphaned, and without variables.
 STRAYS = """
@@ -66,6 +67,43 @@ def test_cancel_ends_strays_also_where_the_job_has_failed(box, servers):
         ("cancelled", 143),
     ]
     eventually(lambda: not any(server.processes() for server in servers))
+
+
+def start_and_hang(script):
+    subprocess.run(["bash", "-c", script])
+    time.sleep(600)
+
+
+def test_ctrl_c_in_a_call_ends_its_strays_and_restart_python_all_the_rest(box, servers):
+    def interrupt():
+        eventually(lambda: [len(sleeps(server)) for server in servers] == [5, 5])
+        os.kill(os.getpid(), signal.SIGINT)
+
+    pids = box.call(os.getpid)
+    with pytest.raises(RemoteError, match="ZeroDivisionError"):
+        box.call(lambda: (os.system("(setsid sleep 700 &)"), 1 / 0))
+    threading.Thread(target=interrupt).start()
+    with pytest.raises(KeyboardInterrupt):
+        box.call(start_and_hang, f"{STRAYS} sleep 600")
+    assert [sleeps(server) for server in servers] == [[700], [700]]
+    assert box.call(os.getpid) == pids
+    box.restart_python()
+    assert [sleeps(server) for server in servers] == [[], []]
+
+
+def test_a_python_that_dies_takes_its_strays_along(box, servers):
+    with pytest.raises(RemoteError, match="died"):
+        box.workers(0).call(lambda: (subprocess.run(["bash", "-c", STRAYS]), os._exit(1)))
+    assert sleeps(servers[0]) == []
+
+
+def test_a_job_shows_at_once_that_it_has_died_on_one_host(box):
+    job = box.submit("[ $TPUKIT_WORKER = 1 ] && exit 3; sleep 600")
+    eventually(lambda: job.results[1].exit_code == 3)
+    assert [each.status for each in job.results] == ["running", "failed"]
+    assert job.status == "failed"
+    assert "failed with code 3 on worker 1, running on worker 0" in repr(job)
+    job.cancel()
 
 
 def test_a_launchers_worker_gets_one_signal_and_time_to_save(box, servers):

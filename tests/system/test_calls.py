@@ -1,4 +1,4 @@
-"""Calls and cells on hosts that have other versions of Python and its libraries, and other users."""
+"""Calls and cells on hosts with other versions of Python and its libraries, and other users."""
 
 import importlib
 import multiprocessing

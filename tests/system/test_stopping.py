@@ -58,6 +58,17 @@ def test_work_under_sudo_is_stopped_and_other_work_is_not(system):
         assert not tpu.run("pgrep tpukit-[kr]e | grep -vx $PPID", False)[0].stdout
 
 
+def test_what_a_cell_starts_under_sudo_is_stopped(system):
+    with small().python("3.11").create() as tpu:
+        tpu._run_cell("!sudo setsid --fork sleep 700 >/dev/null 2>&1", {}, [])
+        interrupt_once(lambda: len(sleeps(tpu)) == 4)
+        with pytest.raises(KeyboardInterrupt):
+            tpu._run_cell(f"import subprocess; subprocess.run({AS_OTHERS!r}, shell=True)", {}, [])
+        assert sleeps(tpu) == [700]
+        tpu.restart_python()
+        assert sleeps(tpu) == []
+
+
 def test_without_sudo_the_survivors_are_named(system, capsys):
     survivor = r"Still running on worker 0: .*pid \d+ of root \(sleep\)"
     give_up_sudo = "sudo bash -c 'mv /usr/bin/sudo /usr/bin/was-sudo; exec sleep 600'"

@@ -8,7 +8,18 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from tpukit._hosts import commands, detached, jobs, loop, probes, ray, scripts, stopping, transfers
+from tpukit._hosts import (
+    commands,
+    detached,
+    jobs,
+    lone_jax,
+    loop,
+    probes,
+    ray,
+    scripts,
+    stopping,
+    transfers,
+)
 from tpukit._hosts.connections import connect
 from tpukit._hosts.environments import Environments, names_program
 from tpukit._hosts.jobs import Record
@@ -66,16 +77,17 @@ class Access:
             choose = machines.program_links if names_program(text, "python") else machines.links
             links = await choose(workers)
             await self.environments.for_command(links, text, console)
-            return await commands.run(
-                machines,
-                links,
-                text,
-                console,
-                check=check,
-                timeout=timeout,
-                stream=stream,
-                settings=settings,
-            )
+            async with lone_jax.watching(machines, links, console.note):
+                return await commands.run(
+                    machines,
+                    links,
+                    text,
+                    console,
+                    check=check,
+                    timeout=timeout,
+                    stream=stream,
+                    settings=settings,
+                )
 
         return machines.block(work)
 
@@ -145,7 +157,9 @@ class Access:
         async def work(console: Console) -> Record:
             links = await self.machines.program_links(workers)
             await self.environments.for_command(links, text, console)
-            return await jobs.submit(self.machines, links, text, name, settings)
+            record = await jobs.submit(self.machines, links, text, name, settings)
+            await lone_jax.watch_job(self.machines, links)
+            return record
 
         return self.machines.block(work)
 

@@ -11,7 +11,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from tpukit._hosts import freeing, loop, probes, values
+from tpukit._hosts import freeing, lone_jax, loop, probes, stopping, values
 from tpukit._hosts.connections import Link
 from tpukit._hosts.engines import Engine
 from tpukit._hosts.environments import PYTHON_VERSION, Environments
@@ -65,10 +65,11 @@ class Calls:
                 if action == "cell":
                     console.merge(len(engines))
                 await held.enter_async_context(machines.vigil.over(links, console.note))
+                await held.enter_async_context(lone_jax.watching(machines, links, console.note))
                 outcomes = await self._perform(engines, action, payload, console)
             return [
-                (*each["buffers"], engine.python if each["has_code"] else None)
-                for engine, each in zip(engines, outcomes, strict=True)
+                (each["buffers"][0], each["buffers"][1], e.python if each["has_code"] else None)
+                for e, each in zip(engines, outcomes, strict=True)
             ]
 
         return values.unpack(machines.block(work), machines.home)
@@ -183,7 +184,12 @@ class Calls:
 
         async def work(console: Console) -> None:
             engines = self._of(await self._machines.links(workers))
-            await loop.together(engine.stop() for engine in engines)
+            left = await loop.together(engine.stop() for engine in engines)
+            survivors = {e.link.worker: each for e, each in zip(engines, left, strict=True)}
+            if words := stopping.report(survivors):
+                raise RemoteError(
+                    f"Python has ended, but not all that it started. {words}", hint=stopping.HINT
+                )
 
         self._machines.block(work)
 

@@ -133,7 +133,8 @@ class Channel:
         with contextlib.suppress(Broken, TimeoutError):
             async with asyncio.timeout(output_seconds):
                 await self._until(lambda: self._is_shown)
-        reply, self._reply = dict(self._reply or {}), None
+        reply: dict[str, Any] = dict(self._reply or {})
+        self._reply = None
         if "fault" in reply:
             raise RemoteError(
                 self._machines.mask(f"Python on {self._link} failed: {reply['fault']}"),

@@ -44,10 +44,11 @@ async def dial(
         through: Another host's connection, from which to reach the internal address.
     """
     proxy = None if through else route.proxy_command
+    tunnel: Any = through or (None if proxy else _Direct())
     return await asyncssh.connect(
         route.login.host.ip_address if through else route.address,
         route.login.ssh_port,
-        tunnel=through or (None if proxy else _Direct()),
+        tunnel=tunnel,
         username=route.login.user,
         client_keys=[str(keys.private_key_path(route.home))],
         client_factory=lambda: _Client(not trusted, on_accept, on_data),

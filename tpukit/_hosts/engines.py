@@ -15,7 +15,10 @@ from tpukit._hosts.vigil import Dead
 from tpukit._render.output import Console
 from tpukit.errors import RemoteError
 
-_SOURCES = ("supervisor", "server", "kernel", "output", "imports", "pools", "pickling", "portable")
+_SOURCES = (
+    *("supervisor", "stopping", "server", "kernel", "output"),
+    *("imports", "pools", "pickling", "portable"),
+)
 _REQUIREMENTS = ["ipykernel>=6.17", "cloudpickle>=3.0"]
 # Goes up whenever a kernel that an earlier tpukit left running would misunderstand this one.
 _PROTOCOL = 1
@@ -161,9 +164,10 @@ class Engine:
         arguments = {"tag": tag, "seconds": seconds, "interrupt": interrupt}
         return dict(await scripts.ask(self.link, "engines.await_end", **arguments))
 
-    async def stop(self) -> None:
-        """End the process; the next use starts another."""
-        await scripts.ask(self.link, "engines.stop")
+    async def stop(self) -> list[str]:
+        """End it and all that it started; the next use starts another. Gives the survivors."""
+        survivors = list(await scripts.ask(self.link, "engines.stop"))
         self._ident = None
         if self._channel:
             self._channel.close()
+        return survivors

@@ -8,7 +8,7 @@ import time
 from collections.abc import Iterable
 from typing import Any
 
-from tpukit._hosts import loop
+from tpukit._hosts import loop, stopping
 from tpukit._hosts.connections import Unreachable
 from tpukit._hosts.engines import Engine
 from tpukit._model.results import worker_ranges
@@ -58,15 +58,24 @@ async def free(running: Running, tag: str, waiting: Console | None = None) -> st
         )
     if stuck:
         remarks.append(f"Worker {numbers(stuck)} did not end after an interrupt.")
+    lost: set[Engine] = set()
     if stuck or died:
         await loop.cancel(running.values())
         # JAX's cluster cannot take back one member, and soon ends the others itself.
         cluster = [engine for engine, each in (reports | ended).items() if each.get("in_cluster")]
-        if lost := {*stuck, *cluster, *(each for each in died if not ended[each].get("gone"))}:
-            await loop.together(engine.stop() for engine in lost)
-            remarks.append(
-                f"Python was restarted on worker {numbers(lost)}, and its state was lost."
-            )
+        lost = {*stuck, *cluster, *(each for each in died if not ended[each].get("gone"))}
+    if lost:
+        remarks.append(f"Python was restarted on worker {numbers(lost)}, and its state was lost.")
+
+    async def clear(engine: Engine) -> tuple[int, stopping.Survivors]:
+        if engine in lost:
+            return engine.link.worker, await engine.stop()
+        return engine.link.worker, await stopping.end(engine.link, "engines.end_offspring", tag=tag)
+
+    # A call that merely raised keeps what it has started, as a cell here would.
+    stopped = {*(running if waiting else reports)} - {*silent, *died} | lost
+    if left := stopping.report(dict(await loop.together(map(clear, stopped)))):
+        remarks.append(f"Not all that the call started could be stopped. {left}")
     return " ".join(remarks) or None
 
 

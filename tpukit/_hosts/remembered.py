@@ -82,8 +82,11 @@ async def _output(link: Link, script: str) -> bytes:
         async def keep(data: bytes) -> None:
             output.extend(data)
 
+        async def ignore(data: bytes) -> None:
+            pass
+
         async with processes.started(link, script) as process:
-            await process.finish(keep, processes.discard)
+            await process.finish(keep, ignore)
         return bytes(output)
 
     return await scripts.despite_drops(once)

@@ -247,7 +247,8 @@ class PoolKind(Kind):
 
         for tries_left in reversed(range(_LABEL_TRIES)):
             try:
-                return self._update(snapshot, "update_node_pool", request)
+                self._update(snapshot, "update_node_pool", request)
+                return
             except errors.ConflictError as error:
                 if not (tries_left and "etag" in (error.google_message or "").lower()):
                     raise

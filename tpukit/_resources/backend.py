@@ -58,7 +58,7 @@ class Backend:
 
     def owns(self, snapshot: Snapshot) -> bool:
         accounts = filter(None, (self.connection.account, self.connection.former_account))
-        return snapshot.labels.get(labels.OWNER) in map(labels.owner_label, accounts)
+        return snapshot.labels.get(labels.OWNER) in set(map(labels.owner_label, accounts))
 
     def require_own(self, snapshot: Snapshot, force: bool) -> None:
         """Before a delete. What has no owner label is deleted on the user's word."""

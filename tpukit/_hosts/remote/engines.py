@@ -14,6 +14,8 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+from . import stopping
+
 _FOLDER = Path.home() / ".tpukit" / "engine"
 _START_SECONDS = 180
 _STOP_SECONDS = 60
@@ -60,7 +62,7 @@ def await_end(tag: str, seconds: float, interrupt: bool) -> dict[str, Any]:
 def _activity(tag: str) -> dict[str, Any]:
     if not _is_alive():
         return {"state": "idle"}
-    current, state, cluster = (_FOLDER / "activity").read_text().split()
+    current, state, cluster, *_ = (_FOLDER / "activity").read_text().split()
     return {
         "state": state if current == tag else "idle",
         "at_another": current != tag and state != "idle",
@@ -68,12 +70,28 @@ def _activity(tag: str) -> dict[str, Any]:
     }
 
 
-def stop() -> None:
-    """Return only once the process has gone, and with it its hold on the chips."""
+def end_offspring(tag: str) -> list[str]:
+    """End the processes that an interrupted call has left, and describe those that survive."""
+    if not (state := _state()):
+        return []
+    current, _, _, ticks, pid = (_FOLDER / "activity").read_text().split()
+    if current != tag:
+        return []
+    parents = [state["pid"], *([state["supervisor"]] if _is_supervised(state) else [])]
+    return stopping.end_offspring(parents, (int(ticks), int(pid)))
+
+
+def _is_supervised(state: dict[str, Any]) -> bool:
+    return "supervisor" in state and stopping.parent_of(state["pid"]) == state["supervisor"]
+
+
+def stop() -> list[str]:
+    """End the kernel and all that it started, which frees the chips. Describes what survives."""
     with _exclusive():
         state = _state()
         if not state:
-            return
+            return []
+        is_supervised = _is_supervised(state)
         # JAX swallows SIGTERM.
         with contextlib.suppress(ProcessLookupError):
             os.killpg(state["pid"], signal.SIGKILL)
@@ -82,7 +100,15 @@ def stop() -> None:
             if time.monotonic() > deadline:
                 sys.exit(f"Process {state['pid']} does not end, even when killed.")
             time.sleep(0.01)
+        # The supervisor ends the rest, and then itself.
+        while is_supervised and stopping.parent_of(state["supervisor"]) is not None:
+            if time.monotonic() > deadline:
+                break
+            time.sleep(0.01)
         _await_exit_record()
+        with contextlib.suppress(OSError, ValueError):
+            return list(json.loads((_FOLDER / "survivors").read_text()))
+        return []
 
 
 @contextlib.contextmanager
@@ -113,7 +139,7 @@ def _start(sources: dict[str, str], protocol: int) -> dict[str, Any] | None:
     _FOLDER.chmod(0o700)  # This is what keeps other users from the sockets.
     for name, text in sources.items():
         (_FOLDER / f"tpukit_{name}.py").write_text(text, "utf-8")
-    for name in ("exit", "crash.log", "connection.json"):
+    for name in ("exit", "survivors", "crash.log", "connection.json"):
         (_FOLDER / name).unlink(missing_ok=True)
     for mark in _FOLDER.glob("withdrawn-*"):
         mark.unlink()

@@ -17,11 +17,13 @@ _imports = importlib.import_module("tpukit_imports").Imports()
 _pickling = importlib.import_module("tpukit_pickling")
 _pools = importlib.import_module("tpukit_pools")
 _portable = importlib.import_module("tpukit_portable")
+_stopping = importlib.import_module("tpukit_stopping")
 _output: Any
 _folder: Path
 _activity: int
 _shell: Any
 _variables: dict[str, str] = {}
+_began = 0, 0
 _users_loop = asyncio.new_event_loop()
 
 
@@ -50,6 +52,8 @@ def _ignore_interrupts() -> None:
 
 def perform(settings: dict[str, Any], payload: bytes) -> dict[str, Any]:
     """The outcome of a ``call`` or a ``cell``, whose arguments are pickled."""
+    global _began
+    _began = _stopping.moment()
     outcome: dict[str, Any] = {}
     work: Callable[..., Any] = _call if settings["action"] == "call" else _cell
     tag, process = settings["tag"], os.getpid()
@@ -93,7 +97,8 @@ def _arguments(payload: bytes) -> Any:
 
 def _announce(tag: str, state: str) -> None:
     """For `engines.await_end`. Always as long, so that it is one write and needs no new space."""
-    os.pwrite(_activity, f"{tag} {state} {_jax_runtime() is not None}".ljust(64).encode(), 0)
+    line = f"{tag} {state} {_jax_runtime() is not None} {_began[0]} {_began[1]}"
+    os.pwrite(_activity, line.ljust(96).encode(), 0)
 
 
 def _run_to_its_end(cell: Any) -> Any:

@@ -171,4 +171,4 @@ class _Unpickler(pickle.Unpickler):
 
 
 # At import, which a spawned child does as it unpickles its first token.
-reduction.ForkingPickler.reducer_override = _reduce  # type: ignore[method-assign,assignment]
+reduction.ForkingPickler.reducer_override = _reduce  # type: ignore[method-assign]

@@ -13,6 +13,7 @@ from typing import Any
 _CHIPS = ("/dev/accel[0-9]*", "/dev/vfio/[0-9]*")
 _LOCK_FILE = "libtpu_lockfile"
 _LOG_FOLDER = "tpu_logs"
+_ONE_HOST = {"JAX_PLATFORMS": "cpu", "TPU_PROCESS_BOUNDS": "1,1,1", "TPU_HOST_BOUNDS": "1,1,1"}
 
 
 def look() -> dict[str, Any]:
@@ -38,6 +39,20 @@ def look() -> dict[str, Any]:
             (str(path), _name(path.stat().st_uid)) for path in left if not os.access(path, os.W_OK)
         ],
     }
+
+
+def runs_jax() -> bool:
+    """Whether a process of this login has loaded JAX, and has not been kept to this one host."""
+    for process in Path("/proc").glob("[0-9]*"):
+        with contextlib.suppress(OSError):
+            entries = os.fsdecode((process / "environ").read_bytes()).split("\0")
+            variables = dict(entry.partition("=")[::2] for entry in entries)
+            chosen = {k: v for k, v in variables.items() if os.environ.get(k) != v}
+            is_alone = any(chosen.get(name) == value for name, value in _ONE_HOST.items())
+            is_ours = variables.get("HOME") == os.environ.get("HOME")
+            if is_ours and not is_alone and b"/jaxlib/" in (process / "maps").read_bytes():
+                return True
+    return False
 
 
 def _temporary(name: str) -> list[Path]:

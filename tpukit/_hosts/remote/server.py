@@ -164,6 +164,7 @@ def serve(folder: Path, sockets: Path) -> None:
         "key": app.session.key.decode(),
         "ident": uuid.uuid4().hex,
         "pid": os.getpid(),
+        "supervisor": os.getppid(),
         "python": "{}.{}".format(*sys.version_info),
         "program": os.path.realpath(sys.executable),
         # Taken away, since the user's code may parse the command line.

@@ -18,6 +18,7 @@ import subprocess
 import sys
 import time
 from collections import namedtuple
+from collections.abc import Callable
 from pathlib import Path
 
 VARIABLE = "TPUKIT_COMMAND"
@@ -26,6 +27,7 @@ KEEPER = "tpukit-keeper"
 REAPER = "tpukit-reaper"
 # A process that holds much of the chips' memory is slow to die.
 KILL_SECONDS = 15.0
+_OFFSPRING_SECONDS = 2.0
 _RLIMIT_LOCKS = 10
 _PR_SET_CHILD_SUBREAPER = 36
 
@@ -47,7 +49,12 @@ def keep(mark: str) -> None:
         Path("/proc/self/comm").write_text(KEEPER)
     with contextlib.suppress(OSError, ValueError):
         resource.setrlimit(_RLIMIT_LOCKS, (limit_of(mark), resource.getrlimit(_RLIMIT_LOCKS)[1]))
-    with contextlib.suppress(ImportError):
+    adopt_orphans()
+
+
+def adopt_orphans() -> None:
+    """Have this process's descendants stay that when their parents end. Only Linux can."""
+    with contextlib.suppress(ImportError, AttributeError):
         import ctypes
 
         ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
@@ -62,7 +69,8 @@ def _all_processes() -> list[Process]:
         fields = rest.split()
         # The main thread turns zombie first, and the chips are held until the last one ends.
         if fields and (fields[0] not in "ZX" or int(fields[17]) > 1):
-            found.append(Process(int(pid), *map(int, fields[1:4]), fields[19], name))
+            parent, group, session = map(int, fields[1:4])
+            found.append(Process(int(pid), parent, group, session, fields[19], name))
     return found
 
 
@@ -125,6 +133,44 @@ class Work:
             found |= kin
 
 
+def moment() -> tuple[int, int]:
+    """Now, in a form that orders the starts of processes: clock ticks, then the latest id."""
+    if sys.platform != "linux":
+        return 0, 0
+    with open("/proc/loadavg") as file:
+        latest = int(file.read().split()[-1])
+    return int(time.clock_gettime(time.CLOCK_BOOTTIME) * os.sysconf("SC_CLK_TCK")), latest
+
+
+def parent_of(pid: int) -> int | None:
+    """None if it has ended."""
+    return next((each.parent for each in _all_processes() if each.pid == pid), None)
+
+
+def end_offspring(parents: list[int], since: tuple[int, int] | None = None) -> list[str]:
+    """End what those processes have started, after that `moment`, and describe what survives."""
+
+    def is_new(process: Process) -> bool:
+        if since is None:
+            return True
+        # Python starts a tracker on first use, and needs it for as long as it lives.
+        is_needed = "resource_tracker" in _read(process.pid, "cmdline")
+        return (
+            sys.platform == "linux"
+            and (int(process.started), process.pid) > since
+            and not is_needed
+        )
+
+    def look() -> list[Process]:
+        others = [each for each in _all_processes() if each.pid not in parents]
+        found = [each for each in others if each.parent in parents and is_new(each)]
+        for process in found:  # The list grows meanwhile.
+            found += [each for each in others if each.parent == process.pid]
+        return found
+
+    return _end(look, None, signal.SIGTERM, _OFFSPRING_SECONDS if since else 0.0)
+
+
 def end(mark: str, leader: int | None = None, gently: int = 0, seconds: float = 0.0) -> list[str]:
     """End the work, and describe each process that survives.
 
@@ -133,14 +179,21 @@ def end(mark: str, leader: int | None = None, gently: int = 0, seconds: float = 
         gently: The signal that comes first. JAX swallows all but SIGKILL.
         seconds: How long until SIGKILL.
     """
-    work, began = Work(mark, leader), time.monotonic()
-    told: set[int] = set()
-    refused: set[int] = set()
+    work = Work(mark, leader)
     _signal([each.pid for each in work.processes() if each.name == REAPER], signal.SIGUSR1)
 
     def look() -> list[Process]:
         return [each for each in work.processes() if each.name not in (KEEPER, REAPER)]
 
+    return _end(look, leader, gently, seconds)
+
+
+def _end(
+    look: Callable[[], list[Process]], leader: int | None, gently: int, seconds: float
+) -> list[str]:
+    began = time.monotonic()
+    told: set[int] = set()
+    refused: set[int] = set()
     # One look can miss both a parent that exits meanwhile and its new child.
     while alive := look() or look():
         waited = time.monotonic() - began

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import faulthandler
 import importlib
+import json
 import os
 import shutil
 import signal
@@ -21,6 +22,8 @@ _LOWEST = {"ipykernel": (6, 17), "cloudpickle": (3, 0)}
 def main() -> None:
     is_short = len(os.fsencode(_FOLDER)) <= _LONGEST_FOLDER
     sockets = _FOLDER if is_short else Path(tempfile.mkdtemp(prefix="tpukit-", dir="/tmp"))
+    stopping = importlib.import_module("tpukit_stopping")
+    stopping.adopt_orphans()
     kernel = os.fork()
     if not kernel:
         try:
@@ -31,9 +34,14 @@ def main() -> None:
         except BaseException:
             traceback.print_exc()
         os._exit(1)
-    _, status = os.waitpid(kernel, 0)
+    ended = 0
+    while ended != kernel:
+        ended, status = os.wait()
     with contextlib.suppress(OSError):
         os.killpg(kernel, signal.SIGKILL)
+    survivors = stopping.end_offspring([os.getpid()])
+    with contextlib.suppress(OSError):
+        (_FOLDER / "survivors").write_text(json.dumps(survivors))
     if not is_short:
         shutil.rmtree(sockets, ignore_errors=True)
     if os.WIFSIGNALED(status):
