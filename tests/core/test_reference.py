@@ -49,7 +49,8 @@ HEADINGS = {
     tpukit.manifests.Manifests: ("Manifests",),
 }
 RESULTS = (
-    *(results.RunResult, results.Transfer, results.Probe, results.ChipHolder, Forward),
+    *(results.RunResult, results.JobResult, results.Transfer, Forward),
+    *(results.Probe, results.ChipHolder),
     *(NetworkEndpoint, snapshots.Scheduling, snapshots.Symptom, snapshots.Maintenance),
     *(events.Event, events.Condition, cost.Estimate, findings.Findings, findings.Finding),
     *(manifest_plan.Plan, manifest_plan.Step, manifest_apply.Results, manifest_apply.Result),

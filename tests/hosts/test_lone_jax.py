@@ -9,8 +9,6 @@ import tpukit
 from tests.hosts.sshd import eventually
 from tpukit._hosts import lone_jax
 
-pytest.importorskip("jaxlib")
-
 WAIT = "until [ -e go ]; do sleep 0.05; done"
 PROGRAM = "import jaxlib.utils, os, time\nwhile not os.path.exists('go'): time.sleep(0.05)"
 WARNING = "JAX runs on only worker 1 of slice. Before it uses the chips it waits for the rest"

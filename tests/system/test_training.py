@@ -10,6 +10,8 @@ import pytest
 
 import tpukit
 from tests import outside
+from tests.core.pages import blocks_of
+from tests.scenes import everything
 from tests.system.index import wheel_folder
 
 pytestmark = [pytest.mark.needs("flax"), pytest.mark.timeout(600)]
@@ -46,14 +48,16 @@ def test_it_trains_on_a_host_with_no_internet_from_a_local_wheel_folder(system, 
     assert restored_loss(project, tmp_path / "out") < 0.05
 
 
-def test_it_trains_across_the_four_hosts_of_a_slice(cloud, project, tmp_path, monkeypatch):
+def test_the_readme_trains_it_across_the_four_hosts_of_a_slice(cloud, project, monkeypatch, capsys):
     # These hosts borrow this Python's packages, the build backend too.
     monkeypatch.setenv("PIP_NO_INDEX", "1")
     monkeypatch.setenv("PIP_NO_BUILD_ISOLATION", "0")
-    with tpukit.tpu("v6e-16").workdir(".") as tpu:
-        results = tpu.run("python -m tinylm.train")
-        tpu.download("out", tmp_path / "out")
-    assert all("training on 16 devices" in each.stdout for each in results)
-    (agreed,) = {tuple(losses(each.stdout)) for each in results}
+    monkeypatch.setenv("PIP_NO_DEPS", "1")  # There is no libtpu to be had.
+    exec(next(block.code for block in blocks_of("README") if block.language == "python"), {})
+    lines = capsys.readouterr().out.splitlines()
+    said = ["\n".join(line for line in lines if line.startswith(f"[{n}]")) for n in range(4)]
+    assert all("training on 16 devices" in each for each in said)
+    (agreed,) = {tuple(losses(each)) for each in said}
     assert agreed[-1] < 0.05
-    assert restored_loss(project, tmp_path / "out") < 0.05
+    assert restored_loss(project, project / "out") < 0.05
+    assert everything(cloud) == []
