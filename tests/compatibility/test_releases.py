@@ -64,6 +64,8 @@ def test_every_member_takes_what_it_took(cloud, release):
     broken = []
     for path, old in read(release, "members.json").items():
         title, name = path.split(".")
+        if path == "TpuSpec.network":  # None means True, but lets an alternative inherit.
+            old = [[*each[:2], "None"] if each[0] == "external_ips" else each for each in old]
         if name not in now[title] or not still_accepts(old, now[title][name]):
             broken.append(path)
     assert broken == []

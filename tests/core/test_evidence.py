@@ -11,7 +11,7 @@ import yaml
 import tpukit
 from tests.emulator import discovery, recordings
 from tests.outside import SHARED_DATA
-from tests.scenes import A, small
+from tests.scenes import A, creates, small
 
 
 def test_every_request_of_the_client_fits_googles_discovery_documents(sim):
@@ -52,7 +52,7 @@ def test_requests_shows_what_create_sends(sim, spec):
 
     (shown,) = spec.name("n").requests()
     spec.name("n").create()
-    sent = next(call for call in sim.calls if call.method == "POST")
+    sent = creates(sim)[0]
     assert (urlsplit(shown["url"]).path, shape(shown["body"])) == (sent.path, shape(sent.body))
 
 

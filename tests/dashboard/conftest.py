@@ -45,6 +45,6 @@ def sent(monkeypatch):
             messages.append((threading.current_thread().name, str(value)))
 
     monkeypatch.setattr(ipywidgets.Widget, "_send", record)
-    if ipywidgets.version_info < (8,):  # It sends nothing without a kernel.
+    if ipywidgets.__version__.startswith("7."):  # It sends nothing without a kernel.
         monkeypatch.setattr(ipywidgets.widgets.widget.Comm, "kernel", Mock())
     return messages

@@ -140,7 +140,7 @@ def test_a_path_that_a_startup_script_may_make_is_left_to_the_hosts(sim):
 
 def test_a_manifest_keeps_the_python_and_says_that_it_leaves_out_the_folder(sim, tmp_path):
     spec = small().name("box").python("3.12").pip("jax -U").workdir(".", extras="tpu")
-    assert f"{tmp_path} with the extras tpu" in repr(spec)
+    assert f"{tmp_path} with the extras tpu" in spec._repr_html_()
     text = spec.to_manifest()
     assert "to add again after loading: workdir()" in text
     assert str(tmp_path) not in text

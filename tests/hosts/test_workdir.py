@@ -79,7 +79,8 @@ def test_an_emulated_host_with_no_build_tools_still_imports_the_package(cloud, l
     assert "Its commands and its metadata are missing" in capsys.readouterr().err
 
 
-def test_attach_from_another_machine_keeps_env_and_folder_but_no_secret(cloud, lab, home):
+def test_attach_from_another_machine_keeps_env_and_folder_but_no_secret(cloud, lab):
+    home = cloud.folder / "tpukit"
     spec = small().name("box").workdir(lab).secrets(KEY="hunter22")
     with spec.env(RUN="it's", HEADER="Bearer hunter22"):
         kept = [*(home / "env").iterdir(), cloud.host_folder("box", 0) / ".tpukit/work.json"]
@@ -90,7 +91,8 @@ def test_attach_from_another_machine_keeps_env_and_folder_but_no_secret(cloud, l
         assert said(attached, 'echo "${PWD##*/},$RUN,$KEY"; ls sent') == "lab,it's,\nsent"
 
 
-def test_attach_keeps_the_env_of_a_handle_that_never_reached_its_hosts(cloud, home):
+def test_attach_keeps_the_env_of_a_handle_that_never_reached_its_hosts(cloud):
+    home = cloud.folder / "tpukit"
     with small().name("box").env(RUN="first").create():
         assert said(tpukit.attach("box"), "echo $RUN") == "first"
     assert not list((home / "env").iterdir())

@@ -4,7 +4,7 @@ import base64
 
 import pytest
 import yaml
-from hypothesis import HealthCheck, given, settings
+from hypothesis import HealthCheck, assume, given, settings
 from hypothesis import strategies as st
 
 import tpukit
@@ -166,6 +166,7 @@ def test_an_annotation_is_checked_like_any_other_input(extra):
     | st.sampled_from(["2.10", "n", "~", "a\n---\n"])
 )
 def test_any_text_comes_back_as_it_was(text):
+    assume("${tpukit-secret}" not in text)  # That stands for a secret that is to be filled in.
     spec = TPU.description(text).metadata(note=text)
     assert manifests.load(spec.to_manifest()) == [spec]
 

@@ -8,6 +8,7 @@ from pathlib import Path
 
 import pytest
 
+import tpukit
 from tests.hosts import samples
 from tests.scenes import small
 from tpukit.errors import RemoteError
@@ -64,7 +65,7 @@ def test_frames_and_arrays_cross_between_versions(system, modules, monkeypatch, 
 def test_each_remedy_for_a_tensorflow_runtimes_python_works(system, modules, capsys):
     tasks, _ = modules
     system.image("tensorflow")
-    spec = small().runtime("tpu-vm-tf-2.13.0").modules(tasks)
+    spec = tpukit.tpu("v4-8").tensorflow("2.13.0").modules(tasks)
     with spec as tpu:
         with pytest.raises(RemoteError, match=r"runs Python 3\.8") as caught:
             tpu.call(lambda: 1)

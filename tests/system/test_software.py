@@ -40,7 +40,7 @@ def test_a_chosen_python_comes_by_the_pinned_uv_and_its_libpython_loads(system):
         assert said(tpu, VERSION) == "3.12"
         assert said(tpu, "~/.tpukit/uv/bin/uv -V").split()[1] == "0.13.15"
         # The test's Python has a search path of its own, so the loader is asked from outside it.
-        said(tpu, f"{load}; /usr/bin/{load}")
+        said(tpu, f"{load} && /usr/bin/{load.replace('python', 'python3', 1)}")
 
         system.index.has_pythons = False
         with pytest.raises(RemoteError, match=r"(?s)Getting Python 3\.11.*python\('3\.10'\)"):

@@ -1,11 +1,13 @@
 """The watchdog under real systemd."""
 
+import contextlib
 import json
 import shlex
 import time
 
 import pytest
 
+import tpukit
 from tests.scenes import api, eventually, everything, small
 from tests.system.test_host import said
 from tpukit._kinds import startup
@@ -33,7 +35,7 @@ def expire(tpu):
 @pytest.mark.parametrize(("route", "image"), [("tpu-api", "tensorflow"), ("compute", "tpu")])
 def test_it_survives_pkill_and_deletes_from_a_full_disk(system, route, image):
     system.image(image, disk="300m")
-    tpu = small().via(route).ttl("1h").create()
+    tpu = small().via(route).ttl("121d").create()  # Compute Engine would enforce a shorter one.
     first = running(tpu)
     said(tpu, "sudo pkill -9 python")
     second = running(tpu, first)
@@ -42,7 +44,8 @@ def test_it_survives_pkill_and_deletes_from_a_full_disk(system, route, image):
     assert said(tpu, FILL).split() == ["Avail", "0"]
     expire(tpu)
     # This wakes it, where it would look within the minute.
-    tpu.run("sudo pkill -9 python", False, stream=False)
+    with contextlib.suppress(tpukit.NotFoundError):
+        tpu.run("sudo pkill -9 python", False, stream=False)
     eventually(lambda: not everything(system))
 
 
@@ -70,6 +73,7 @@ def test_only_a_real_hosts_own_startup_touches_systemd(system):
     script = startup.with_watchdog(None, ["other", url])
     emulated = f"mkdir /h; EMULATED_TPU_HOST=x HOME=/h bash -c {shlex.quote(script)}"
     tpu = small().name("n").startup_script(emulated).create()
-    said(tpu, f"sudo mkdir /i; sudo HOME=/i bash -c {shlex.quote(script)}")
+    variables = "HOME=/i GCE_METADATA_HOST=${GCE_METADATA_HOST:?}"
+    said(tpu, f"sudo mkdir /i; sudo {variables} bash -c {shlex.quote(script)}")
     eventually(lambda: said(tpu, "sudo cat /[hi]/tpukit-ttl.log || true").count("left alone") == 2)
     assert said(tpu, "sudo find /etc /run -name 'tpukit-ttl*' -o -name 'ttl_watchdog*'") == ""

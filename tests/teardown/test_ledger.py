@@ -215,7 +215,9 @@ def test_reap_finds_a_ttl_that_nobody_started_and_a_dry_run_only_reads(sim):
     assert tpukit.reap().empty
     sim.clock.advance(86400)
     assert list(tpukit.reap().reason) == ["its ttl has run out"]
-    assert [call.method for call in sim.calls if call.method != "GET"] == ["POST"]
+    changes = [c for c in sim.calls if c.method != "GET" and ":get" not in c.path]
+    assert changes == creates(sim)
+    assert len(changes) == 1
 
 
 def test_reap_finds_by_label_a_created_handle_whose_block_died(sim, monkeypatch):

@@ -6,7 +6,7 @@ import time
 import pytest
 
 import tpukit
-from tests.scenes import api, colleague, eventually, everything, small
+from tests.scenes import A, api, colleague, eventually, everything, small
 from tests.teardown.owners import Owners, kill_group
 from tpukit import TpukitWarning
 from tpukit._kinds import startup
@@ -18,10 +18,10 @@ ROUTES = pytest.mark.parametrize(
     [
         (small(), "tpu.admin"),
         (small().queued(), "tpu.admin"),
-        (small().via("compute"), "compute.instanceAdmin.v1"),
-        (tpukit.tpu("v6e-16").zones("us-east5-a").via("compute"), "compute.instanceAdmin.v1"),
+        # Google itself ends other TPUs on Compute Engine.
+        (tpukit.tpu("v6e-16").zones(A).via("compute").spot(), "compute.instanceAdmin.v1"),
     ],
-    ids=["node", "request", "vm", "slice"],
+    ids=["node", "request", "slice"],
 )
 
 

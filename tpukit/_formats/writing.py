@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import json
 import re
+import uuid
 from collections.abc import Iterator
 from typing import Any
 
@@ -22,7 +23,7 @@ from tpukit._model.masking import Mask
 from tpukit._model.software import SshOptions
 from tpukit.errors import ManifestError
 
-_HIDDEN = "tpukit-hidden-secret"
+_HIDDEN = f"tpukit-hidden-{uuid.uuid4().hex}"  # No text of a user's can be taken for it.
 # A password in any URL, or a token in one for the web. A shell variable there is no secret.
 _LOGIN_IN_URL = r"(?:(?<=://)[^/@\s$:]*:|(?<=http://)|(?<=https://))[^/@\s$]+(?=@)"
 _FREE_TEXT = frozenset(

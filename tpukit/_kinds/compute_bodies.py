@@ -28,6 +28,7 @@ from tpukit._model.tpu import FLEX_START, LONGEST_FLEX_START, TpuDescription
 SLICE = "tpukit-slice"
 ZONE = "tpukit-zone"
 QUEUED = "tpukit-queued"
+TOPOLOGY = "tpukit-topology"
 
 _LONGEST_BASE_NAME = 58
 _FLEX_START_WAIT = (90, 7200)
@@ -80,9 +81,10 @@ def slice_calls(api: ComputeApi, order: Order) -> list[Insert]:
     """The template, the workload policy and the group, in the order of their creation."""
     tpu, (_, zone, name) = TpuDescription.of(order.description), order.ref
     part, queued = part_name(order.ref), {QUEUED: "true"} if tpu.races else {}
-    description = marked(tpu.description, order.labels | {SLICE: name, ZONE: zone} | queued)
-    properties = _qualified(_tpu_fields(api, order).json(), api, zone, bare=_ZONAL)
     topology = tpu.topology or tpu.accelerator.topology
+    marks = {SLICE: name, ZONE: zone, TOPOLOGY: topology or ""} | queued
+    description = marked(tpu.description, order.labels | marks)
+    properties = _qualified(_tpu_fields(api, order).json(), api, zone, bare=_ZONAL)
     bodies = {
         compute.TEMPLATES: {"name": part, "properties": properties | {"labels": order.labels}},
         compute.POLICIES: {

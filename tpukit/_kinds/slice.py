@@ -16,6 +16,7 @@ from tpukit._kinds.reservation_fit import require_tpu_fit
 from tpukit._kinds.slice_snapshots import Parts, owner_of
 from tpukit._kinds.tpu_networks import with_whole_network
 from tpukit._kinds.vm_snapshots import PREEMPTION, created_by, is_down, is_gkes
+from tpukit._lifecycle.absence import HOLD_SECONDS
 from tpukit._model import labels
 from tpukit._model.durations import parse_moment
 from tpukit._model.instance import is_tpu_machine
@@ -62,11 +63,10 @@ class SliceKind(ComputeTpuKind):
             raise
 
     def observe(self, ref: Ref) -> Snapshot | None:
-        # The group is read last, so that a create under way is never seen as a group alone.
-        template, policy = (
-            self.api.get(c, ref.zone, part_name(ref)) for c in (TEMPLATES, POLICIES)
-        )
-        found = Parts(template, policy, self.api.get(GROUPS, ref.zone, ref.name))
+        found = self._parts(ref)
+        while self._lacks_new_template(ref, found):
+            self._clock.sleep(1)
+            found = self._parts(ref)
 
         def vms_of(group: Json) -> Sequence[Json]:
             # Another tool can name its VMs freely.
@@ -75,6 +75,20 @@ class SliceKind(ComputeTpuKind):
             return [vm for vm in vms if created_by(vm).endswith(f"/{GROUPS}/{ref.name}")]
 
         return self._snapshot(ref, found, vms_of)
+
+    def _parts(self, ref: Ref) -> Parts:
+        # The group is read last, so that a create under way is seldom seen as a group alone.
+        template, policy = (
+            self.api.get(c, ref.zone, part_name(ref)) for c in (TEMPLATES, POLICIES)
+        )
+        return Parts(template, policy, self.api.get(GROUPS, ref.zone, ref.name))
+
+    def _lacks_new_template(self, ref: Ref, found: Parts) -> bool:
+        """It comes first and goes last, so a new slice without it shows only that a read lags."""
+        if found.template or owner_of(found.first) != ref:
+            return False
+        made = parse_moment(found.first.get("creationTimestamp"))
+        return made is not None and 0 <= self._clock.now() - made.timestamp() + 1 < HOLD_SECONDS
 
     def survey(self, zone: str | None, listing_of: Callable[[str], Listing]) -> Listing:
         found: defaultdict[Ref, dict[str, Json]] = defaultdict(dict)

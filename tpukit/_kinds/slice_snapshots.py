@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 
 from tpukit._cloud.connection import Json
-from tpukit._kinds.compute_bodies import QUEUED, SLICE, ZONE
+from tpukit._kinds.compute_bodies import QUEUED, SLICE, TOPOLOGY, ZONE
 from tpukit._kinds.vm_snapshots import TPU_STATES, asked_snapshot, is_down, tpu_vm_snapshot
 from tpukit._model import labels
 from tpukit._model.compute_tpu import accelerator_of
@@ -61,8 +61,8 @@ def in_worker_order(vms: Sequence[Json]) -> list[Json]:
 def parts_snapshot(ref: Ref, parts: Parts, properties: Json, topology: str | None) -> TpuSnapshot:
     """What is known without its VMs."""
     text, marks = unmarked(parts.first.get("description"))
-    asked = asked_snapshot(ref, properties, topology)
-    kept = {key: value for key, value in marks.items() if key not in (SLICE, ZONE, QUEUED)}
+    asked = asked_snapshot(ref, properties, topology or marks.get(TOPOLOGY))
+    kept = {k: v for k, v in marks.items() if k not in (SLICE, ZONE, QUEUED, TOPOLOGY)}
     # A template that another tool shares between groups must not lend them one id.
     return replace(
         asked,

@@ -10,12 +10,13 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 
 from tpukit import errors
+from tpukit._lifecycle import ttls
 from tpukit._lifecycle.attempt import Attempt, deleted_early, rank
 from tpukit._lifecycle.claims import Claim, is_name_taken
 from tpukit._lifecycle.context import Context, Report
 from tpukit._lifecycle.expiry import start_ttl
 from tpukit._lifecycle.failures import Failures
-from tpukit._lifecycle.ledger import LEAVING, Mode, Row
+from tpukit._lifecycle.ledger import DISMISSED, LEAVING, Mode, Row
 from tpukit._lifecycle.poller import FAST, SLOW, STEADY, gone
 from tpukit._lifecycle.process import Process
 from tpukit._lifecycle.removal import Removal
@@ -31,8 +32,6 @@ from tpukit.errors import CloudError, TpukitError
 
 _EAGER_SECONDS = 5
 _LONG_QUEUE_SECONDS = 60
-# In a row's `race`: another create that follows it is to go on, since the user did not delete it.
-_DISMISSED = "dismissed"
 
 Found = Sequence[tuple[Order | None, Snapshot]]
 
@@ -299,8 +298,11 @@ class Acquisition:
 
     def _submit(self, order: Order, attempt: Attempt) -> None:
         try:
+            has_ttl = ttls.watch(self._context, attempt.snapshot)
             if attempt.row.mode is not Mode.KEPT:
                 self._arm(attempt.row)
+            elif has_ttl:
+                self._context.guard.arm()
         except BaseException:
             self._context.forget(attempt.row)
             raise
@@ -329,7 +331,9 @@ class Acquisition:
         if attempt.stalled:
             raise error
         self._live.remove(attempt)
-        if not refused and self._is_unwanted(attempt):
+        row = self._context.row_for(attempt.snapshot)
+        dismissed = row.race == DISMISSED
+        if not refused and row.mode in LEAVING and not dismissed:
             error = deleted_early(ref)  # Someone has asked for its delete, which is never undone.
         if refused and not attempt.row.doubt_until:
             self._context.forget(attempt.row)
@@ -346,7 +350,8 @@ class Acquisition:
             return
         self._tell(Progress(ref, "FAILED", error.message))
         # A delete is never undone, though one of a race's requests leaves the others standing.
-        deleted = isinstance(error, errors.NotFoundError) and not (refused or error.google_message)
+        explained = refused or dismissed or error.google_message
+        deleted = isinstance(error, errors.NotFoundError) and not explained
         # Where the name is taken, another zone would only make a second resource of that name.
         if error.ends_search or is_name_taken(error) or (deleted and not self._live):
             raise error
@@ -354,12 +359,8 @@ class Acquisition:
         if self._failures.add(ref, order, error) and order and not refused:
             self._standby.append(order)
 
-    def _is_unwanted(self, attempt: Attempt) -> bool:
-        row = self._context.row_for(attempt.snapshot)
-        return row.mode in LEAVING and row.race != _DISMISSED
-
     def _dismiss(self, attempt: Attempt) -> None:
-        attempt.amend(mode=Mode.CLOSING, race=_DISMISSED, process=str(Process.current()))
+        attempt.amend(mode=Mode.CLOSING, race=DISMISSED, process=str(Process.current()))
         self._leaving.append(Removal(self._context, attempt.row))
 
     def _choose(self) -> None:

@@ -18,6 +18,8 @@ from tpukit.errors import LedgerError
 FORMAT_VERSION = 1
 TTLS = "ttl"
 """The topic of the rows whose ttl a guard minds. Each closes with its resource's own row."""
+DISMISSED = "dismissed"
+"""In a row's `race`: it has failed or lost, so a create that follows it is to try elsewhere."""
 # How long to wait for the lock: in all; for a holder that writes nothing; and for one that has
 # outlasted such a wait before, as a suspended process does.
 _BUSY_SECONDS = 60

@@ -14,7 +14,7 @@ from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
 
-from tpukit._lifecycle.context import Context
+from tpukit._lifecycle.context import Context, Verdict
 from tpukit._lifecycle.expiry import start_ttl
 from tpukit._lifecycle.ledger import TTLS, Mode, Row
 from tpukit._lifecycle.poller import FAST, SLOW
@@ -39,11 +39,16 @@ _OVER = (*DEAD, Phase.DELETING, Phase.GONE)
 _HERE = "tpukit's guard enforces the ttl in its place, but only while this machine is on and online"
 
 
-def watch(context: Context, snapshot: Snapshot) -> None:
-    """For a create: its owner may be gone by the time that the watchdog is seen to fail."""
+def watch(context: Context, snapshot: Snapshot) -> bool:
+    """Before a create, whose owner may be gone by the time that the watchdog is seen to fail.
+
+    Returns whether it has written a row, for which the caller must arm the guard.
+    """
     if context.guard.outlives_owner and context.watchdogs.concerns(snapshot):
         with contextlib.suppress(LedgerError):
             _enrol(context, snapshot)
+            return True
+    return False
 
 
 def stand_in(context: Context, snapshot: Snapshot, *, is_new: bool) -> None:
@@ -57,6 +62,7 @@ def stand_in(context: Context, snapshot: Snapshot, *, is_new: bool) -> None:
             # Whoever comes back to an overdue TPU may have come to save work from it.
             late = not is_new and (snapshot.expires or math.inf) < now + _TIME_TO_EXTEND
             _enrol(context, snapshot, now + _TIME_TO_EXTEND if late else 0)
+            context.guard.arm()
             if late:
                 when = format_moment(moment(now + _TIME_TO_EXTEND))
                 remedy += f", and not before {when}, so that you can extend() it"
@@ -147,7 +153,6 @@ def _notice(ref: Ref, problem: str, remedy: str = _HERE) -> str:
 def _enrol(context: Context, snapshot: Snapshot, not_before: float = 0) -> None:
     row = replace(context.row_from_labels(snapshot), mode=Mode.KEPT, delete_after=not_before)
     context.ledger.aside(TTLS).put(replace(row, process=str(Process.current())), patient=False)
-    context.guard.arm()
 
 
 @dataclass
@@ -242,7 +247,8 @@ class TtlKeeper:
             return 0
         left = self._deadline(snapshot, row, failing=bool(verdict.problem)) - context.clock.now()
         if left > 0:
-            if snapshot.phase is Phase.READY and not (verdict.trusted or verdict.problem):
+            is_untold = verdict.problem and age <= _LONG_CREATE_SECONDS
+            if is_untold or (snapshot.phase is Phase.READY and verdict == Verdict()):
                 return min(left, SLOW)
             return min(left, _TRUSTED_LOOK_SECONDS if verdict.trusted else _LOOK_SECONDS)
         if suspicion != "due":  # A read that lags would hide an extension.

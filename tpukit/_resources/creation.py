@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING
 from tpukit._lifecycle.acquisition import Acquisition, Found
 from tpukit._lifecycle.claims import Claim
 from tpukit._lifecycle.guard import fragile_place
-from tpukit._lifecycle.ledger import LEAVING, Mode
+from tpukit._lifecycle.ledger import DISMISSED, LEAVING, Mode, Row
 from tpukit._lifecycle.process import Process
 from tpukit._lifecycle.teardown import finishing_command, tear_down
 from tpukit._model import labels
@@ -25,7 +25,7 @@ from tpukit._resources import attaching, families, planning, software_checks
 from tpukit._resources.backend import Backend
 from tpukit._resources.fleet import gather
 from tpukit._resources.handle import Handle
-from tpukit.errors import CloudError, ConflictError, ZoneUnavailableError
+from tpukit.errors import CloudError, ConflictError, TpukitError, ZoneUnavailableError
 
 if TYPE_CHECKING:
     from tpukit._resources.session import Session
@@ -178,11 +178,14 @@ def _claim_name(session: Session, waves: Waves, scoped: bool) -> Found:
                 + finishing_command(context, row),
             )
         else:
-            (dead if snapshot.phase in DEAD else live).append(snapshot)
+            is_dead = snapshot.phase in DEAD and not _awaits_its_cause(backend, row)
+            (dead if is_dead else live).append(snapshot)
             if row.mode is Mode.SCOPED and snapshot.phase not in DEAD:
                 say(f"{snapshot.ref} belongs to a `with` block, and goes when that block ends.")
     attaching.require_one_race(backend, live)
     found = [(_matching_order(backend, orders, snapshot), snapshot) for snapshot in live]
+    for snapshot in dead:  # Another create may still follow it, and is not to give up.
+        context.note(context.row_for(snapshot), race=DISMISSED)
     if blocking := dead + ([] if live else leaving):
         with session._progress() as report:
             notices = tear_down(context, [context.row_for(each) for each in blocking], report)
@@ -194,6 +197,14 @@ def _claim_name(session: Session, waves: Waves, scoped: bool) -> Found:
         if snapshot.phase is Phase.STOPPED:
             attaching.handle_on(session, snapshot, order.description)._resume()
     return found
+
+
+def _awaits_its_cause(backend: Backend, row: Row) -> bool:
+    """Whether its create has yet to end. A delete now would hide why it has failed."""
+    with contextlib.suppress(TpukitError):
+        kind = backend.context.kinds(row.kind)
+        return bool(row.operation) and not kind.outcome(row.ref, row.operation, "create").done
+    return False
 
 
 def _claim(backend: Backend, waves: Waves, scoped: bool) -> Claim:

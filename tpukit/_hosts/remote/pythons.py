@@ -219,6 +219,7 @@ def uv() -> str:
         raise NeedsPip
     with tempfile.TemporaryDirectory() as folder:
         command = [*pip, "download", "--no-deps", "--only-binary=:all:", "--dest", folder]
+        command.append("--disable-pip-version-check")
         variables = {**index_variables(), "PIP_LOG": f"{folder}/log"}
         try:
             steps.run("Downloading uv", [*command, f"uv=={UV_VERSION}"], variables)
