@@ -106,9 +106,21 @@ def test_in_another_zone_of_the_region_it_keeps_the_subnetwork(lab):
     assert creates(lab)[-1].body["networkConfig"] == {"network": "lab", "subnetwork": EAST}
 
 
-def test_a_subnetwork_that_cannot_follow_is_refused_before_anything_is_sent(lab):
-    spec = first().network(subnetwork=EAST, external_ips=False)
-    with pytest.raises(tpukit.InvalidSpecError, match=f"is in us-east5.*{EUROPE}"):
+@pytest.mark.parametrize("route", ROUTES)
+@pytest.mark.parametrize("subnetwork", ["east", EAST])
+@pytest.mark.parametrize("network", [None, "lab"])
+def test_each_zone_gets_the_network_of_the_subnetwork(lab, route, subnetwork, network):
+    lab.close_zone(B)
+    spec = safe(first()).network(network, subnetwork, external_ips=False)
+    spec.or_else(ROUTES[route]().zones(B, EUROPE)).create()
+    assert granted(lab) == SAFE | {"network": ["lab", "west"]}
+
+
+def test_a_subnetwork_whose_network_cannot_be_read_never_becomes_the_default(lab):
+    lab.fail(403, "The caller does not have permission", path="subnetworks/east", times=None)
+    spec = first().via("compute").network(subnetwork=EAST, external_ips=False)
+    lab.close_zone(A)
+    with pytest.raises(tpukit.TpukitError, match="its network cannot be read"):
         spec.or_else(tpukit.tpu("v6e-4").zones(EUROPE)).create()
     assert creates(lab) == everything(lab) == []
 

@@ -76,7 +76,7 @@ class Connection:
         self._default_project: str | None = None
         self._clients: dict[object, Any] = {}
         self._pid = os.getpid()
-        self._home = home
+        self.home = home
         # Not cached_property, whose lock on Python 3.11 a fork can inherit in mid-call.
         self._project = target.project
         self._account: str | None = None
@@ -189,9 +189,9 @@ class Connection:
 
     def changing(self, *resource: str) -> contextlib.AbstractContextManager[None]:
         """Hold around a read and the write that is made from it, where Google has no etag."""
-        if self._home is None:
+        if self.home is None:
             return contextlib.nullcontext()
-        return machine_lock(self._home, "change", self.project, *resource)
+        return machine_lock(self.home, "change", self.project, *resource)
 
     def pages(self, fetch: Callable[[str], Json]) -> Iterator[Json]:
         """Each page of a listing, where `fetch` takes a page token."""

@@ -113,7 +113,7 @@ _BY_REASON = {
     r"is not available in zone|is not supported for accelerator type .* in location": Remedy(
         "the zone does not offer that type in that tier", "Try another zone, or another tier."
     ),
-    r"The field \S*Network\S* cannot be": Remedy(
+    r"The field \S*Network\S* cannot be.*(not found|does not exist)": Remedy(
         "its network does not exist",
         "`gcloud compute networks subnets list` shows what exists; name one with network().",
     ),
@@ -163,7 +163,11 @@ _ROLES = {
 _LOCAL_RESOURCES = ("compute.subnetworks", "compute.disks", "compute.reservations")
 _PERMISSION = r"\b[a-z]+\.[A-Za-z]+\.[A-Za-z]+(?=['\"]| permission)"
 _DENIAL = r"(not have|lacks?) (the )?permission|permissions? denied|access to project .* denied"
-_PLACE = r"\b(zone|region|location)s?\b|\b[a-z]+-(north|south|east|west|central)+[0-9]"
+# A denial that speaks of one of these need not hold for another zone or alternative.
+_PLACE = (
+    r"\b(zone|region|location|accelerator|reservation|machine type)s?\b"
+    r"|\b[a-z]+-(north|south|east|west|central)+[0-9]"
+)
 
 
 def login_hint() -> str:

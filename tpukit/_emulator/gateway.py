@@ -6,6 +6,7 @@ import hmac
 import itertools
 import json
 import logging
+from collections import deque
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -17,6 +18,7 @@ from tpukit._emulator.status import ApiError, Code, Json, invalid
 from tpukit._emulator.world import World
 
 _log = logging.getLogger("tpukit.emulator")
+_MOST_WITHHELD = 1000
 _MOST_CALLS = 50_000
 _MOST_BYTES = 64 * 2**20
 _SECRET_PARAMETERS = {"accessToken", "oauthToken", "key"}
@@ -65,6 +67,7 @@ class Gateway:
         self._routes = routes
         self._recorded_bytes = 0
         self.calls: list[Call] = []
+        self._withheld: deque[Call] = deque(maxlen=_MOST_WITHHELD)  # Lagging reads' true answers.
 
     @property
     def latency(self) -> float:
@@ -105,7 +108,10 @@ class Gateway:
                 return fault.status, fault.content
             case LaggingRead():
                 since = self._world.timeline.now - fault.seconds
-                status, reply = self._first_answer(request, since) or self._serve(route, request)
+                truth = self._serve(route, request)
+                status, reply = self._first_answer(request, since) or truth
+                now, asked = self._world.timeline.now, (request.method, request.path, request.query)
+                self._withheld.append(Call(now, *asked, None, *_encoded(*truth)))
                 if status == 200:
                     status, reply = replica.as_of(since, request, reply)
                 return _encoded(status, reply)
@@ -113,15 +119,18 @@ class Gateway:
 
     def _first_answer(self, request: Request, since: float) -> tuple[int, Json] | None:
         """The earliest true answer to the same read since then. No other past is kept."""
-        recent = itertools.takewhile(lambda call: call.time >= since, reversed(self.calls))
         same = [
             (call.status, call)
-            for call in recent
+            for calls in (self.calls, self._withheld)
+            for call in itertools.takewhile(lambda call: call.time >= since, reversed(calls))
             if (call.method, call.path, call.query) == ("GET", request.path, request.query)
             and call.status in (200, 404)
             and not call.fault
         ]
-        return (same[-1][0], same[-1][1].reply) if same else None
+        if not same:
+            return None
+        status, first = min(reversed(same), key=lambda each: each[1].time)
+        return status, first.reply
 
     def _route(self, request: Request) -> Route | None:
         for route in self._routes:

@@ -40,6 +40,8 @@ def network_findings(
 ) -> Iterator[Finding]:
     """`calls_api` is whether its hosts have to reach Google's APIs."""
     region, name = region_of(zone), network.name or "default"
+    if network.meant_for and region not in network.meant_for:
+        return  # The first spec's checks cover its network, which stands for the subnetwork here.
     found = None
     if network.name or not network.subnetwork:
         finding, found = _exists(connection, "network", _path(connection, "global/networks", name))

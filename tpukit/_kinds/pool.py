@@ -13,7 +13,7 @@ from tpukit._cloud.connection import Connection, Json
 from tpukit._cloud.container import ContainerApi, blocking_operation
 from tpukit._cloud.refusals import CLOSED
 from tpukit._kinds import pool_updates, reservation_fit
-from tpukit._kinds.pool_bodies import pool_body, pool_fields, shown
+from tpukit._kinds.pool_bodies import policy_name, pool_body, pool_fields, shown
 from tpukit._kinds.pool_location import located
 from tpukit._kinds.pool_policies import PoolPolicies
 from tpukit._kinds.pool_snapshots import complaint, policy_snapshot, pool_snapshot
@@ -139,6 +139,14 @@ class PoolKind(Kind):
             raise errors.ConflictError(
                 f"The cluster of {ref} is busy.", google_message=error.google_message
             ) from error
+
+    def has_parts(self, snapshot: Snapshot) -> bool:
+        named = snapshot.raw.get("placementPolicy", {}).get("policyName", "")
+        return "policy" in snapshot.raw or named.endswith(policy_name(snapshot.ref))
+
+    def is_partial(self, snapshot: Snapshot) -> bool:
+        assert isinstance(snapshot, PoolSnapshot)
+        return self.has_parts(snapshot) and snapshot.topology is None
 
     def delete_command(self, ref: Ref) -> str:
         cluster, _, name = ref.name.partition("/")

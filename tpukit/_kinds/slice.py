@@ -121,6 +121,12 @@ class SliceKind(ComputeTpuKind):
         key = next(key for key in _COLLECTIONS if snapshot.raw[key])
         return self.api.delete(_COLLECTIONS[key], snapshot.ref.zone, snapshot.raw[key]["name"])
 
+    def has_parts(self, snapshot: Snapshot) -> bool:
+        return owner_of(Parts(*map(snapshot.raw.get, reversed(_COLLECTIONS))).first) is not None
+
+    def is_partial(self, snapshot: Snapshot) -> bool:
+        return not snapshot.raw.get("group")
+
     def delete_command(self, ref: Ref) -> str:
         policy = self._gcloud(
             "resource-policies", part_name(ref), f"--region={region_of(ref.zone)}"
@@ -192,8 +198,9 @@ class SliceKind(ComputeTpuKind):
             outcome = self.api.outcome_in(insert, f"create {ref}")
             if outcome.error:
                 return snapshots.in_phase(bare, Phase.FAILED, outcome.error)
-            # The group may have come since it was looked for.
-            if outcome.done and not self._has_group(bare):
+            # The group may have come since it was looked for, or be too new to show.
+            is_new = self._clock.now() < sent.timestamp() + HOLD_SECONDS
+            if outcome.done and not (is_new or self._has_group(bare)):
                 return snapshots.in_phase(bare, Phase.ENDED)
         elif not began or self._clock.now() - began.timestamp() > _ASSEMBLY_SECONDS:
             error = CloudError(f"The create of {ref} stopped halfway.", hint="Create it again.")

@@ -18,6 +18,7 @@ from tpukit._kinds.tpu_bodies import node_body
 from tpukit._kinds.tpu_differences import changeable_metadata, tpu_differences
 from tpukit._kinds.tpu_snapshots import described_snapshot
 from tpukit._lifecycle.kind import Kind
+from tpukit._lifecycle.recent import LastChange
 from tpukit._model.changes import Change, changed
 from tpukit._model.descriptions import Description
 from tpukit._model.findings import Finding
@@ -168,29 +169,42 @@ class TpuApiKind(Kind):
             )
         # Until its operation has ended, a patch may not show in the read that the next one makes.
         with self.api.connection.changing(snapshot.ref.zone, snapshot.nodes[0]):
-            operations = [
+            patches = [
                 self._patch_node(snapshot.ref.zone, name, node.get("id"), edit)
                 for name, node in zip(snapshot.nodes, nodes, strict=True)
             ]
-            for operation in filter(None, operations):
-                self.finish(operation, f"update {snapshot.ref}")
+            for operation, written in patches:
+                if operation:
+                    self.finish(operation, f"update {snapshot.ref}")
+                for last, value in written.items():
+                    last.record(value)
 
     def finish(self, operation: str, action: str) -> None:
         """Wait for an operation other than a create or delete."""
         await_outcome(self._clock, lambda: self.api.outcome(operation, action), action)
 
+    def _last_patch(self, node: Json, field: str) -> LastChange:
+        key = field, node["name"], str(node.get("id"))
+        return LastChange(self.api.connection.home, self._clock, *key)
+
     def _patch_node(
         self, zone: str, name: str, node_id: object, edit: Callable[[Json], Json]
-    ) -> str | None:
+    ) -> tuple[str | None, dict[LastChange, object]]:
+        """Returns its operation, and what is to be remembered once that has ended."""
         # A patch replaces a whole map and has no etag, so each try starts from a fresh read.
         until = self._clock.monotonic() + _OVERLAP_SECONDS
         while True:
             node = self.api.get(NODES, zone, name)
             if node is None or node.get("id") != node_id:
                 raise NotFoundError(f"{name} in {zone} no longer exists.")
-            fields = {k: v for k, v in edit(node).items() if (v or None) != (node.get(k) or None)}
+            edited = edit(node)
+            if any(self._last_patch(node, k).is_missing_from(node.get(k) or None) for k in edited):
+                self._clock.sleep(1)
+                continue
+            fields = {k: v for k, v in edited.items() if (v or None) != (node.get(k) or None)}
             try:
-                return self.api.patch_node(zone, name, fields) if fields else None
+                operation = self.api.patch_node(zone, name, fields) if fields else None
+                return operation, {self._last_patch(node, k): v or None for k, v in fields.items()}
             except ConflictError:
                 overlap = node.get("state") in ("READY", "STOPPED")
                 if not overlap or self._clock.monotonic() > until:

@@ -9,14 +9,14 @@ from tpukit._cloud.compute import ComputeApi, relative
 from tpukit._cloud.connection import Connection, Json
 from tpukit._model.instance_fields import short
 from tpukit._model.orders import Order
-from tpukit._model.tpu import TpuDescription
-from tpukit.errors import TpukitError
+from tpukit._model.tpu import Network, TpuDescription
+from tpukit.errors import CloudError, InvalidSpecError, TpukitError
 
 
 def with_whole_network(connection: Connection, order: Order) -> Order:
-    """What cannot be read is left for Google to decide."""
+    """What the caller may not read is left for Google to decide."""
     tpu, region = TpuDescription.of(order.description), region_of(order.ref.zone)
-    network = tpu.network
+    network = _fitted(connection, tpu.network, region)
     if network.subnetwork and not network.name and tpu.route == "tpu-api":
         # Compute Engine infers the network, where the TPU API would take "default".
         subnet = _read(connection, f"regions/{region}/subnetworks", network.subnetwork)
@@ -31,9 +31,29 @@ def with_whole_network(connection: Connection, order: Order) -> Order:
     return replace(order, description=replace(tpu, network=network))
 
 
+def _fitted(connection: Connection, network: Network, region: str) -> Network:
+    """Outside its region, an inherited subnetwork gives way to its own network."""
+    subnetwork, home = str(network.subnetwork), network.meant_for
+    if not home or home == (region,):
+        return network
+    if region in home and _read(connection, f"regions/{region}/subnetworks", subnetwork):
+        return network
+    if network.name:
+        return replace(network, subnetwork=None)
+    for each in home:
+        if link := _read(connection, f"regions/{each}/subnetworks", subnetwork).get("network"):
+            return replace(network, name=relative(link), subnetwork=None)
+    raise InvalidSpecError(
+        f"Subnetwork {subnetwork} is not in {region}, and its network cannot be read.",
+        hint="Name that too, as in network(name, subnetwork).",
+    )
+
+
 def _read(connection: Connection, collection: str, name: str) -> Json:
     own = f"projects/{connection.project}/{collection}/{short(name)}"
     try:
         return ComputeApi(connection).read(name if "projects/" in name else own) or {}
+    except CloudError:
+        raise
     except TpukitError:
         return {}

@@ -18,7 +18,12 @@ DOUBT_SECONDS = 600
 """How long an unanswered create stays open: a 404 does not prove that it will not appear."""
 
 _MOST_NAMES = 10_000
-_CUT_SHORT = re.compile("aborted|cancell?ed", re.IGNORECASE)
+# It was aborted for a change of state, by a person, or for no reason that is given.
+_CUT_SHORT = re.compile(
+    r"(aborted|cancell?ed)(\W*(\[EID.*)?$"
+    r"|.*(delet|shut down|stop|preempt|became|by (the )?(user|caller|client)))",
+    re.IGNORECASE,
+)
 
 
 @dataclass

@@ -343,7 +343,7 @@ class Acquisition:
             with contextlib.suppress(TpukitError):
                 error = self._context.kinds(ref.kind).explain(error, order)
         error.operation = error.operation or attempt.row.operation or None
-        if self._claim and order and is_name_taken(error):
+        if self._claim and order and is_name_taken(error, ref):
             self._claim.refused(ref, error)
             self._standby.append(order)
             self._deferring = True
@@ -353,7 +353,7 @@ class Acquisition:
         explained = refused or dismissed or error.google_message
         deleted = isinstance(error, errors.NotFoundError) and not explained
         # Where the name is taken, another zone would only make a second resource of that name.
-        if error.ends_search or is_name_taken(error) or (deleted and not self._live):
+        if error.ends_search or is_name_taken(error, ref) or (deleted and not self._live):
             raise error
         # A call that was turned away has had its retries already.
         if self._failures.add(ref, order, error) and order and not refused:

@@ -18,6 +18,7 @@ from tpukit.errors import CloudError, ConflictError, NotFoundError, PreemptedErr
 
 _OPERATION_CHECK_SECONDS = 120
 _APPEARING_SECONDS = 30
+_RACE_ROUNDS = 3
 # How long the operation of a resource that has stopped may take to give the cause.
 _CAUSE_SECONDS = 120
 
@@ -68,7 +69,8 @@ class Attempt:
     def submit(self, order: Order) -> None:
         """Send the create. Its row must be in the ledger."""
         try:
-            self.amend(operation=self._kind.submit(order, self._doubt), **self._settled())
+            operation = self._send(order)
+            self.amend(operation=operation, written_at=self._context.clock.now(), **self._settled())
         except ConflictError as error:
             if not self._doubts:
                 self.amend(doubt_until=0)
@@ -87,6 +89,37 @@ class Attempt:
         finally:
             self._context.poller.changed(self.row.ref)
         self._checked = self._context.clock.monotonic()
+
+    def _send(self, order: Order) -> str | None:
+        """None if it has taken effect although no reply came. A race keeps trying for its zone."""
+        rounds = _RACE_ROUNDS if order.description.races else 1
+        while True:
+            try:
+                return self._kind.submit(order, self._doubt)
+            except CloudError as error:
+                if not (error.transient and self._doubts):
+                    raise
+                rounds -= 1
+                appeared = self._has_appeared()
+                if appeared:
+                    return None
+                if appeared is None or not rounds:
+                    raise
+
+    def _has_appeared(self) -> bool | None:
+        """None if that cannot be told, or only parts of it have."""
+        clock = self._context.clock
+        until = clock.monotonic() + HOLD_SECONDS
+        with contextlib.suppress(TpukitError):
+            while True:
+                found = self._context.poller.look(self.row.ref)
+                is_ours = found is not None and found.uid == self.row.uid
+                if found and is_ours and not self._kind.is_partial(found):
+                    return True
+                if clock.monotonic() >= until:
+                    return None if is_ours else False
+                clock.sleep(HOLD_SECONDS / 4)
+        return None
 
     def amend(self, **changes: object) -> None:
         if changes:
@@ -130,6 +163,9 @@ class Attempt:
         snapshot, now = self.snapshot, self._context.clock.monotonic()
         self._stopped_at = now if self._stopped_at is None else self._stopped_at
         explained = snapshot.error or snapshot.phase is Phase.LOST
+        is_early = now - self._stopped_at < HOLD_SECONDS
+        if not explained and is_early and self._kind.is_partial(snapshot):
+            return None  # The rest may only be too new to show.
         if not explained and (self.sent or self.row.operation):
             outcome = self._outcome()
             cause = cause_in(outcome)

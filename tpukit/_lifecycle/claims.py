@@ -7,18 +7,21 @@ row in the ledger under a lock on the name, and only once it knows what every ot
 from __future__ import annotations
 
 import contextlib
+import re
 from collections.abc import Callable, Collection, Iterable
 from dataclasses import dataclass, field
 
 from tpukit._lifecycle.absence import HOLD_SECONDS
 from tpukit._lifecycle.context import Context
-from tpukit._lifecycle.ledger import LEAVING, Row
+from tpukit._lifecycle.ledger import DISMISSED, LEAVING, Row
 from tpukit._lifecycle.process import Process
 from tpukit._lifecycle.removal import is_gone
 from tpukit._locks import machine_lock
 from tpukit._model.orders import Order
 from tpukit._model.snapshots import DEAD, Phase, Ref, Snapshot
 from tpukit.errors import CloudError, ConflictError, LedgerError, TpukitError
+
+_UNNAMED = re.compile(r"(^|entity |resource |node |instance |pool )already exists")
 
 
 @dataclass
@@ -39,6 +42,7 @@ class Claim:
     match: Callable[[Snapshot], Order | None]
     on_join: Callable[[], None] = lambda: None
     _known: set[str] = field(default_factory=set)
+    _vacating: set[Ref] = field(default_factory=set)
     _taken: dict[Ref, tuple[TpukitError, float]] = field(default_factory=dict)
 
     def know(self, uids: Iterable[str]) -> None:
@@ -69,6 +73,11 @@ class Claim:
         for ref in dict.fromkeys([*self._taken, *(row.ref for row in rows)]):
             try:
                 holder = self.context.poller.look(ref)
+                if holder and self.context.was_deleted(holder):
+                    holder = None
+                if holder and is_being_assembled(self.context, holder):
+                    unsure = True
+                    continue
                 settled = [self._is_settled(row, holder) for row in rows if row.ref == ref]
             except CloudError:
                 unsure = True
@@ -79,6 +88,7 @@ class Claim:
                 holder, settled = None, []
                 self.know(row.uid for row in rows if row.ref == ref)
             unsure |= not all(settled)
+            self._await_vacancy(ref, holder)
             if holder and holder.phase not in (*DEAD, Phase.DELETING):
                 holders[ref] = holder
         found = [(order, each) for each in holders.values() if (order := self.match(each))]
@@ -89,6 +99,15 @@ class Claim:
             if self.context.clock.monotonic() >= until:
                 raise refusal
         return found, unsure or bool(self._taken)
+
+    def _await_vacancy(self, ref: Ref, holder: Snapshot | None) -> None:
+        """A name that is taken by what another create is clearing away will be free again."""
+        if holder and ref in self._taken and self.context.row_for(holder).race == DISMISSED:
+            self._vacating.add(ref)
+            self.refused(ref, self._taken[ref][0])
+        elif holder is None and ref in self._vacating:
+            self._vacating.remove(ref)
+            self._taken.pop(ref, None)
 
     def _strangers(self) -> list[Row]:
         return [
@@ -116,6 +135,24 @@ class Claim:
         return True
 
 
-def is_name_taken(error: TpukitError) -> bool:
-    said = f"{error.message} {error.google_message}".lower()
-    return isinstance(error, ConflictError) and ("already exists" in said or " is taken" in said)
+def is_being_assembled(context: Context, snapshot: Snapshot) -> bool:
+    """Whether only parts of it show, and this machine's create has yet to bring the rest."""
+    kind, now = context.kinds(snapshot.ref.kind), context.clock.now()
+    with contextlib.suppress(TpukitError):
+        row = context.ledger.find(snapshot.ref, snapshot.uid) if kind.is_partial(snapshot) else None
+        if row is None or row.mode in LEAVING:
+            return False
+        if not row.operation:
+            return now < row.doubt_until and not Process.parse(row.process).is_dead()
+        is_new = now < row.written_at + HOLD_SECONDS
+        return is_new or not kind.outcome(row.ref, row.operation, "create").done
+    return False
+
+
+def is_name_taken(error: TpukitError, ref: Ref) -> bool:
+    """Something else that "already exists", such as an address, is one zone's trouble."""
+    if not isinstance(error, ConflictError):
+        return False
+    said = (error.google_message or error.message).lower()
+    is_about_it = ref.name.rpartition("/")[2] in said or _UNNAMED.search(said)
+    return " is taken" in said or bool("already exists" in said and is_about_it)

@@ -12,10 +12,11 @@ from tpukit._lifecycle.kind import Kind
 from tpukit._lifecycle.ledger import Ledger, Mode, Row
 from tpukit._lifecycle.poller import Poller
 from tpukit._lifecycle.process import Process
+from tpukit._lifecycle.recent import LastChange
 from tpukit._model import labels
 from tpukit._model.events import Progress
 from tpukit._model.orders import Race
-from tpukit._model.snapshots import Snapshot
+from tpukit._model.snapshots import Ref, Snapshot
 from tpukit.errors import LedgerError
 
 Report = Callable[[Progress], None]
@@ -112,6 +113,13 @@ class Context:
     def forget(self, row: Row) -> None:
         with contextlib.suppress(LedgerError):
             self.ledger.close(row)
+
+    def last_change(self, topic: str, ref: Ref) -> LastChange:
+        return LastChange(self.ledger.path.parent, self.clock, topic, self.project, *ref)
+
+    def was_deleted(self, snapshot: Snapshot) -> bool:
+        """Whether it shows only because a read lags behind this machine's delete."""
+        return self.last_change("delete", snapshot.ref).was(snapshot.uid)
 
     def is_leaving(self, row: Row) -> bool:
         """Whether its delete is under way, or due."""

@@ -9,7 +9,7 @@ from collections.abc import Iterator
 from dataclasses import replace
 
 from tpukit._lifecycle.context import Context
-from tpukit._lifecycle.poller import SLOW
+from tpukit._lifecycle.poller import FAST, SLOW
 from tpukit._lifecycle.teardown import hand_over
 from tpukit._lifecycle.tracker import Tracker
 from tpukit._locks import machine_lock, new_event, new_lock
@@ -130,11 +130,16 @@ def enforcing(context: Context, tracker: Tracker) -> Iterator[None]:
 def _changing_deadline(context: Context, snapshot: Snapshot) -> Iterator[Snapshot]:
     """Take turns with this machine's other changes of it. Gives the resource as it is by then."""
     with machine_lock(context.ledger.path.parent, "deadline", context.project, *snapshot.ref):
+        last = context.last_change(f"ttl {snapshot.uid}", snapshot.ref)
         latest = context.poller.look(snapshot.ref)
+        while last.is_missing_from(latest and latest.labels.get(labels.EXPIRES)):
+            context.clock.sleep(FAST)
+            latest = context.poller.look(snapshot.ref)
         # If it is gone, the change itself finds that out.
         yield latest if latest and latest.is_same(snapshot.uid, snapshot.google_id) else snapshot
 
 
 def _relabel(context: Context, snapshot: Snapshot, changes: dict[str, str | None]) -> None:
     context.kinds(snapshot.ref.kind).relabel(snapshot, changes)
+    context.last_change(f"ttl {snapshot.uid}", snapshot.ref).record(changes[labels.EXPIRES])
     context.poller.refresh(snapshot.ref)

@@ -16,18 +16,20 @@ _SHARED_FIELDS = ("metric", "limit", "location", "transient")
 
 class Failures:
     def __init__(self) -> None:
-        self._causes: dict[str, TpukitError] = {}
-        self._tries: Counter[Ref] = Counter()
+        # By zone and choice, since two choices can have one title.
+        self._causes: dict[tuple[Ref, int], tuple[str, TpukitError]] = {}
+        self._tries: Counter[tuple[Ref, int]] = Counter()
 
     def add(self, ref: Ref, order: Order | None, error: TpukitError) -> bool:
         """Returns whether that zone deserves another try."""
-        self._causes[f"{order.description.title} in {ref.zone}" if order else str(ref)] = error
-        self._tries[ref] += 1
-        return isinstance(error, _WORTH_REPEATING) and self._tries[ref] < _TRIES
+        key = ref, id(order and order.description)
+        self._causes[key] = f"{order.description.title} in {ref.zone}" if order else str(ref), error
+        self._tries[key] += 1
+        return isinstance(error, _WORTH_REPEATING) and self._tries[key] < _TRIES
 
     def overall(self) -> TpukitError:
         """One error with each zone's cause. Of mixed classes, it takes one that may pass."""
-        causes = list(self._causes.values())
+        causes = [error for _, error in self._causes.values()]
         if len(causes) == 1:
             return causes[0]
         first = min(
@@ -35,7 +37,7 @@ class Failures:
         )
         shared = {key: value for key, value in vars(first).items() if key in _SHARED_FIELDS}
         error = type(first)(
-            f"All {len(causes)} choices failed.", attempts=list(self._causes.items()), **shared
+            f"All {len(causes)} choices failed.", attempts=list(self._causes.values()), **shared
         )
         error.ends_search = False
         return error

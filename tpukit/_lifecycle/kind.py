@@ -95,6 +95,14 @@ class Kind(ABC):
         """For what has vanished since that snapshot: whether Google took it back."""
         return False
 
+    def has_parts(self, snapshot: Snapshot) -> bool:
+        """Whether it takes several calls to create or delete it."""
+        return False
+
+    def is_partial(self, snapshot: Snapshot) -> bool:
+        """Whether some of its parts do not show: not yet, or no longer."""
+        return False
+
     def leaves_nothing(self, ref: Ref) -> bool:
         """Whether Google itself removes all of it when its create operation fails."""
         return False

@@ -39,6 +39,7 @@ class Removal:
         self._holder: Snapshot | None = None
         self._target: Snapshot | None = None
         self._deleted_at: float | None = None
+        self._has_parts = False
         self.seen = bool(row.google_id)
         self._next = 0.0
         self.row = row
@@ -108,6 +109,7 @@ class Removal:
             self._holder = answer
             return None
         self.seen, self.gone = True, False
+        self._has_parts |= self._kind.has_parts(answer)
         return answer
 
     def _last_delete_is_over(self) -> bool:
@@ -135,7 +137,11 @@ class Removal:
             self._last_delete_is_over()
         if self._deleted_at is not None:
             absences.expect(row.ref, row.uid, row.google_id)
+        if self._has_parts and context.clock.now() < row.written_at + HOLD_SECONDS:
+            return  # One part's delete proves nothing of another that is too new to show.
         certain = is_gone(context, row, self._holder)
+        if certain and self.seen and not self.gone:
+            context.last_change("delete", row.ref).record(row.uid)
         # Of a create that went unanswered nothing more can be learnt, and its row stays watched.
         if certain or (in_doubt and not (self.seen or row.operation)):
             self.state, self.gone, self._operation = DELETED, True, None

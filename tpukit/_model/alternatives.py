@@ -59,10 +59,11 @@ def _network(other: TpuDescription, first: TpuDescription) -> Network:
     if own.name or own.subnetwork:
         return own
     # A subnetwork is in one region. Elsewhere its network has to stand for it.
-    home = {given.region} if given.region else regions(first)
+    home = {given.region} if given.region else set(given.meant_for) or regions(first)
     there = regions(other)
-    elsewhere = given.name and home and there and home.isdisjoint(there)
-    return replace(own, name=given.name, subnetwork=None if elsewhere else given.subnetwork)
+    if not given.subnetwork or (given.name and home and there and home.isdisjoint(there)):
+        return replace(own, name=given.name)
+    return replace(own, name=given.name, subnetwork=given.subnetwork, meant_for=tuple(sorted(home)))
 
 
 def _software(own: Software, given: Software) -> Software:

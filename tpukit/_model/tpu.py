@@ -36,6 +36,8 @@ class Network:
     service_networking: bool = False
     # Only an alternative tells that from the default, since it would inherit privacy.
     asks_for_external_ips: bool = field(default=False, compare=False, repr=False)
+    # For a subnetwork that an alternative has inherited: the regions that it was meant for.
+    meant_for: tuple[str, ...] = field(default=(), compare=False, repr=False)
 
     @property
     def region(self) -> str | None:
@@ -153,11 +155,11 @@ class TpuDescription(Description):
         )
         if self.reserved and (problem := self.reserved.zone_problem(self.zones)):
             yield problem
-        home = self.network.region
+        home = None if self.network.meant_for else self.network.region
         if home and self.zones and regions(self) and home not in regions(self):
             yield (
                 f"Subnetwork {self.network.subnetwork} is in {home}, and {self.title} is to go to "
-                f"{', '.join(self.zones)}. Give that spec a network() that reaches there."
+                f"{', '.join(self.zones)}. Give it a network() that reaches there."
             )
         if self.tier == FLEX_START and (self.ttl or 0) > LONGEST_FLEX_START:
             yield "flex_start() runs for at most 7 days. Shorten the ttl."

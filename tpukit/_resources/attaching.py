@@ -165,7 +165,7 @@ def look(backend: Backend, kinds: Sequence[str], zone: str, name: str) -> Snapsh
         except (ApiDisabledError, PermissionDeniedError) as error:
             closed.append(error)
             continue
-        if found is None:
+        if found is None or backend.context.was_deleted(found):
             continue
         whole = poller.refresh(found.part_of) if found.part_of else None
         if isinstance(whole, TpuSnapshot) and (

@@ -9,7 +9,7 @@ from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING
 
 from tpukit._lifecycle.acquisition import Acquisition, Found
-from tpukit._lifecycle.claims import Claim
+from tpukit._lifecycle.claims import Claim, is_being_assembled
 from tpukit._lifecycle.guard import fragile_place
 from tpukit._lifecycle.ledger import DISMISSED, LEAVING, Mode, Row
 from tpukit._lifecycle.process import Process
@@ -82,7 +82,9 @@ def create(
     found = _claim_name(session, waves, scoped) if description.name else []
     if found and (race := found[0][1].labels.get(labels.RACE)):
         waves, found = _in_race(waves, found, {labels.RACE: race})
-    claim = _claim(backend, waves, scoped) if description.name else None
+    # A fork can carry on with a create that has not been waited for, so that needs a claim too.
+    is_shared = description.name or not (wait or terms.name)
+    claim = _claim(backend, waves, scoped) if is_shared else None
     acquisition = Acquisition(
         context, waves, scoped=scoped, found=found, check=terms.check, claim=claim
     )
@@ -130,16 +132,33 @@ def _zone_of_own_namesake(
                 s.ref.zone for s in gather(context.poller.survey(kinds))[0] if s.ref.name == name
             }
     for zone in sorted(known - planned):
-        with contextlib.suppress(ZoneUnavailableError):
-            found = attaching.look(backend, kinds, zone, name)
-            if not found or not backend.owns(found) or found.phase in (*DEAD, Phase.DELETING):
-                continue
-            if context.is_leaving(context.row_for(found)):
-                continue
-            if description.zones:
-                raise _differs(backend, found, ["its zone"])
-            return zone
+        found = _look(backend, kinds, zone, name)
+        if not found or not backend.owns(found) or found.phase in (*DEAD, Phase.DELETING):
+            continue
+        if context.is_leaving(context.row_for(found)):
+            continue
+        if description.zones:
+            raise _differs(backend, found, ["its zone"])
+        return zone
     return None
+
+
+def _look(backend: Backend, kinds: Sequence[str], zone: str, name: str) -> Snapshot | None:
+    """None also where that zone alone refuses. The create reports it, with the others' causes."""
+    try:
+        return attaching.look(backend, kinds, zone, name)
+    except ZoneUnavailableError:
+        return None
+    except TpukitError as error:
+        is_refusal = error.google_message and not isinstance(error, CloudError)
+        # Going on could make a second one, if the first is there.
+        if error.ends_search or not is_refusal or _has_row(backend, zone, name):
+            raise
+        return None
+
+
+def _has_row(backend: Backend, zone: str, name: str) -> bool:
+    return any((row.name, row.zone) == (name, zone) for row in backend.context.ledger.rows())
 
 
 def _warn_of_risks(backend: Backend, choices: planning.Choices, scoped: bool) -> None:
@@ -170,6 +189,8 @@ def _claim_name(session: Session, waves: Waves, scoped: bool) -> Found:
             leaving.append(snapshot)
         elif scoped or not mine:
             raise _in_use(backend, snapshot)
+        elif is_being_assembled(context, snapshot):
+            continue  # The claim waits for the rest.
         elif row.delete_after and snapshot.phase not in DEAD:
             raise ConflictError(
                 f"{snapshot.ref} is kept only for a post-mortem, until "
@@ -228,17 +249,14 @@ def _claim(backend: Backend, waves: Waves, scoped: bool) -> Claim:
 
 
 def _namesakes(backend: Backend, orders: Sequence[Order]) -> list[Snapshot]:
-    name, context = orders[0].ref.name, backend.context
+    name = orders[0].ref.name
     kinds = families.family(orders[0].description.family).kinds
     found: list[Snapshot] = []
     for zone in dict.fromkeys(order.ref.zone for order in orders):
         try:
-            found += filter(None, [attaching.look(backend, kinds, zone, name)])
-        except ZoneUnavailableError:
-            continue  # The create reports it, with the other zones' causes.
+            found += filter(None, [_look(backend, kinds, zone, name)])
         except CloudError:
-            # Going on could make a second one, if the first is there.
-            if any((row.name, row.zone) == (name, zone) for row in context.ledger.rows()):
+            if _has_row(backend, zone, name):
                 raise
             say(f"{zone} did not answer, so tpukit cannot tell whether {name} exists there.")
     return found

@@ -1,0 +1,55 @@
+"""What this machine has just changed, so that none of its processes acts on a read that lags."""
+
+from __future__ import annotations
+
+import contextlib
+import hashlib
+import json
+import time
+from pathlib import Path
+
+from tpukit._clock import Clock
+from tpukit._lifecycle.absence import HOLD_SECONDS
+
+_KEPT_SECONDS = 3600
+
+
+def _digest(value: object) -> str:
+    return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()
+
+
+class LastChange:
+    """The latest value under one key, for as long as a read may lag. Only a digest is kept.
+
+    A home that cannot be written remembers nothing.
+    """
+
+    def __init__(self, home: Path | None, clock: Clock, *key: str) -> None:
+        self._path = home and home / "recent" / _digest(key)
+        self._clock = clock
+
+    def record(self, value: object) -> None:
+        if self._path is None:
+            return
+        with contextlib.suppress(OSError):
+            self._path.parent.mkdir(mode=0o700, exist_ok=True)
+            self._path.write_text(f"{self._clock.now()} {_digest(value)}")
+            for path in self._path.parent.iterdir():
+                if path.stat().st_mtime < time.time() - _KEPT_SECONDS:
+                    path.unlink()
+
+    def was(self, value: object) -> bool:
+        return self._latest() == _digest(value)
+
+    def is_missing_from(self, value: object) -> bool:
+        """Whether a read that gave this value is behind it, or may be."""
+        return self._latest() not in (None, _digest(value))
+
+    def _latest(self) -> str | None:
+        if self._path is None:
+            return None
+        with contextlib.suppress(OSError, ValueError):
+            when, digest = self._path.read_text().split()
+            if abs(self._clock.now() - float(when)) < HOLD_SECONDS:
+                return digest
+        return None
