@@ -195,3 +195,15 @@ def test_a_forwarded_port_serves_across_a_drop_until_it_is_closed(box, servers):
             box.forward(port, local_port=board.port)
     with pytest.raises(OSError, match="refused"):
         fetch(board.url)
+
+
+def test_a_checkpoint_that_is_rotated_away_does_not_end_a_download(
+    box, servers, tmp_path, monkeypatch
+):
+    def check(*arguments):
+        (servers[0].home / "out" / "1").unlink(missing_ok=True)
+
+    make(servers[0].home / "out", {"1": "old", "2": "new"})
+    monkeypatch.setattr(transfers, "check_inside", check)
+    box.workers(0).download("out", tmp_path / "here")
+    assert [each.name for each in (tmp_path / "here").iterdir()] == ["2"]

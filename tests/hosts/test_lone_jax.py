@@ -42,3 +42,10 @@ def test_other_programs_and_jax_kept_to_one_host_are_not(cloud, tpu, capsys):
     time.sleep(3)
     tpu.run("touch go")
     assert "JAX" not in capsys.readouterr().err
+
+
+def test_an_idle_python_that_has_imported_jax_is_not(cloud, tpu, capsys):
+    tpu.workers(1).call(exec, "import jaxlib.utils")
+    capsys.readouterr()
+    tpu.workers(1).run("sleep 3")
+    assert "JAX" not in capsys.readouterr().err

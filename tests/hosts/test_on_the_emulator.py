@@ -158,3 +158,12 @@ def test_the_ssh_command_takes_a_kind_and_a_project(cloud):
         assert "Host vm-0 vm\n" in CliRunner().invoke(app, [*words, instance.project]).output
         elsewhere = CliRunner().invoke(app, [*words, "another-project"])
         assert isinstance(elsewhere.exception, tpukit.TpukitError)
+
+
+def test_a_cancelled_job_gets_one_signal_on_each_host(cloud):
+    script = "trap 'echo told' TERM; echo ready; for _ in $(seq 600); do sleep 0.1; done"
+    with tpukit.tpu("v6e-16") as tpu:
+        job = tpu.submit(script)
+        eventually(lambda: job.logs().count("ready") == 4)
+        job.cancel()
+        assert job.logs().count("told") == 4

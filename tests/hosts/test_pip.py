@@ -8,6 +8,12 @@ from tests.scenes import small
 from tpukit.errors import InvalidSpecError
 
 PROJECT = '[project]\nname = "p"\nversion = "1"\n'
+POETRY = '[tool.poetry]\npackage-mode = false\n[tool.poetry.dependencies]\njax = "^0.6"\n'
+LOCK = """package = [
+  {name = "p", version = "1", metadata.requires-dist = [{name = "a"}]},
+  {name = "a", version = "1"},
+  {name = "c", version = "1"},
+]"""
 
 
 @pytest.fixture(autouse=True)
@@ -113,12 +119,15 @@ def test_an_install_that_cannot_work_costs_no_tpu(sim, tmp_path, words, files, c
             (),
             "which the hosts cannot have",
         ),
-        ({"prepare.sh": "true\r\n"}, (), "Windows line ends"),
+        ({"pyproject.toml": PROJECT + 'dependencies = ["a[b]"]', "uv.lock": LOCK}, (), "uv lock"),
+        ({"pyproject.toml": PROJECT + 'dependencies = ["c"]', "uv.lock": LOCK}, (), "uv lock"),
+        ({"pyproject.toml": PROJECT + '[tool.uv]\nrequired-version = "0.5.1"'}, (), "needs uv"),
+        ({"pyproject.toml": POETRY}, (), "no plain list"),
     ],
 )
 def test_a_project_that_cannot_work_costs_no_tpu(sim, tmp_path, files, extras, cause):
     write_files(tmp_path / "p", files)
-    assert_refused(sim, small().workdir("p", extras=extras).setup("bash ./prepare.sh"), cause)
+    assert_refused(sim, small().workdir("p", extras=extras), cause)
 
 
 def test_check_warns_of_a_jax_that_would_not_use_the_chips(sim, tmp_path):
@@ -147,3 +156,28 @@ def test_a_manifest_keeps_the_python_and_says_that_it_leaves_out_the_folder(sim,
     (tmp_path / "box.yaml").write_text(text)
     (loaded,) = tpukit.manifests.load(tmp_path / "box.yaml")
     assert (loaded._software.python, loaded._software.pip) == ("3.12", ("jax", "-U"))
+
+
+def test_a_requirements_file_without_its_option_is_not_taken_for_a_package():
+    with pytest.raises(InvalidSpecError, match=r"write -r requirements-tpu\.txt"):
+        small().pip("requirements-tpu.txt")
+
+
+def test_a_limit_that_the_hosts_could_not_read_costs_no_tpu(sim):
+    assert_refused(sim, small().setup("true").env(TPUKIT_SETUP_WAIT="30m"), "in seconds")
+
+
+@pytest.mark.parametrize(
+    "files",
+    [
+        {"requirements.txt": "flax==1 --config-settings=a=b -f https://a/b --hash=sha256:0"},
+        {"pyproject.toml": PROJECT, "uv.lock": "version = 1", "requirements.txt": "flax"},
+        {"pyproject.toml": POETRY, "requirements.txt": "flax"},
+        {"pyproject.toml": PROJECT + 'dynamic = ["dependencies"]', "requirements.txt": "flax"},
+        {"pyproject.toml": PROJECT + 'dependencies = ["flax"]\n[tool.poetry]\npackage-mode=false'},
+    ],
+)
+def test_dependencies_are_found_wherever_the_project_lists_them(sim, tmp_path, files):
+    write_files(tmp_path, files)
+    (finding,) = [each for each in small().workdir(".").check() if each.check == "software"]
+    assert "The project needs JAX" in finding.detail

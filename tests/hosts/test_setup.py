@@ -44,3 +44,9 @@ def test_work_on_an_emulated_host_waits_for_the_startup_script(cloud, setup):
     spec = small().startup_script("sleep 3; mkdir corpus")
     with spec.setup(setup) if setup else spec as tpu:
         tpu.run("ls corpus")
+
+
+def test_a_script_that_went_on_past_a_failed_download_is_run_again(connect, source, servers):
+    curl = servers[0].home / "curl"
+    curl.write_text("[ -e once ] || { touch once; echo Connection reset; exit 56; }; touch got")
+    connect(source, Spec().setup("sh ./curl -O data\necho ready")).workers(0).run("test -e got")

@@ -1,5 +1,6 @@
 """Work that is stopped leaves no process, and other work is left alone."""
 
+import multiprocessing
 import os
 import signal
 import subprocess
@@ -173,3 +174,42 @@ def test_on_the_users_own_machine_a_survivor_is_named_and_sudo_is_not_tried(monk
     child.kill()
     child.wait()
     assert [each.split()[1] for each in survivors] == [str(child.pid)]
+
+
+def interrupt_once(condition):
+    def watch():
+        eventually(condition)
+        os.kill(os.getpid(), signal.SIGINT)
+
+    threading.Thread(target=watch).start()
+
+
+@pytest.mark.parametrize("kind", ["Pool", "ProcessPoolExecutor"])
+@pytest.mark.parametrize("is_older", [False, True])
+def test_ctrl_c_ends_a_pool_at_work_and_spares_an_earlier_cells_server(
+    box, servers, capsys, kind, is_older
+):
+    host = box.workers(0)
+    imports = "from multiprocessing import *; from concurrent.futures import *; import subprocess"
+    host._run_cell(f"{imports}; server = subprocess.Popen(['sleep', '700'])", {}, [])
+    start = f"pool = {kind}(2); list(pool.map(abs, [1, 2]))"
+    if is_older:
+        host._run_cell(start, {}, [])
+    work = "list(pool.map(subprocess.call, [['sleep', '600']] * 50))"
+    interrupt_once(lambda: sleeps(servers[0]) == [600, 600, 700])
+    with pytest.raises(KeyboardInterrupt):
+        host._run_cell(work if is_older else f"{start}; {work}", {}, [])
+    assert host.call(lambda: len(multiprocessing.active_children())) == [0]
+    assert sleeps(servers[0]) == [700]
+    assert "stopped" not in capsys.readouterr().err
+
+
+def test_a_daemon_that_took_the_works_variables_is_spared(box, servers):
+    host = box.workers(0)
+    host.run("mkfifo asked")
+    host.submit("sleep 700 & read -r mark < asked; TPUKIT_COMMAND=$mark sleep 601; wait")
+    eventually(lambda: sleeps(servers[0]) == [700])
+    job = host.submit("echo $TPUKIT_COMMAND > asked; sleep 600")
+    eventually(lambda: sleeps(servers[0]) == [600, 601, 700])
+    job.cancel()
+    assert sleeps(servers[0]) == [700]

@@ -1,5 +1,6 @@
 """The working folder and the variables, on emulated hosts."""
 
+import os
 import shutil
 
 import pytest
@@ -7,6 +8,7 @@ import pytest
 import tpukit
 from tests.hosts.wheels import tiny_wheel, write_files
 from tests.scenes import small
+from tpukit._hosts.remote import files
 from tpukit.errors import RemoteError
 
 
@@ -107,3 +109,64 @@ def test_a_variable_that_names_itself_extends_the_hosts_and_others_stay_text(clo
         assert f":{cloud.host_folder('box', 0)}/a b:$(id):/" in path
         assert others == ["/x", "$HOME `id`"]
         tpu.submit("ls").wait()
+
+
+def test_what_is_downloaded_into_the_folder_goes_back_only_to_another_tpu(cloud, lab):
+    with tpukit.tpu("v6e-16").workdir(lab) as tpu:
+        tpu.run("mkdir out; echo $TPUKIT_WORKER > out/log")
+        tpu.download("out", lab / "out")
+        tpu.workers(3).download("out", lab / "out")
+        tpu.workers(0).run("echo 'SIZE = 22' > model.py")
+        tpu.workers(0).download("model.py", lab)
+        seen = [each.stdout for each in tpu.run("ls out; cat out/log model.py", stream=False)]
+        assert seen == [f"log\n{worker}\nSIZE = 22\n" for worker in range(4)]
+    with small().workdir(lab) as tpu:
+        assert said(tpu, "cat out/log") == "3"
+
+
+def test_an_edit_arrives_though_this_machines_clock_is_behind(cloud, lab):
+    with small().workdir(lab) as tpu:
+        tpu.run("echo changed > model.py")
+        write_files(lab, {"model.py": "SIZE = 22\n"})
+        os.utime(lab / "model.py", (1e9, 1e9))
+        assert said(tpu, "cat model.py") == "SIZE = 22"
+
+
+def test_a_file_that_goes_while_it_is_sent_costs_no_tpu(cloud, lab, monkeypatch):
+    def chunks(root, entry, read=files.chunks):
+        (lab / "old" / "gone.py").unlink(missing_ok=True)
+        return read(root, entry)
+
+    write_files(lab, {"old/gone.py": "draft"})
+    monkeypatch.setattr(files, "chunks", chunks)
+    with small().workdir(lab) as tpu:
+        assert said(tpu, "cat model.py; ls old") == "SIZE = 1"
+
+
+def test_scripts_that_windows_saved_run_and_what_stays_behind_is_said_once(cloud, lab, capsys):
+    script = "\ufeff#!/bin/bash\r\nset -e\r\necho made >> made\r\n".encode()
+    write_files(lab, {"go.sh": script, ".gitignore": "data\nuv.lock", "data": "", "uv.lock": "1"})
+    with small().workdir(lab).setup("./go.sh") as tpu:
+        write_files(lab, {"model.py": "SIZE = 22\n"})
+        assert said(tpu, "bash go.sh; cat made uv.lock") == "made\nmade\n1"
+    assert (lab / "go.sh").read_bytes() == script
+    assert capsys.readouterr().err.count("that git ignores: 'data'") == 1
+
+
+def test_a_line_that_fails_in_a_script_file_is_shown(cloud, lab, capsys):
+    write_files(lab, {"prepare.sh": "true\nfetch-corpus\necho ready\n"})
+    small().workdir(lab).setup("bash prepare.sh").create().delete()
+    assert "line 2 of prepare.sh (`fetch-corpus`) failed with code 127" in capsys.readouterr().err
+
+
+def test_after_a_failed_install_other_commands_still_run(cloud, lab, capsys):
+    with small().workdir(lab).env(PIP_NO_INDEX=1) as tpu:
+        write_files(lab, {"requirements.txt": "absent-package\n"})
+        with pytest.raises(RemoteError, match="absent-package"):
+            tpu.run("true")
+        assert "absent-package" in said(tpu, "cat ~/.tpukit/setup.log")
+        assert "The set-up has failed" in capsys.readouterr().err
+        with pytest.raises(RemoteError, match="absent-package"):
+            tpu.run("python model.py")
+        write_files(lab, {"requirements.txt": ""})
+        tpu.run("python model.py")

@@ -92,3 +92,19 @@ def test_a_command_behaves_as_in_the_login_shell(system):
         (result,) = tpu.run("greet; echo $PERL_BADLANG")
         assert result.stdout == "hello\n\n"
         assert "perl" not in result.stderr
+
+
+@pytest.mark.parametrize("first", ["pkill python", "sudo pkill -9 -f python"])
+def test_a_job_may_begin_by_ending_every_python(system, first):
+    with small().create() as tpu:
+        job = tpu.submit(f"{first}; sleep 1; echo trained")
+        job.wait()
+        assert "trained" in job.logs()
+
+
+def test_a_download_brings_all_that_may_be_read_and_names_the_rest(system, tmp_path):
+    with small().create() as tpu:
+        tpu.run("mkdir out; echo 1 > out/z; sudo sh -c 'umask 77; mkdir out/a; echo > out/b'")
+        with pytest.raises(RemoteError, match=r"'a', 'b' on .* may not be read"):
+            tpu.download("out", tmp_path / "out")
+        assert [each.name for each in (tmp_path / "out").iterdir()] == ["z"]

@@ -5,6 +5,7 @@ from __future__ import annotations
 import asyncio
 import os
 from collections.abc import Sequence
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -133,20 +134,22 @@ class Access:
             console.note(transfers.summary("Uploaded", source.name, done))
             return done
 
-        return self.machines.block(work)
+        return self.machines.block(lambda shown: transfers.despite_changes(partial(work, shown)))
 
     def download(self, workers: Workers, remote: object, local: object) -> Transfer:
         source, target = _path_text(remote), _local_path(local)
 
         async def work(console: Console) -> Transfer:
-            links = await self.machines.links(workers)
+            machines, software = self.machines, self.machines.software
+            links = await machines.links(workers)
+            record = await machines.downloads() if software.workdir or software.inherits else None
             done = await transfers.download(
-                links, source, target, console, enter=self.machines.prelude
+                links, source, target, console, enter=machines.prelude, record=record
             )
             console.note(transfers.summary("Downloaded", source, done))
             return done
 
-        return self.machines.block(work)
+        return self.machines.block(lambda shown: transfers.despite_changes(partial(work, shown)))
 
     def submit(
         self, workers: Workers, command: object, name: str | None, cwd: object, env: object

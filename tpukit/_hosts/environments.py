@@ -8,10 +8,11 @@ import importlib.util
 import re
 import sysconfig
 from collections.abc import Collection, Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any
 
-from tpukit._hosts import loop, projects, remembered, transfers
+from tpukit._hosts import loop, projects, remembered, scripts, transfers
 from tpukit._hosts.connections import Link, connect
 from tpukit._hosts.installs import IMAGE_PYTHON, PYTHON_VERSION, PipRequest, Plan, Shipment
 from tpukit._hosts.machines import MODULES_FOLDER, Machines
@@ -23,6 +24,7 @@ from tpukit.errors import RemoteError
 __all__ = ["PYTHON_VERSION", "Environments", "names_program"]
 
 _PIP_FOLDER = ".tpukit/pip"
+_INSTALLS = re.compile(r"((?<![\w./-])pip[\d.]*|\bsetup\.py)\s[^;&|\n]*\b(install|develop)\b")
 
 
 def names_program(command: str, *programs: str) -> bool:
@@ -32,7 +34,7 @@ def names_program(command: str, *programs: str) -> bool:
 
 def _installs(command: str) -> bool:
     """Whether shell text seems to install Python packages."""
-    return bool(re.search(r"(?<![\w./-])pip[\d.]*\s[^;&|\n]*\binstall\b", command))
+    return bool(_INSTALLS.search(command))
 
 
 class Environments:
@@ -47,11 +49,25 @@ class Environments:
         self._pip: PipRequest | None = None
         self._planned: tuple[str, Plan] | None = None
         self._has_announced = False
+        self._has_listed = False
+        self._failed_plan: str | None = None
 
     async def for_command(self, links: Sequence[Link], command: str, console: Console) -> None:
         """Prepare for shell text. A host with no way to the internet can still run ``ls``."""
-        uses_python = names_program(command, "python", "pip", "torchrun")
-        await self._prepare(links, console, uses_python, installs=_installs(command))
+        text = self._with_scripts(command)
+        uses_python = names_program(text, "python", "pip", "torchrun")
+        await self._prepare(
+            links, console, uses_python, installs=_installs(text), is_optional=not uses_python
+        )
+
+    def _with_scripts(self, command: str) -> str:
+        """The command, and the text of the working folder's shell scripts that it names."""
+        if (workdir := self._machines.software.workdir) is None:
+            return command
+        words = re.findall(r"[\w./-]+", command)
+        paths = {Path(workdir.path, e) for e in words if e.endswith(projects.SHELL_SCRIPTS)}
+        texts = [projects.script_text(each).decode(errors="replace") for each in paths]
+        return "\n".join([command, *texts])
 
     async def prepare(
         self, links: Sequence[Link], console: Console, *, python: bool, installs: bool = False
@@ -72,6 +88,7 @@ class Environments:
         *,
         for_calls: bool = False,
         installs: bool = False,
+        is_optional: bool = False,
     ) -> None:
         software = self._machines.software
         begins = uses_python or software.needs_hosts or software.has_startup_script
@@ -83,12 +100,21 @@ class Environments:
             if software.needs_hosts and not self._has_announced:
                 self._has_announced = True
                 console.note(f"Setting up {len(links)} host{'s' * (len(links) > 1)}.")
-            plan = await self._ship_all(links, console)
+            plan = await transfers.despite_changes(partial(self._ship_all, links, console))
             if remembers and (todo := self._lacking(links, "remembered")):
                 await loop.together(remembered.save(link, software) for link in todo)
                 self._mark(todo, "remembered")
+            if is_optional and self._failed_plan == plan.version:
+                # The user has had the error, and needs commands to look into it.
+                console.note("The set-up has failed. It is tried again before Python is next used.")
+                return
             if begins:
-                await self._apply(links, SetupProgress(console), plan, for_calls, installs)
+                self._failed_plan = None
+                try:
+                    await self._apply(links, SetupProgress(console), plan, for_calls, installs)
+                except RemoteError as error:
+                    self._failed_plan = None if scripts.was_cut_off(error) else plan.version
+                    raise
             self._mark(links, "plan", plan.version)
 
     def _lacking(self, links: Sequence[Link], what: object, version: str = "") -> list[Link]:
@@ -135,7 +161,8 @@ class Environments:
                 self._mark(todo, ("module", path), version)
         if workdir := software.workdir:
             folder = Shipment(Path(workdir.path), workdir.name, "editable")
-            state = await self._ship(links, folder, console)
+            state = await self._ship(links, folder, console, is_explained=not self._has_listed)
+            self._has_listed = True
         for shipment in self._planned[1].shipments if self._planned else ():
             if shipment.kind == "editable" and shipment.local.exists():
                 state += await self._ship(links, shipment, console)
@@ -159,9 +186,18 @@ class Environments:
         self._pip = self._pip or PipRequest(software)
         return Plan(software, self._pip, has_tensorflow=platform.has_tensorflow)
 
-    async def _ship(self, links: Sequence[Link], shipment: Shipment, console: Console) -> str:
-        """Returns what changes whenever its files do."""
-        entries = await asyncio.to_thread(shipment.entries)
+    async def _ship(
+        self,
+        links: Sequence[Link],
+        shipment: Shipment,
+        console: Console,
+        is_explained: bool = False,
+    ) -> str:
+        """Returns what changes whenever its files do. If explained, it says what it leaves out."""
+        entries = await asyncio.to_thread(shipment.entries, console if is_explained else None)
+        if shipment.kind == "editable":
+            downloads = await self._machines.downloads()
+            entries = await asyncio.to_thread(downloads.without, shipment.local, entries)
         version = _digest(entries)
         if todo := self._lacking(links, shipment, version):
             workdir = self._machines.software.workdir
@@ -189,7 +225,7 @@ class Environments:
         installs: bool,
     ) -> None:
         software = self._machines.software
-        commands = [(text, _installs(text)) for text in map(unix_text, software.setup)]
+        commands = [(unix_text(e), _installs(self._with_scripts(e))) for e in software.setup]
         installs = installs or bool(plan.steps or software.python) or any(c[1] for c in commands)
         need = "installs" if installs else "calls" if for_calls else "commands"
         if todo := self._lacking(links, need, plan.version):

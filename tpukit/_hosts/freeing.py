@@ -76,6 +76,7 @@ async def free(running: Running, tag: str, waiting: Console | None = None) -> st
     stopped = {*(running if waiting else reports)} - {*silent, *died} | lost
     if left := stopping.report(dict(await loop.together(map(clear, stopped)))):
         remarks.append(f"Not all that the call started could be stopped. {left}")
+        remarks.append("restart_python() ends all that it can.")
     return " ".join(remarks) or None
 
 

@@ -14,6 +14,7 @@ from tpukit._hosts import pip_words, projects, wheels
 from tpukit._hosts.projects import Project
 from tpukit._hosts.requirements import LocalPackage, Requirements, require_existing
 from tpukit._model.software import Software, Workdir
+from tpukit._render.output import Console
 from tpukit.errors import InvalidSpecError
 
 PYTHON_VERSION = f"{sys.version_info.major}.{sys.version_info.minor}"
@@ -31,11 +32,11 @@ class Shipment:
     remote: str
     kind: Literal["file", "wheels", "folder", "editable"]
 
-    def entries(self) -> list[Any]:
+    def entries(self, console: Console | None = None) -> list[Any]:
         """Its files. A file that is named goes whatever .gitignore says."""
         require_existing(self.local)
         if self.kind in ("folder", "editable"):
-            return projects.entries(self.local)
+            return projects.entries(self.local, console)
         if self.kind == "file":
             return [_entry("", self.local)]
         return [["", -1, 0, 0], *(_entry(each.name, each) for each in wheels.archives(self.local))]
@@ -99,7 +100,10 @@ class Plan:
         listed = project.dependencies(extras) if project.lists_dependencies else []
         beside = [self._beside(workdir, *each) for each in project.path_sources(listed)]
         details: Json = {"folder": workdir.name, "extras": extras}
-        if project.has_lock:
+        has_list = not project.declares_dependencies and (root / "requirements.txt").is_file()
+        # `uv init` beside a requirements file leaves a lock that lists nothing.
+        is_locked = project.has_lock and bool(listed or not has_list)
+        if is_locked:
             project.require_plain_toml()
             project.require_current_lock(listed)
             source = "uv.lock"
@@ -110,7 +114,7 @@ class Plan:
             wanted.add_requirements(listed, project.file)
             wanted.local += beside
             source = "pyproject.toml"
-            if not project.declares_dependencies and (root / "requirements.txt").is_file():
+            if has_list or project.needs_exported_list():
                 source = "requirements.txt"
                 wanted.add_file(root / source, root)
             details |= {"reads_sources": project.has_sources, "stamps": _stamps(wanted.local)}
@@ -118,13 +122,13 @@ class Plan:
                 # A dependency may be one that only pip() knows where to find.
                 wanted.local += [each for each in pip.local if each.path != root]
             wanted.constraints += pip.constraints
-        self.requirements += listed if project.has_lock else wanted.without_hashes()
+        self.requirements += listed if is_locked else wanted.without_hashes()
         self.projects.append(project)
         self.requests.append(wanted)
         self.archives += wheels.in_folders(wanted.links)
         if project.is_package:
             wanted.local = [each for each in wanted.local if each.path != root or each.suffix]
-        if project.has_lock or wanted.lines or wanted.local:
+        if is_locked or wanted.lines or wanted.local:
             self._add_step(f"Installing the dependencies in {source}", wanted, **details)
         if project.is_package:
             self._add_package(workdir, project)

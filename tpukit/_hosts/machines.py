@@ -12,6 +12,7 @@ from typing import Any, TypeVar
 
 from tpukit._hosts import frameworks, loop, remembered
 from tpukit._hosts.connections import Link, Pool
+from tpukit._hosts.downloads import Downloads
 from tpukit._hosts.trail import Trail
 from tpukit._hosts.vigil import Vigil
 from tpukit._model.hosts import Host, HostSource, Login
@@ -119,6 +120,9 @@ class Machines:
         """The links of some workers, or of all."""
         links = await self.pool.links()
         return [link for link in links if workers is None or link.worker in workers]
+
+    async def downloads(self) -> Downloads:
+        return Downloads(self.home, (await self.pool.links())[0].route.alias)
 
     async def program_links(self, workers: Sequence[int] | None) -> list[Link]:
         """Where a user's program runs, unless the user chose."""

@@ -52,6 +52,7 @@ _ALIASES = {
 _GROUPS = {"place": _PLACES, "both": _FOR_BOTH, "pip": _FOR_PIP, "uv": _FOR_UV, "": _WITHOUT_EFFECT}
 _WITH_VALUE = {word[:-1] for each in _GROUPS.values() for word in each.split() if word[-1] == "="}
 _TAKES_PATH = ("--requirement", "--constraint", "--editable", "--find-links")
+_BUILD_OPTIONS = ("--config-settings", "--global-option")
 INSTALLER_OF = {word.rstrip("="): key for key, each in _GROUPS.items() for word in each.split()}
 """For each option, which installer knows it: "pip", "uv", "both", or "" if it is left out."""
 
@@ -121,6 +122,15 @@ def split(line: str) -> list[str]:
     return words
 
 
+def of_file_line(line: str) -> list[str]:
+    """The words of a requirements file's line. After a package, pip heeds only build options."""
+    if line.startswith("-"):
+        return split(line)
+    package, *rest = re.split(r"\s+(?=--?[A-Za-z])", line, maxsplit=1)
+    options = parse(split(rest[0]) if rest else ())
+    return [package, *(f"{name}={value}" for name, value in options if name in _BUILD_OPTIONS)]
+
+
 def _is_one_path(text: str) -> bool:
     found = _PACKAGE_PATH.fullmatch(text)
     return bool(found and os.path.exists(os.path.expanduser(found["path"])))
@@ -158,7 +168,7 @@ def _known(option: str) -> str:
             hint="Leave it out, or run the whole command with setup('pip install ...').",
         )
     if option not in INSTALLER_OF:
-        close = difflib.get_close_matches(option, INSTALLER_OF, n=1)
+        close = difflib.get_close_matches(option, INSTALLER_OF, n=1, cutoff=0.8)
         raise InvalidSpecError(
             f"{option} is not an option of pip install that tpukit knows.",
             hint=f"Did you mean {close[0]}?" if close else "Run it with setup('pip install ...').",
@@ -191,6 +201,10 @@ def local_package(word: str, *, editable: bool = False) -> tuple[str, str] | Non
 
 def check_package(word: str) -> None:
     """Refuse a word that is neither a requirement nor a URL."""
+    if re.fullmatch(r"(?i)[\w.-]*(requirements?|reqs|constraints)[\w.-]*\.(txt|in)", word):
+        raise InvalidSpecError(
+            f"pip would look for a package called {word}.", hint=f"For the file, write -r {word}."
+        )
     if is_requirement(word) or re.match(r"[a-z+]+://\S+(\s*;.*)?$", word):
         return
     hint = "Write it as in 'jax[tpu]>=0.6'. Beside other packages, quote one that has a marker."

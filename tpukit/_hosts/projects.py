@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import codecs
+import contextlib
 import functools
 import hashlib
 import json
@@ -15,17 +17,23 @@ from packaging.utils import canonicalize_name
 
 from tpukit._hosts import pip_words, transfers
 from tpukit._hosts.requirements import read_text, read_toml, require_existing, text_list
+from tpukit._render.output import Console
 from tpukit.errors import InvalidSpecError
 
 # The tables of `[tool]` that change what is built or installed.
 _BUILD_TOOLS = ("uv", "setuptools", "hatch", "poetry", "flit", "pdm", "maturin", "scikit-build")
 _VERSION_FROM_GIT = ("setuptools-scm", "hatch-vcs", "flit-scm", "pdm-backend")
+SHELL_SCRIPTS = (".sh", ".bash")
+_LARGEST_SCRIPT = 2**20
 
 
-def entries(folder: Path) -> list[Any]:
+def entries(folder: Path, console: Console | None = None) -> list[Any]:
     """The files that go to the hosts. Virtual environments and folders of credentials stay."""
     require_existing(folder)
-    found = transfers.local_entries(folder)
+    found = transfers.local_entries(folder, console)
+    # Libraries often have git ignore their lock, and it decides what is installed all the same.
+    if (folder / "uv.lock").is_file() and not any(each[0] == "uv.lock" for each in found):
+        found.append(["uv.lock", *transfers.local_entries(folder / "uv.lock")[0][1:]])
     staying = [
         each[0].removesuffix("pyvenv.cfg") for each in found if each[0].endswith("/pyvenv.cfg")
     ]
@@ -35,7 +43,25 @@ def entries(folder: Path) -> list[Any]:
         if folder.resolve() in private.parents:
             staying.append(f"{private.relative_to(folder.resolve()).as_posix()}/")
     prefixes = tuple(staying)
-    return [each for each in found if not f"{each[0]}/".startswith(prefixes)]
+    return [_runnable(folder, e) for e in found if not f"{e[0]}/".startswith(prefixes)]
+
+
+def _runnable(folder: Path, entry: list[Any]) -> list[Any]:
+    """Windows saves a shell script with line ends that bash misreads, and as not executable."""
+    name, size, modified, mode = entry
+    if name.endswith(SHELL_SCRIPTS) and (text := script_text(folder / name)):
+        entry = [name, size, modified, mode | 0o100 if text.startswith(b"#!") else mode]
+        if len(text) != size:
+            return transfers.Rewritten(entry, text)
+    return entry
+
+
+def script_text(path: Path) -> bytes:
+    """As the hosts get it. Empty if it is missing or, as an installer may be, more than text."""
+    with contextlib.suppress(OSError):
+        if path.stat().st_size <= _LARGEST_SCRIPT and b"\0" not in (text := path.read_bytes()):
+            return text.removeprefix(codecs.BOM_UTF8).replace(b"\r\n", b"\n")
+    return b""
 
 
 class Project:
@@ -71,13 +97,37 @@ class Project:
     def lists_dependencies(self) -> bool:
         """Whether pyproject.toml has all of them, so that no build is needed to learn them."""
         dynamic = {"dependencies", "optional-dependencies"} & set(self._project.get("dynamic", ()))
-        return bool(self._project) and not dynamic and not self._table("tool", "poetry")
+        is_poetrys = "dependencies" not in self._project and self._table("tool", "poetry")
+        return bool(self._project) and not dynamic and not is_poetrys
 
     @property
     def declares_dependencies(self) -> bool:
         """Whether pyproject.toml speaks of any, and so takes the place of requirements.txt."""
-        dynamic = "dependencies" in self._project.get("dynamic", ())
-        return bool(self._project.get("dependencies") or dynamic or self._table("tool", "poetry"))
+        listed = self._project.get("dependencies") or self._table("tool", "poetry", "dependencies")
+        return bool(listed) or self._has_dynamic_dependencies
+
+    def needs_exported_list(self) -> bool:
+        """Whether requirements.txt must stand in for dependencies that only a build would tell."""
+        if self.is_package or self.lists_dependencies:
+            return False
+        poetrys = set(self._table("tool", "poetry", "dependencies")) - {"python"}
+        if (self.root / "requirements.txt").is_file():
+            return True
+        if poetrys or self._project.get("dependencies") or self._has_dynamic_dependencies:
+            raise InvalidSpecError(
+                f"{self.file} is not of a package, and has no plain list of its dependencies.",
+                hint="List them in [project] dependencies or in a requirements.txt, or use "
+                "workdir(..., install=False) with pip().",
+            )
+        return False
+
+    @property
+    def _has_dynamic_dependencies(self) -> bool:
+        return "dependencies" in self._project.get("dynamic", ())
+
+    @property
+    def required_uv(self) -> str:
+        return str(self._table("tool", "uv").get("required-version", ""))
 
     @property
     def has_lock(self) -> bool:
@@ -147,11 +197,17 @@ class Project:
     def require_current_lock(self, dependencies: Iterable[str]) -> None:
         """The hosts never resolve a locked project, so they would miss a later edit."""
         lock = self.root / "uv.lock"
-        locked = _locked_versions(lock, lock.stat().st_mtime_ns)
+        packages = _locked_packages(lock, lock.stat().st_mtime_ns)
+        own = next((each for each in packages if each.get("name") == self.name), {})
+        asked = own.get("metadata", {}).get("requires-dist", [])
+        overridden = {_name(e) for e in self._table("tool", "uv").get("override-dependencies", ())}
         for each in map(Requirement, filter(pip_words.is_requirement, dependencies)):
-            versions = locked.get(canonicalize_name(each.name), [])
+            name, extras = canonicalize_name(each.name), set(map(canonicalize_name, each.extras))
+            versions = [e.get("version", "") for e in packages if e.get("name") == name]
             fits = any(not v or each.specifier.contains(v, prereleases=True) for v in versions)
-            if not fits and not each.marker:
+            # A package can be in the lock for another's sake, or without a new extra.
+            was_asked = any(e["name"] == name and extras <= {*e.get("extras", ())} for e in asked)
+            if not (fits or each.marker or name in overridden) or (asked and not was_asked):
                 raise InvalidSpecError(
                     f"{lock} is out of date: nothing in it meets {each}.", hint="Run `uv lock`."
                 )
@@ -169,6 +225,8 @@ class Project:
         tables = [self._toml.get(key) for key in ("project", "build-system")]
         tables += [self._table("tool").get(key) for key in _BUILD_TOOLS]
         files = [self.root / name for name in ("setup.py", "setup.cfg", "uv.lock")]
+        for members in self._table("tool", "uv", "workspace").get("members", ()):
+            files += sorted(self.root.glob(f"{members}/pyproject.toml"))
         if not self.lists_dependencies:
             files += sorted([*self.root.glob("req*.txt"), *self.root.glob("requirements/*.txt")])
         texts = [read_text(each) for each in files if each.is_file()]
@@ -185,8 +243,5 @@ def _name(requirement: str) -> str | None:
 
 
 @functools.lru_cache(maxsize=4)
-def _locked_versions(lock: Path, modified: int) -> dict[str, list[str]]:
-    versions: dict[str, list[str]] = {}
-    for package in read_toml(lock).get("package", ()):
-        versions.setdefault(package.get("name"), []).append(package.get("version", ""))
-    return versions
+def _locked_packages(lock: Path, modified: int) -> list[dict[str, Any]]:
+    return list(read_toml(lock).get("package", ()))

@@ -107,10 +107,9 @@ class Requirements:
         for number, line in pip_words.lines(read_text(path)):
             try:
                 plain, count = _HASHES.sub("", line), len(self.lines)
-                words = pip_words.split(plain) if plain.startswith("-") else [plain]
-                self.add_words(words, base, (*files, path), limits)
-                if plain != line and len(self.lines) > count:
-                    self.lines[-1] = line
+                self.add_words(pip_words.of_file_line(plain), base, (*files, path), limits)
+                if len(self.lines) > count:
+                    self.lines[-1] += "".join(_HASHES.findall(line))
             except InvalidSpecError as error:
                 message = f"{path}, line {number}: {error.message}"
                 raise InvalidSpecError(message, hint=error.hint) from None

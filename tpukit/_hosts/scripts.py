@@ -94,7 +94,8 @@ async def answer(process: Process, mask: Callable[[str], str] = str) -> Any:
 
 def failure(link: Link, said: str, code: int) -> RemoteError:
     """The error for a function that did not return."""
-    return RemoteError(f"On {link}: {said.strip()}", worker=link.worker, exit_code=code)
+    said = said.strip() or f"tpukit's helper was ended, with code {code}."
+    return RemoteError(f"On {link}: {said}", worker=link.worker, exit_code=code)
 
 
 def was_cut_off(error: RemoteError) -> bool:

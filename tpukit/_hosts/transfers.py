@@ -2,18 +2,21 @@
 
 from __future__ import annotations
 
+import asyncio
 import codecs
 import contextlib
 import dataclasses
 import itertools
 import os
+import shlex
 from collections.abc import Awaitable, Callable, Iterator, Sequence
 from functools import partial
 from pathlib import Path, PurePosixPath
-from typing import Any
+from typing import Any, TypeVar
 
 from tpukit._hosts import loop, scripts
 from tpukit._hosts.connections import ALL_THAT_HAS_COME, Link
+from tpukit._hosts.downloads import Downloads
 from tpukit._hosts.ignores import CACHES, local_ignores
 from tpukit._hosts.remote import files
 from tpukit._model.results import Transfer, byte_size, worker_ranges
@@ -21,11 +24,22 @@ from tpukit._render.output import Console, Progress
 from tpukit._render.text import counted
 from tpukit.errors import InvalidSpecError, NotFoundError, RemoteError, TpukitError
 
+T = TypeVar("T")
+
 # Gives shell code that enters the folder where relative paths start.
 Enter = Callable[[Link], Awaitable[str]]
 
 # An ignored folder may hold a whole data set, which would take minutes to count.
 _MOST_COUNTED = 100_000
+_LISTINGS = 5
+
+
+class Rewritten(list[Any]):
+    """An entry whose content is not quite the local file's."""
+
+    def __init__(self, entry: list[Any], content: bytes) -> None:
+        super().__init__([entry[0], len(content), *entry[2:]])
+        self.content = content
 
 
 async def _enter_home(link: Link) -> str:
@@ -42,6 +56,18 @@ def _local_errors() -> Iterator[None]:
         raise TpukitError(
             f"{error.filename or 'A file'} cannot be copied: {error.strerror}."
         ) from error
+
+
+async def despite_changes(copy: Callable[[], Awaitable[T]]) -> T:
+    """List and copy again if a file went meanwhile, as editors' drafts and old checkpoints do."""
+    for _ in range(_LISTINGS - 1):
+        try:
+            return await copy()
+        except TpukitError as error:
+            was_on_host = isinstance(error, RemoteError) and error.exit_code == files.CHANGED
+            if not (was_on_host or isinstance(error.__cause__, files.Changed)):
+                raise
+    return await copy()
 
 
 def local_entries(local: Path, console: Console | None = None, *, ignore: bool = True) -> list[Any]:
@@ -62,7 +88,9 @@ def local_entries(local: Path, console: Console | None = None, *, ignore: bool =
     with _local_errors():
         note = console.note if console else None
         ignores = local_ignores(local, note) if ignore and local.is_dir() else None
-        entries, left_out = files.scan(local, skips)
+        entries, left_out, unreadable = files.scan(local, skips)
+        if unreadable:
+            raise TpukitError(f"{local / unreadable[0]} cannot be copied: Permission denied.")
         if not entries:
             raise InvalidSpecError(f"{local} is neither a file nor a folder.")
         if console:
@@ -144,7 +172,8 @@ async def upload(
         arguments = {"path": plan["root"], "base_name": local.name, "entries": wanted, "gone": gone}
         async with scripts.calling(link, "files.receive", arguments) as process:
             for entry in wanted:
-                for data in files.chunks(local, entry):
+                is_rewritten = isinstance(entry, Rewritten)
+                for data in [entry.content] if is_rewritten else files.chunks(local, entry):
                     await process.send(data)
                     progress.done += len(data)
             return dataclasses.replace(transfer, removed=await scripts.answer(process))
@@ -153,7 +182,13 @@ async def upload(
 
 
 async def download(
-    links: Sequence[Link], remote: str, local: Path, console: Console, *, enter: Enter = _enter_home
+    links: Sequence[Link],
+    remote: str,
+    local: Path,
+    console: Console,
+    *,
+    enter: Enter = _enter_home,
+    record: Downloads | None = None,
 ) -> Transfer:
     """Copy from one host to `local`, or from several to a folder in it for each."""
 
@@ -185,7 +220,18 @@ async def download(
             await _receive(link, found[link]["root"], root, wanted, progress)
         return transfer
 
-    return await _on_each(list(found), take, progress)
+    if record:
+        trees = [(local, [["", files.FOLDER, 0, 0]])] * (len(links) > 1) + list(plans.values())
+        await asyncio.to_thread(record.expect, trees)
+    done = await _on_each(list(found), take, progress)
+    for link, listing in found.items():
+        if names := [name or remote for name in listing["unreadable"]]:
+            raise RemoteError(
+                f"{_some(names)} on {link} may not be read. All the rest was downloaded.",
+                hint=f"If sudo wrote it, run: sudo chown -R $USER {shlex.quote(listing['root'])}",
+                worker=link.worker,
+            )
+    return done
 
 
 async def _receive(

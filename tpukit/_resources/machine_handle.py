@@ -20,7 +20,7 @@ from tpukit._resources.compute_handle import DescribedHandle
 from tpukit._resources.host_source import TrackedHosts
 from tpukit._resources.hosts import HostMethods
 from tpukit._resources.software_checks import software_of
-from tpukit.errors import ConflictError, InvalidSpecError, RemoteError
+from tpukit.errors import ConflictError, InvalidSpecError, PreemptedError, TpukitError
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -143,8 +143,9 @@ class MachineHandle(DescribedHandle, HostMethods, ABC):
             return
         try:
             self._prepare_hosts()
-        except (RemoteError, InvalidSpecError) as error:
-            if self._created and not self._granted.keep_on_error:
+        except TpukitError as error:
+            is_lost = isinstance(error, PreemptedError)
+            if self._created and not self._granted.keep_on_error and not is_lost:
                 error.hint = " ".join(filter(None, [error.hint, _KEEP_ON_ERROR]))
             raise
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import collections
-import os
+import contextlib
 import re
 from collections.abc import Iterator
 from dataclasses import replace
@@ -61,6 +61,9 @@ def findings(description: Description) -> list[Finding]:
 def _doubts(description: Description) -> Iterator[Finding]:
     """Raises for what cannot work, and yields what may not."""
     software = software_of(description)
+    wait = dict(software.env).get("TPUKIT_SETUP_WAIT")
+    if wait and not re.fullmatch(r"[0-9]+(\.[0-9]*)?", wait):
+        raise InvalidSpecError(f"TPUKIT_SETUP_WAIT is in seconds, such as 1800, and not {wait!r}.")
     is_tpu = isinstance(description, TpuDescription)
     has_tensorflow = isinstance(description, TpuDescription) and bool(
         description.tensorflow or tensorflow_version_of(description.runtime or "")
@@ -73,9 +76,10 @@ def _doubts(description: Description) -> Iterator[Finding]:
     for path in software.modules:
         require_existing(Path(path))
     if software.workdir:
-        yield from _check_folder(Path(software.workdir.path), software)
+        yield from _check_folder(Path(software.workdir.path))
     plan = Plan(software, PipRequest(software), has_tensorflow=has_tensorflow)
     _check_python(plan)
+    _check_uv(plan)
     yield from _check_wheel_folders(plan, software)
     if not f"{plan.python}.".startswith(f"{PYTHON_VERSION}."):
         yield _other_python(plan, software, PYTHON_VERSION)
@@ -108,7 +112,7 @@ def _other_python(plan: Plan, software: Software, own: str) -> Finding:
     )
 
 
-def _check_folder(folder: Path, software: Software) -> Iterator[Finding]:
+def _check_folder(folder: Path) -> Iterator[Finding]:
     from tpukit._hosts import projects
 
     if folder.is_file():
@@ -119,12 +123,6 @@ def _check_folder(folder: Path, software: Software) -> Iterator[Finding]:
             f"{folder} has {len(files):,} files, and workdir() takes {_MOST_FILES:,} at most.",
             hint=_IGNORE_IT,
         )
-    for name in re.findall(r"[\w./-]+\.(?:sh|bash)\b", "\n".join(software.setup)):
-        if os.path.normpath(name) in files and b"\r\n" in (folder / name).read_bytes():
-            raise InvalidSpecError(
-                f"{folder / name} has Windows line ends, which bash on the hosts cannot run.",
-                hint=f"Save it with LF line ends, or write setup(Path({name!r}).read_text()).",
-            )
     if (total := sum(files.values())) > _LARGE_BYTES:
         sizes = collections.Counter[str]()
         for name, size in files.items():
@@ -175,6 +173,25 @@ def _check_python(plan: Plan) -> None:
                 f"{plan.python}.",
                 hint=f"Add python({version!r}).",
             )
+
+
+def _check_uv(plan: Plan) -> None:
+    """Refuse a project that forbids the hosts' uv."""
+    from packaging.specifiers import InvalidSpecifier, SpecifierSet
+
+    from tpukit._hosts.remote import versions
+
+    if not plan.projects or any(each.name == "uv" for each in plan.archives):
+        return
+    for project in plan.projects:
+        required = re.sub(r"^(?=\d)", "==", project.required_uv)
+        with contextlib.suppress(InvalidSpecifier):
+            if versions.UV not in SpecifierSet(required):
+                raise InvalidSpecError(
+                    f"{project.file} needs uv {required}, and the hosts use uv {versions.UV}.",
+                    hint="Widen required-version, or put a wheel of your uv in a folder of "
+                    "pip('-f FOLDER').",
+                )
 
 
 def _check_wheel_folders(plan: Plan, software: Software) -> Iterator[Finding]:

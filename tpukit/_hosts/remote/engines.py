@@ -51,12 +51,24 @@ def await_end(tag: str, seconds: float, interrupt: bool) -> dict[str, Any]:
             (_FOLDER / f"withdrawn-{tag}").touch()
         state = _state()
         if state and _activity(tag)["state"] != "idle":
-            with contextlib.suppress(ProcessLookupError):
-                os.killpg(state["pid"], signal.SIGINT)
+            _interrupt(state)
     deadline = time.monotonic() + seconds
     while _activity(tag)["state"] != "idle" and time.monotonic() < deadline:
         time.sleep(0.02)
     return _activity(tag)
+
+
+def _interrupt(state: dict[str, Any]) -> None:
+    """As Ctrl-C in a terminal, but not for what earlier calls have left running."""
+    kernel = state["pid"]
+    targets = [-kernel]
+    if sys.platform == "linux":
+        ticks, pid = (_FOLDER / "activity").read_text().split()[3:]
+        started = stopping.offspring(_parents(state), (int(ticks), int(pid)))
+        targets = [kernel, *(each.pid for each in started if each.group == kernel)]
+    for target in targets:
+        with contextlib.suppress(OSError):
+            os.kill(target, signal.SIGINT)
 
 
 def _activity(tag: str) -> dict[str, Any]:
@@ -77,8 +89,11 @@ def end_offspring(tag: str) -> list[str]:
     current, _, _, ticks, pid = (_FOLDER / "activity").read_text().split()
     if current != tag:
         return []
-    parents = [state["pid"], *([state["supervisor"]] if _is_supervised(state) else [])]
-    return stopping.end_offspring(parents, (int(ticks), int(pid)))
+    return stopping.end_offspring(_parents(state), (int(ticks), int(pid)))
+
+
+def _parents(state: dict[str, Any]) -> list[int]:
+    return [state["pid"], *([state["supervisor"]] if _is_supervised(state) else [])]
 
 
 def _is_supervised(state: dict[str, Any]) -> bool:

@@ -20,7 +20,13 @@ _HUGEPAGES = Path("/sys/kernel/mm/transparent_hugepage/enabled")
 _HASHES = re.compile(r"\s+--hash[=\s]\s*\S+")
 _NO_VERSION = {"SETUPTOOLS_SCM_PRETEND_VERSION": "0.0.0", "PDM_BUILD_SCM_VERSION": "0.0.0"}
 # bash calls it where `set -e` would stop. On the script's first line, it moves no line's number.
-_TRAP = """trap 'printf "%s %s %s\\0" $? $LINENO "$BASH_COMMAND" >>"$_tpukit_failed"' ERR; """
+_TRAP = (
+    """trap 'printf "%s\\t%s\\t%s\\t%s\\0" $? $LINENO "${BASH_SOURCE-}" "$BASH_COMMAND" """
+    """>>"$_tpukit_failed"' ERR; """
+)
+# For a script file that the command runs, but not for those that this one runs in turn.
+_FOR_SCRIPT_FILE = f"unset BASH_ENV; case $0 in *.sh | *.bash) set -E; {_TRAP} esac"
+_DOWNLOADS = re.compile(r"\b(apt|apt-get|pip[\d.]*|uv|curl|wget|git)\s")
 
 
 def begin(
@@ -215,26 +221,36 @@ def setup(secrets: list[str], commands: list[tuple[str, bool]]) -> None:
 def _run_script(script: str) -> None:
     first, *rest = steps.masked(script).strip().splitlines()
     what = f"setup({first[:60] + ('...' if rest or first[60:] else '')!r})"
-    if re.search(r"\b(apt|apt-get|dpkg|add-apt-repository)\b", script):
+    if re.search(r"\b(apt|apt-get|dpkg|add-apt-repository)\b|\.(sh|bash)\b", script):
         steps.await_apt()
-    with tempfile.NamedTemporaryFile("r", errors="replace") as record:
+    with tempfile.TemporaryDirectory() as scratch:
+        record, hook = Path(scratch, "failed"), Path(scratch, "hook")
+        where = f"_tpukit_failed={shlex.quote(str(record))}; "
+        hook.write_text(where + _FOR_SCRIPT_FILE)
         # Emptied at each start, so that it tells of the last attempt alone.
-        start = f'_tpukit_failed={shlex.quote(record.name)}; : >"$_tpukit_failed"; {_TRAP}'
+        start = f'{where}: >"$_tpukit_failed"; {_TRAP}'
+        start += f"export BASH_ENV=${{BASH_ENV:-{shlex.quote(str(hook))}}}; "
         bash = shutil.which("bash") or "/bin/bash"
         try:
-            steps.run(what, [bash, "--norc", "-E", "-c", "--", start + script])
+            steps.run(
+                what,
+                [bash, "--norc", "-E", "-c", "--", start + script],
+                missed_a_download=lambda: any(map(_DOWNLOADS.search, _failed_lines(record))),
+            )
         except steps.Failed as failure:
-            raise failure.advise("\n".join(_failed_lines(record.read()))) from None
-        for line in _failed_lines(record.read()):
+            raise failure.advise("\n".join(_failed_lines(record))) from None
+        for line in _failed_lines(record):
             steps.tell(
                 f"In {what}, {line} The script went on; `set -e` would stop it. Its output is in "
                 "~/.tpukit/setup.log."
             )
 
 
-def _failed_lines(record: str) -> list[str]:
-    failures = [each.split(" ", 2) for each in dict.fromkeys(record.split("\0")) if each]
+def _failed_lines(record: Path) -> list[str]:
+    text = record.read_text(errors="replace") if record.exists() else ""
+    failures = [each.split("\t", 3) for each in dict.fromkeys(text.split("\0")) if each]
     return [
-        f"line {number} (`{steps.masked(command)[:200]}`) failed with code {code}."
-        for code, number, command in failures[-5:]
+        f"line {number}{f' of {file}' if file.endswith(('.sh', '.bash')) else ''} "
+        f"(`{steps.masked(command)[:200]}`) failed with code {code}."
+        for code, number, file, command in failures[-5:]
     ]

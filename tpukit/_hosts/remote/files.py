@@ -20,32 +20,47 @@ from typing import IO, Any
 
 CHUNK = 1 << 18
 FOLDER = -1
+# The exit code when a file was removed or cut short after it had been listed.
+CHANGED = 75
 
 
-def scan(root: Path, skips: Callable[[str, bool], bool]) -> tuple[list[Any], list[str]]:
-    """A tree's entries, parents first, and the names of links and devices that are left out."""
-    entries, left_out = [], []
+class Changed(OSError):
+    """A file was removed or cut short after it had been listed."""
+
+
+def scan(root: Path, skips: Callable[[str, bool], bool]) -> tuple[list[Any], list[str], list[str]]:
+    """A tree's entries, parents first, its stray links and devices, and what may not be read."""
+    entries: list[Any] = []
+    left_out, unreadable = [], []
     inside = root.resolve()
     todo: list[tuple[str, tuple[Path, ...]]] = [("", ())]
     while todo:
         name, above = todo.pop()
         path = root / name
-        if name and skips(name, path.is_dir()):
-            continue
-        real = Path(os.path.realpath(path))
-        if (name and inside not in real.parents) or real in above or not path.exists():
-            left_out.append(name)
-            continue
-        info = path.stat()
-        if stat.S_ISDIR(info.st_mode):
-            entries.append([name, FOLDER, 0, 0])
-            children = sorted(os.listdir(path), reverse=True)
-            todo += [(f"{name}/{each}" if name else each, (*above, real)) for each in children]
-        elif stat.S_ISREG(info.st_mode):
-            entries.append([name, info.st_size, info.st_mtime_ns, info.st_mode & 0o777])
-        else:
-            left_out.append(name)
-    return entries, left_out
+        try:
+            if name and skips(name, os.path.isdir(path)):
+                continue
+            real = Path(os.path.realpath(path))
+            is_broken = path.is_symlink() and not path.exists()
+            if (name and inside not in real.parents) or real in above or is_broken:
+                left_out.append(name)
+                continue
+            info = path.stat()
+            if stat.S_ISDIR(info.st_mode):
+                children = sorted(os.listdir(path), reverse=True)
+                entries.append([name, FOLDER, 0, 0])
+                todo += [(f"{name}/{each}" if name else each, (*above, real)) for each in children]
+            elif not stat.S_ISREG(info.st_mode):
+                left_out.append(name)
+            elif not os.access(path, os.R_OK) and path.exists():
+                unreadable.append(name)
+            else:
+                entries.append([name, info.st_size, info.st_mtime_ns, info.st_mode & 0o777])
+        except (FileNotFoundError, NotADirectoryError):
+            pass  # An editor or a training run has removed it meanwhile.
+        except PermissionError:
+            unreadable.append(name)
+    return entries, left_out, unreadable
 
 
 def is_current(root: Path, entry: Any) -> bool:
@@ -66,13 +81,12 @@ def chunks(root: Path, entry: Any) -> Iterator[bytes]:
     """Exactly as many of a file's bytes as its entry promised."""
     name, left = entry[:2]
     if left > 0:
-        with open(root / name, "rb") as file:
-            while left:
-                data = file.read(min(left, CHUNK))
-                if not data:
-                    raise OSError(0, "It shrank while it was being copied", str(root / name))
+        with contextlib.suppress(FileNotFoundError), open(root / name, "rb") as file:
+            while left and (data := file.read(min(left, CHUNK))):
                 left -= len(data)
                 yield data
+    if left > 0:
+        raise Changed(0, "It changed while it was being copied", str(root / name))
 
 
 @contextlib.contextmanager
@@ -98,13 +112,22 @@ def listing(path: str) -> dict[str, Any] | None:
     root = Path(path).expanduser()
     if not root.exists():
         return None
-    entries, left_out = scan(root, lambda name, is_folder: False)
-    return {"root": str(root.absolute()), "entries": entries, "left_out": left_out}
+    entries, left_out, unreadable = scan(root, lambda name, is_folder: False)
+    return {
+        "root": str(root.absolute()),
+        "entries": entries,
+        "left_out": left_out,
+        "unreadable": unreadable,
+    }
 
 
 def send(path: str, entries: list[Any]) -> None:
-    for entry in entries:
-        sys.stdout.buffer.writelines(chunks(Path(path).expanduser(), entry))
+    try:
+        for entry in entries:
+            sys.stdout.buffer.writelines(chunks(Path(path).expanduser(), entry))
+    except Changed as error:
+        print(f"{error.filename} changed while it was being copied.", file=sys.stderr)
+        sys.exit(CHANGED)
     sys.stdout.buffer.flush()
 
 
@@ -176,8 +199,9 @@ def lacking(
         name, size, modified, _ = entry
         if size == FOLDER or not (root / name).is_file() or sent.is_as_sent(name):
             return False
-        is_unedited = sent.stamps.get(name) == [size, modified]
-        return is_unedited or (root / name).stat().st_mtime_ns > modified
+        if name in sent.stamps:  # Then the two machines' clocks need not agree.
+            return sent.stamps[name] == [size, modified]
+        return bool((root / name).stat().st_mtime_ns > modified)
 
     wanted = [
         index

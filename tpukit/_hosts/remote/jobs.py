@@ -90,6 +90,7 @@ def _exclusive() -> Iterator[None]:
 def _launch(
     folder: Path, command: str, logs: list[str], secrets: list[str], job: dict[str, Any] | None
 ) -> None:
+    stopping.take_keepers_name()
     folder.mkdir()
     files = [_Log(folder / name, secrets) for name in logs]
     with open(folder / "alive", "w") as alive:
@@ -270,4 +271,6 @@ def _end(folder: Path, gently: int, seconds: float) -> list[str]:
     deadline = time.monotonic() + _STOP_SECONDS
     while not survivors and _is_held(folder) and time.monotonic() < deadline:
         time.sleep(0.02)
+    if not survivors and _is_held(folder):
+        return ["a process that cannot be found, and holds the job's lock"]
     return survivors

@@ -57,9 +57,12 @@ def perform(settings: dict[str, Any], payload: bytes) -> dict[str, Any]:
     outcome: dict[str, Any] = {}
     work: Callable[..., Any] = _call if settings["action"] == "call" else _cell
     tag, process = settings["tag"], os.getpid()
+    was_interrupted = False
 
     def interrupt(*_: object) -> None:
+        nonlocal was_interrupted
         if os.getpid() == process:
+            was_interrupted = True
             _announce(tag, "interrupted")
         raise KeyboardInterrupt
 
@@ -82,6 +85,8 @@ def perform(settings: dict[str, Any], payload: bytes) -> dict[str, Any]:
         outcome.update(error=_traceback(error))
     if os.getpid() != process:  # A forked child must not go on as a second kernel.
         os._exit(int("error" in outcome))
+    if was_interrupted:
+        _pools.end_busy_ones()
     _output.finish()
     outcome.update(in_cluster=_keep_jax_runtime(), withheld=_output.withheld, log=str(_output.path))
     _announce(tag, "idle")

@@ -8,6 +8,7 @@ globals. Any other child is sent the definition too, where a script's would impo
 from __future__ import annotations
 
 import functools
+import gc
 import io
 import multiprocessing
 import os
@@ -16,7 +17,8 @@ import sys
 import uuid
 import weakref
 from collections.abc import Iterable
-from multiprocessing import context, process, reduction
+from concurrent.futures import ProcessPoolExecutor
+from multiprocessing import context, pool, process, reduction
 from types import FunctionType
 from typing import Any
 
@@ -46,6 +48,18 @@ def begin_call(sent: Iterable[Any]) -> None:
     _pickles.clear()
     _older_children.update(multiprocessing.active_children())
     _remember(sent)
+
+
+def end_busy_ones() -> None:
+    """After an interrupt. A pool would replace its workers, and go on with the call's tasks."""
+    for each in gc.get_objects():
+        if type(each) is pool.Pool:
+            state = vars(each)
+            if state.get("_cache") or not _older_children.issuperset(state.get("_pool", ())):
+                each.terminate()
+        elif issubclass(type(each), ProcessPoolExecutor) and vars(each).get("_pending_work_items"):
+            for worker in list((vars(each).get("_processes") or {}).values()):
+                worker.kill()
 
 
 def _remember(values: Iterable[Any]) -> None:

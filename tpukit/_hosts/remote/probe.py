@@ -43,8 +43,15 @@ def look() -> dict[str, Any]:
 
 def runs_jax() -> bool:
     """Whether a process of this login has loaded JAX, and has not been kept to this one host."""
+    is_kernel_starting = False
+    with contextlib.suppress(OSError):
+        activity = (Path.home() / ".tpukit/engine/activity").read_text().split()
+        # Between calls it waits for nobody, and in a cluster it has met the others already.
+        is_kernel_starting = activity[1:3] == ["running", "False"]
     for process in Path("/proc").glob("[0-9]*"):
         with contextlib.suppress(OSError):
+            if not is_kernel_starting and b".tpukit/engine/" in (process / "cmdline").read_bytes():
+                continue
             entries = os.fsdecode((process / "environ").read_bytes()).split("\0")
             variables = dict(entry.partition("=")[::2] for entry in entries)
             chosen = {k: v for k, v in variables.items() if os.environ.get(k) != v}

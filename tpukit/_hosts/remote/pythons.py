@@ -14,9 +14,8 @@ import zipfile
 from pathlib import Path
 from typing import Any
 
-from . import steps
+from . import steps, versions
 
-UV_VERSION = "0.13.15"
 ENV = steps.STATE / "env"
 SOURCES = steps.STATE / "sources.json"
 # While this exists, the environment is kept off the commands' PATH.
@@ -209,7 +208,7 @@ def uv() -> str:
     if _UV.exists():
         return str(_UV)
     installed = shutil.which("uv")
-    if installed and _output([installed, "--version"]).split()[1:2] == [UV_VERSION]:
+    if installed and _output([installed, "--version"]).split()[1:2] == [versions.UV]:
         return installed
     links = [*sources().get("links", ()), *os.environ.get("PIP_FIND_LINKS", "").split()]
     if any(_unpack_uv(Path(each).expanduser()) for each in links):
@@ -222,7 +221,7 @@ def uv() -> str:
         command.append("--disable-pip-version-check")
         variables = {**index_variables(), "PIP_LOG": f"{folder}/log"}
         try:
-            steps.run("Downloading uv", [*command, f"uv=={UV_VERSION}"], variables)
+            steps.run("Downloading uv", [*command, f"uv=={versions.UV}"], variables)
         except steps.Failed as failure:
             if installed:
                 return installed
@@ -236,7 +235,7 @@ def _unpack_uv(folder: Path) -> bool:
     found = sorted(folder.glob(f"uv-*{system}*{platform.machine()}*.whl"))
     if not found:
         return False
-    pinned = [each for each in found if each.name.startswith(f"uv-{UV_VERSION}-")]
+    pinned = [each for each in found if each.name.startswith(f"uv-{versions.UV}-")]
     _UV.parent.mkdir(parents=True, exist_ok=True)
     draft = _UV.with_suffix(".draft")
     with zipfile.ZipFile((pinned or found)[-1]) as wheel:

@@ -169,19 +169,25 @@ def run(
     *,
     folder: Path | None = None,
     retry: bool = True,
+    missed_a_download: Callable[[], bool] = bool,
 ) -> None:
-    """Run a step, and again if a download or apt's lock was the cause of its failure."""
+    """Run a step, and again if a download or apt's lock was the cause of its failure.
+
+    Args:
+        missed_a_download: Whether a script that ended well went on past one that failed.
+    """
     pauses, first_failure = list(_RETRY_PAUSES), None
     while True:
         code, output, is_network = _attempt(what, command, variables or {}, folder)
-        if not code:
+        if not (code or missed_a_download()):
             return
         first_failure = first_failure or time.monotonic()
         is_apt = bool(_APT_IS_BUSY.search(output))
         left = _limit() - (time.monotonic() - first_failure)
-        if not (retry and (is_apt or is_network) and pauses and pauses[0] < left):
-            raise Failed(what, code, output)
-        if is_apt and not await_apt():
+        may_pass = retry and (is_apt or is_network) and pauses and pauses[0] < left
+        if not may_pass or (is_apt and not await_apt()):
+            if not code:
+                return
             raise Failed(what, code, output)
         cause = "apt was busy" if is_apt else "a download failed"
         tell(f"{what}: {cause}. Trying again in {pauses[0]} s.")

@@ -28,6 +28,9 @@ REAPER = "tpukit-reaper"
 # A process that holds much of the chips' memory is slow to die.
 KILL_SECONDS = 15.0
 _OFFSPRING_SECONDS = 2.0
+# Long enough for a pool to replace a worker.
+_RESTART_SECONDS = 0.2
+_EMULATED = "EMULATED_TPU_HOST"
 _RLIMIT_LOCKS = 10
 _PR_SET_CHILD_SUBREAPER = 36
 
@@ -39,14 +42,21 @@ def limit_of(mark: str) -> int:
     return 1 << 60 | int(mark[-15:], 16)
 
 
+def take_keepers_name() -> None:
+    """People free chips with `pkill python` or `pkill -f python`, often in the job itself."""
+    with contextlib.suppress(OSError, ValueError):
+        Path("/proc/self/comm").write_text(KEEPER)
+        start, end = map(int, _read(os.getpid(), "stat").rpartition(")")[2].split()[45:47])
+        with open("/proc/self/mem", "r+b", buffering=0) as own_arguments:
+            own_arguments.seek(start)
+            own_arguments.write(KEEPER.encode().ljust(end - start, b"\0")[: end - start])
+
+
 def keep(mark: str) -> None:
-    """Make this process the keeper of all that it starts. `end` never signals it."""
+    """Make this process the keeper of all that it starts. `end` spares it by its name."""
     os.environ[VARIABLE] = mark
     if sys.platform != "linux":
         return
-    # People free chips with `pkill python`, often as the first line of the job itself.
-    with contextlib.suppress(OSError):
-        Path("/proc/self/comm").write_text(KEEPER)
     with contextlib.suppress(OSError, ValueError):
         resource.setrlimit(_RLIMIT_LOCKS, (limit_of(mark), resource.getrlimit(_RLIMIT_LOCKS)[1]))
     adopt_orphans()
@@ -106,9 +116,13 @@ class Work:
         self._known: set[tuple[int, str]] = set()
 
     def _is_marked(self, pid: int) -> bool:
-        if self._limit.search(_read(pid, "limits")):
-            return True
-        return not self._variables.isdisjoint(_read(pid, "environ").split("\0"))
+        variables = _read(pid, "environ").split("\0")
+        # Emulated hosts share one machine, and a job has the same mark on all of them.
+        own = f"{_EMULATED}={os.environ.get(_EMULATED)}"
+        if any(each.startswith(f"{_EMULATED}=") and each != own for each in variables):
+            return False
+        is_limited = self._limit.search(_read(pid, "limits"))
+        return bool(is_limited) or not self._variables.isdisjoint(variables)
 
     def processes(self) -> list[Process]:
         """Those that are alive now."""
@@ -125,12 +139,21 @@ class Work:
         self._leader = None
         while True:
             # A process can start a session but never join one, so its members are all related.
-            pids, self._sessions = {e.pid for e in found}, {e.session for e in found}
+            # But one with older members is a daemon's, which has started something for the work.
+            pids = {e.pid for e in found}
+            self._sessions = {e.session for e in found} - _older_sessions(others, found)
             kin = {e for e in others if e.parent in pids or e.session in self._sessions}
             if kin <= found:
                 self._known = {(each.pid, each.started) for each in found}
                 return sorted(found)
             found |= kin
+
+
+def _older_sessions(processes: list[Process], work: set[Process]) -> set[int]:
+    if sys.platform != "linux" or not work:
+        return set()
+    began = min(int(each.started) for each in work)
+    return {each.session for each in processes if int(each.started) < began}
 
 
 def moment() -> tuple[int, int]:
@@ -147,8 +170,8 @@ def parent_of(pid: int) -> int | None:
     return next((each.parent for each in _all_processes() if each.pid == pid), None)
 
 
-def end_offspring(parents: list[int], since: tuple[int, int] | None = None) -> list[str]:
-    """End what those processes have started, after that `moment`, and describe what survives."""
+def offspring(parents: list[int], since: tuple[int, int] | None = None) -> list[Process]:
+    """What those processes have started after that `moment`, and its descendants."""
 
     def is_new(process: Process) -> bool:
         if since is None:
@@ -161,14 +184,26 @@ def end_offspring(parents: list[int], since: tuple[int, int] | None = None) -> l
             and not is_needed
         )
 
-    def look() -> list[Process]:
-        others = [each for each in _all_processes() if each.pid not in parents]
-        found = [each for each in others if each.parent in parents and is_new(each)]
-        for process in found:  # The list grows meanwhile.
-            found += [each for each in others if each.parent == process.pid]
-        return found
+    others = [each for each in _all_processes() if each.pid not in parents]
+    found = [each for each in others if each.parent in parents and is_new(each)]
+    for process in found:  # The list grows meanwhile.
+        found += [each for each in others if each.parent == process.pid]
+    return found
 
-    return _end(look, None, signal.SIGTERM, _OFFSPRING_SECONDS if since else 0.0)
+
+def end_offspring(parents: list[int], since: tuple[int, int] | None = None) -> list[str]:
+    """End the `offspring`, and describe what survives."""
+    if since is None:
+        return _end(lambda: offspring(parents), None, signal.SIGTERM, 0.0)
+    # A thread of the first parent may go on starting processes. Chasing those would never end.
+    first = {each.pid for each in offspring(parents, since)}
+
+    def look() -> list[Process]:
+        return [e for e in offspring(parents, since) if e.pid in first or e.parent != parents[0]]
+
+    _end(look, None, signal.SIGTERM, _OFFSPRING_SECONDS)
+    time.sleep(_RESTART_SECONDS if first else 0)
+    return [_describe(each) for each in offspring(parents, since)]
 
 
 def end(mark: str, leader: int | None = None, gently: int = 0, seconds: float = 0.0) -> list[str]:
@@ -236,7 +271,7 @@ def _signal(pids: list[int], number: int) -> set[int]:
 
 def _is_a_real_host() -> bool:
     """Whether systemd gave this login a session. An emulated host is the user's own machine."""
-    return "XDG_SESSION_ID" in os.environ and "EMULATED_TPU_HOST" not in os.environ
+    return "XDG_SESSION_ID" in os.environ and _EMULATED not in os.environ
 
 
 def _describe(process: Process) -> str:
