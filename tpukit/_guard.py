@@ -47,7 +47,7 @@ class Guard:
         self._context = context
         self._owner = str(duty.owner)
         self._owners_sweeper = Sweeper(context, self._owner, self._enlist_if_forgotten)
-        self._own_sweeper = Sweeper(context, str(Process.current()))
+        self._own_sweeper = Sweeper(context, str(Process.current()), self._enlist_if_forgotten)
         self._keeper = TtlKeeper(context, self._owner, self._warn_owner)
         self._warned: set[Ref] = set()
         self._leave_at = math.inf
@@ -73,7 +73,8 @@ class Guard:
     def _enlist_if_forgotten(self) -> bool:
         if not self._enlisted or self._duty.token in self._context.ledger.guards():
             return False
-        self._keeper.restore()
+        for each in (self._owners_sweeper, self._own_sweeper, self._keeper):
+            each.restore()
         self._enlist()
         log.info("The ledger was replaced, so its rows are written again.")
         return True

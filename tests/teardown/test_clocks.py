@@ -1,5 +1,7 @@
 """Deadlines rest on Google's time, and waits on neither clock."""
 
+from datetime import datetime
+
 import pytest
 
 import tpukit
@@ -94,3 +96,13 @@ def test_the_date_on_a_proxys_page_is_ignored(sim):
         with pytest.raises(tpukit.CloudError):
             tpu.refresh()
         assert session._clock.now() == pytest.approx(sim.clock.now(), abs=3)
+
+
+@WRONG
+def test_a_queues_deadline_waits_for_googles_time_through_a_proxys_pages(sim, error):
+    sim.stockout()
+    session = on_laptop(sim, error)[0]._session
+    sim.proxy_page(method="GET", path="/locations$", times=4)
+    session.tpu("v6e-4").zones(A).queued().create(wait=False, timeout=600)
+    until = creates(sim)[0].body["queueingPolicy"]["validUntilTime"]
+    assert datetime.fromisoformat(until).timestamp() - sim.clock.now() == pytest.approx(600, abs=30)

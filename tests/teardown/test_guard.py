@@ -304,3 +304,16 @@ def test_a_guard_deletes_although_the_ledger_is_damaged(cloud, owners):
     (owners.home / "ledger.sqlite3").write_bytes(b"damaged" * 1000)
     kill_group(owner)
     eventually(lambda: not cloud.nodes())
+
+
+def test_a_ledger_that_is_moved_aside_loses_no_delete_that_has_to_wait(cloud, owners):
+    both = "with small.name('n'), small.name('m'):\n    print('ready')\n    input()"
+    owner = ready(owners.script(both))
+    time.sleep(3)  # The guard reads the ledger every two seconds at least.
+    (owners.home / "ledger.sqlite3").rename(owners.home / "aside")
+    cloud.fail(503, method="DELETE", path="nodes/m", times=None)
+    kill_group(owner)
+    eventually(lambda: "The ledger was replaced" in owners.read("guard.log"))
+    time.sleep(1)
+    cloud.heal()
+    eventually(lambda: not cloud.nodes())

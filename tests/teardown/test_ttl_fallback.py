@@ -10,6 +10,7 @@ from tests.scenes import A, api, colleague, eventually, everything, small
 from tests.teardown.owners import Owners, kill_group
 from tpukit import TpukitWarning
 from tpukit._kinds import startup
+from tpukit._pytest import end_guards
 from tpukit._resources import backend
 from tpukit.emulator import Emulator
 
@@ -180,3 +181,36 @@ def test_the_guard_tells_an_idle_owner_when_the_watchdog_fails(cloud, owners):
     kill_group(owner)
     time.sleep(1)
     assert owners.guards()
+
+
+def test_a_guard_stays_while_nobody_can_say_whether_the_watchdog_may_delete(cloud, owners):
+    cloud.iam_policy({"roles/tpu.viewer": default_account(cloud)})
+    cloud.fail(403, "The API is disabled.", path=":(getIamPolicy|testIamPermissions)", times=None)
+    assert owners.script("small.ttl('10s').create()").wait() == 0
+    eventually(lambda: not cloud.nodes())
+
+
+def test_a_start_gives_the_ttl_to_a_guard_again(cloud, owners):
+    cloud.iam_policy({})
+    hide_the_policy(cloud)
+    assert owners.script("small.name('n').ttl('20s').create().stop()").wait() == 0
+    end_guards(owners.home)
+    assert owners.script("tpukit.attach('n').start()").wait() == 0
+    assert owners.guards()
+
+
+def test_a_guard_waits_for_a_stopped_tpu_whose_watchdog_failed(cloud, owners):
+    cloud.iam_policy({})
+    owner = owners.script("tpu = small.name('n').ttl('1h').create()\ninput()\ntpu.stop()")
+    eventually(lambda: "this guard's to enforce" in owners.read("guard.log"))
+    owner.communicate("\n")
+    eventually(lambda: "has ended" in owners.read("guard.log"))
+    time.sleep(3)
+    assert owners.guards()
+
+
+def test_a_create_says_when_neither_the_watchdog_nor_a_guard_is_certain(cloud, owners):
+    hide_the_policy(cloud)
+    assert owners.script("sys.executable = '/absent'\nsmall.ttl('1h').create()").wait() == 0
+    assert "is not known yet, and tpukit may not do it instead" in owners.read("stderr.log")
+    assert "Set a ttl" not in owners.read("stderr.log")

@@ -245,6 +245,16 @@ class Connection:
         )
         return local
 
+    def require_time(self) -> None:
+        """Before a deadline is sent to Google. Rides out an outage as any read does, or raises."""
+        if not self.clock.sync():
+            path = f"/v2/projects/{self.project}/locations"
+            try:
+                self.rest("tpu", "ask Google for the time", "GET", path, query={"pageSize": "1"})
+            except TpukitError:
+                if not self.clock.sync():
+                    raise
+
     def _ask_the_time(self) -> None:
         """Any reply of the API tells it, a refusal included."""
 

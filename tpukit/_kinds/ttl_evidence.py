@@ -106,13 +106,16 @@ class Watchdogs:
         _, finding = self._accounts.get((account, service), (0, None))
         if finding and finding.status == "warning" and not (reading and reading.may_delete):
             return Verdict(f"{account} has no role that is known to allow deleting it. {fix}")
+        permitted = bool(
+            (reading and reading.may_delete) or (finding and finding.status == "passed")
+        )
         if not ready:
-            return Verdict(trusted=bool(finding and finding.status == "passed"))
+            return Verdict(runs=permitted, permitted=permitted)
         # The snapshot was fresh at the last look, and may have been extended since.
         if self._clock.now() - self.age(snapshot) > (snapshot.expires or math.inf) + _BOOT_SECONDS:
             return Verdict("It has outlived its ttl.")
         shown = bool(reading and reading.written)
-        return Verdict(trusted=shown or not self._leaves_evidence(snapshot))
+        return Verdict(runs=shown or not self._leaves_evidence(snapshot), permitted=permitted)
 
     def _silence(self, snapshot: Snapshot, reading: _Reading) -> str | None:
         """How the evidence is overdue, if it is."""

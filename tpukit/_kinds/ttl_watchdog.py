@@ -62,6 +62,7 @@ class Watchdog:
         self.ready: float | None = None
         self.last_message = ""
         self.was_denied = False
+        self.overdue = 0.0
         self.evidence_due = 0.0
 
     def now(self) -> float:
@@ -142,6 +143,9 @@ class Watchdog:
                 return min(expires - self.now(), CLIENTS_HEAD_START)
         if self.now() < expires:
             return min(expires - self.now(), LONGEST_SLEEP)
+        if self.overdue != expires:  # A read that lags would hide an extension.
+            self.overdue = expires
+            return RETRY_SLEEP
         self.log("The ttl has run out: deleting the TPU.")
         force = "?force=true" if self.whole_url and not self.on_compute else ""
         self.api("DELETE", (self.whole_url or self.machine_url) + force)

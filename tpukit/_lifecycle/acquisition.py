@@ -32,6 +32,7 @@ from tpukit.errors import CloudError, TpukitError
 
 _EAGER_SECONDS = 5
 _LONG_QUEUE_SECONDS = 60
+_WEAK_GUARD = "If this process is killed, tpukit may not clean up after it: "
 
 Found = Sequence[tuple[Order | None, Snapshot]]
 
@@ -322,9 +323,8 @@ class Acquisition:
         if self._armed and not self._guard_checked:
             self._guard_checked = True
             if weakness := self._context.guard.weakness():
-                self._news.append(
-                    f"If this process is killed, tpukit may not clean up after it: {weakness}"
-                )
+                advice = "" if self.tracker.snapshot.ttl else " Set a ttl."
+                self._news.append(_WEAK_GUARD + weakness + advice)
 
     def _fail(self, attempt: Attempt, error: TpukitError, *, refused: bool = False) -> None:
         order, ref = attempt.order, attempt.row.ref

@@ -39,15 +39,21 @@ class Guard(Protocol):
 
 @dataclass(frozen=True)
 class Verdict:
-    """Whether a watchdog will enforce its ttl. With neither field set, it is too early to tell.
+    """Whether a watchdog will enforce its ttl. With no field set, it is too early to tell.
 
     Attributes:
         problem: Why it will not, in sentences for the user.
-        trusted: All that can be learnt says that it will.
+        runs: All that can be learnt says that it runs, or will.
+        permitted: Its account is known to be allowed the delete.
     """
 
     problem: str | None = None
-    trusted: bool = False
+    runs: bool = False
+    permitted: bool = False
+
+    @property
+    def trusted(self) -> bool:
+        return self.runs and self.permitted
 
 
 class Watchdogs(Protocol):

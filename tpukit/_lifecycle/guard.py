@@ -196,7 +196,7 @@ class DetachedGuard:
         try:
             return _start(duty)
         except OSError as error:
-            post.weakness = f"its guard did not start ({error}). Set a ttl."
+            post.weakness = f"its guard did not start ({error})."
             return None
 
     def _attend(self, post: _Post, pipe: io.RawIOBase | None) -> None:
@@ -214,7 +214,7 @@ class DetachedGuard:
             short_lives = short_lives + 1 if time.monotonic() - began < _SHORT_LIFE_SECONDS else 0
             post.settled.clear()
             if failed_starts == _STARTS:
-                post.weakness = f"its guard did not start; see {self.home / LOG_NAME}. Set a ttl."
+                post.weakness = f"its guard did not start; see {self.home / LOG_NAME}."
                 break
             if short_lives > 2 * _STARTS:
                 time.sleep(SLOW)

@@ -22,6 +22,7 @@ class Sweeper:
     def __init__(
         self, context: Context, owner: str, ledger_is_new: Callable[[], bool] = lambda: False
     ) -> None:
+        """`ledger_is_new` must call `restore` before it says so."""
         self._ledger_is_new = ledger_is_new
         self._context = context
         self._owner = owner
@@ -47,14 +48,18 @@ class Sweeper:
                     self._context.forget(rows.pop(row.uid))
                 missing = [row for uid, row in self._rows.items() if uid not in rows]
                 if missing and self._ledger_is_new():
-                    for row in missing:
-                        self._context.ledger.put(row, patient=False)
-                        rows[row.uid] = row
+                    rows |= {row.uid: row for row in missing}
                 self._rows = rows
         except LedgerError as error:
             self._say("ledger", error.message)
         self._removals = {uid: each for uid, each in self._removals.items() if uid in self._rows}
         return bool(self._rows)
+
+    def restore(self) -> None:
+        """Write its rows into a ledger that has been replaced, unless that has newer ones."""
+        for row in self._rows.values():
+            if self._context.ledger.find(row.ref, row.uid) is None:
+                self._context.ledger.put(row, patient=False)
 
     def sweep(self, *, owner_is_dead: bool) -> None:
         clock = self._context.clock

@@ -14,7 +14,7 @@ from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
 
-from tpukit._lifecycle.context import Context, Verdict
+from tpukit._lifecycle.context import Context
 from tpukit._lifecycle.expiry import start_ttl
 from tpukit._lifecycle.ledger import TTLS, Mode, Row
 from tpukit._lifecycle.poller import FAST, SLOW
@@ -49,6 +49,12 @@ def watch(context: Context, snapshot: Snapshot) -> bool:
             _enrol(context, snapshot)
             return True
     return False
+
+
+def watch_again(context: Context, snapshot: Snapshot) -> None:
+    """Before a start, as before a create."""
+    if not is_covered(context, snapshot) and watch(context, snapshot):
+        context.guard.arm()
 
 
 def stand_in(context: Context, snapshot: Snapshot, *, is_new: bool) -> None:
@@ -141,8 +147,19 @@ def checking_account(context: Context, tracker: Tracker) -> Iterator[None]:
         failed = False
         checked.wait(_ACCOUNT_WAIT_SECONDS)
         stand_in(context, tracker.snapshot, is_new=True)
+        _mention_weak_guard(context, tracker.snapshot)
     finally:
         over.set()
+
+
+def _mention_weak_guard(context: Context, snapshot: Snapshot) -> None:
+    """Where nobody knows whether the watchdog may delete, the guard is all that is certain."""
+    is_known = context.watchdogs.verdict(snapshot).permitted
+    is_told = context.row_for(snapshot).mode is not Mode.KEPT
+    if context.watchdogs.concerns(snapshot) and not (is_known or is_told):
+        if weakness := context.guard.weakness():
+            doubt = f"Whether {snapshot.ref} may delete itself at its ttl is not known yet"
+            tell(context, snapshot.ref, f"{doubt}, and tpukit may not do it instead: {weakness}")
 
 
 def _notice(ref: Ref, problem: str, remedy: str = _HERE) -> str:
@@ -162,6 +179,7 @@ class _Charge:
     Attributes:
         look_at: When to look at it next, by the monotonic clock.
         suspicion: What the last look showed, if a second must confirm it.
+        was_failing: Whether its watchdog failed when it last ran.
     """
 
     row: Row
@@ -171,6 +189,7 @@ class _Charge:
     said: str = ""
     removal: Removal | None = None
     released: bool = False
+    was_failing: bool = False
 
 
 class TtlKeeper:
@@ -237,18 +256,22 @@ class TtlKeeper:
             return SLOW
         context.watchdogs.look(snapshot)
         verdict = context.watchdogs.verdict(snapshot)
+        is_stopped = snapshot.phase is Phase.STOPPED
+        charge.was_failing = bool(verdict.problem) or (charge.was_failing and not verdict.trusted)
         if verdict.problem:
             self._say(charge, f"its ttl is this guard's to enforce. {verdict.problem}")
             if age > _LONG_CREATE_SECONDS:  # Until then the create itself tells.
                 self._notify(row.ref, _notice(row.ref, verdict.problem))
-        elif self._alone and (verdict.trusted or snapshot.phase is Phase.STOPPED):
+        elif self._alone and (verdict.trusted or (is_stopped and not charge.was_failing)):
             self._say(charge, "its ttl is left to worker 0.")
             charge.released = True
             return 0
         left = self._deadline(snapshot, row, failing=bool(verdict.problem)) - context.clock.now()
         if left > 0:
             is_untold = verdict.problem and age <= _LONG_CREATE_SECONDS
-            if is_untold or (snapshot.phase is Phase.READY and verdict == Verdict()):
+            if is_untold or (
+                snapshot.phase is Phase.READY and not (verdict.problem or verdict.runs)
+            ):
                 return min(left, SLOW)
             return min(left, _TRUSTED_LOOK_SECONDS if verdict.trusted else _LOOK_SECONDS)
         if suspicion != "due":  # A read that lags would hide an extension.

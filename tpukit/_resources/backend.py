@@ -21,7 +21,7 @@ from tpukit._model import labels
 from tpukit._model.snapshots import Snapshot
 from tpukit.errors import ConflictError
 
-_EXPIRES = "its guard has only an access token, which expires within the hour. Set a ttl."
+_EXPIRES = "its guard has only an access token, which expires within the hour."
 
 
 class Backend:
@@ -89,5 +89,5 @@ class Backend:
             access = replace(access, credentials=pickle.dumps(credentials))
         except Exception:  # Whatever the credentials' own pickling raises.
             kind = type(credentials).__name__
-            return None, f"credentials of type {kind} cannot be handed to its guard. Set a ttl."
+            return None, f"credentials of type {kind} cannot be handed to its guard."
         return access, None if can_renew(credentials) else _EXPIRES

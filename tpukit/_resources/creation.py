@@ -61,7 +61,7 @@ def create(
     """
     terms = terms or Terms()
     if session._profile.grant_ends:
-        session._connection.clock.sync()
+        session._connection.require_time()
     choices = planning.choose(session, description, ask_google=True)
     for choice, _ in choices:
         software_checks.require_usable(choice)
@@ -75,7 +75,10 @@ def create(
             f"With no ttl, nothing deletes it when the grant ends on {session._profile.grant_ends}."
         )
     marks = {labels.OWNER: backend.owner_label}
-    context.clock.sync()
+    if timeout:
+        session._connection.require_time()
+    else:
+        context.clock.sync()
     marks |= {labels.PROCESS: str(Process.current())} if scoped else {}
     until = _valid_until(session, choices, timeout, terms.expires)
     waves = planning.plan(session, choices, marks, until, name=terms.name, expires=terms.expires)

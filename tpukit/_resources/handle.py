@@ -228,7 +228,8 @@ class Handle(HandleDisplay):
             return snapshot.enforcer
         row = context.row_for(snapshot)
         guarded = row.mode in GUARDED and context.guard.covers(row.process)
-        return "guard" if guarded or (failing and ttls.is_covered(context, snapshot)) else None
+        minded = failing and ttls.is_covered(context, snapshot) and not context.guard.weakness()
+        return "guard" if guarded or minded else None
 
     @property
     def _kind(self) -> Kind:

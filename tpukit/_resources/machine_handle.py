@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any, Self
 
 from tpukit._catalog.accelerators import Accelerator
 from tpukit._hosts.remembered import LocalCopy
+from tpukit._lifecycle import ttls
 from tpukit._model import labels as marks
 from tpukit._model import rules
 from tpukit._model.descriptions import Description
@@ -85,8 +86,11 @@ class MachineHandle(DescribedHandle, HostMethods, ABC):
                     f"The ttl of {snapshot.ref} has run out, so it would delete itself at once.",
                     hint="Call extend() first.",
                 )
+            if self._has_watchdog and self._backend.owns(snapshot):
+                ttls.watch_again(self._context, snapshot)
             self._switch("start")
-        return self.wait()
+        self.wait()._review_ttl()
+        return self
 
     @abstractmethod
     def _switch(self, verb: str) -> None:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import base64
 import contextlib
 import fcntl
+import hashlib
 import json
 import os
 import select
@@ -127,9 +128,14 @@ class _Log:
             os.write(self.file, text[: len(text) - len(self._held)])
 
 
+def _mark(folder: Path) -> str:
+    """By the whole path, since emulated hosts share one machine and a job's id."""
+    return hashlib.sha256(os.fsencode(folder)).hexdigest()[:32]
+
+
 def _keep(folder: Path, command: str, alive: int, logs: list[_Log]) -> None:
     os.setsid()
-    stopping.keep(folder.name)
+    stopping.keep(_mark(folder))
     for source, target in ((os.open(os.devnull, os.O_RDWR), 0), (0, 1), (0, 2)):
         os.dup2(source, target)
     # Pipes and not the files, which `echo > /dev/stderr` would empty.
@@ -267,7 +273,7 @@ def _end(folder: Path, gently: int, seconds: float) -> list[str]:
             leader = int((folder / "pid").read_text())
             with contextlib.suppress(OSError):
                 (folder / "cancelled").touch()
-    survivors = stopping.end(folder.name, leader, gently, seconds)
+    survivors = stopping.end(_mark(folder), leader, gently, seconds)
     deadline = time.monotonic() + _STOP_SECONDS
     while not survivors and _is_held(folder) and time.monotonic() < deadline:
         time.sleep(0.02)

@@ -30,7 +30,6 @@ KILL_SECONDS = 15.0
 _OFFSPRING_SECONDS = 2.0
 # Long enough for a pool to replace a worker.
 _RESTART_SECONDS = 0.2
-_EMULATED = "EMULATED_TPU_HOST"
 _RLIMIT_LOCKS = 10
 _PR_SET_CHILD_SUBREAPER = 36
 
@@ -116,13 +115,9 @@ class Work:
         self._known: set[tuple[int, str]] = set()
 
     def _is_marked(self, pid: int) -> bool:
-        variables = _read(pid, "environ").split("\0")
-        # Emulated hosts share one machine, and a job has the same mark on all of them.
-        own = f"{_EMULATED}={os.environ.get(_EMULATED)}"
-        if any(each.startswith(f"{_EMULATED}=") and each != own for each in variables):
-            return False
-        is_limited = self._limit.search(_read(pid, "limits"))
-        return bool(is_limited) or not self._variables.isdisjoint(variables)
+        if self._limit.search(_read(pid, "limits")):
+            return True
+        return not self._variables.isdisjoint(_read(pid, "environ").split("\0"))
 
     def processes(self) -> list[Process]:
         """Those that are alive now."""
@@ -271,7 +266,7 @@ def _signal(pids: list[int], number: int) -> set[int]:
 
 def _is_a_real_host() -> bool:
     """Whether systemd gave this login a session. An emulated host is the user's own machine."""
-    return "XDG_SESSION_ID" in os.environ and _EMULATED not in os.environ
+    return "XDG_SESSION_ID" in os.environ and "EMULATED_TPU_HOST" not in os.environ
 
 
 def _describe(process: Process) -> str:
