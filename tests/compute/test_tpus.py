@@ -168,7 +168,8 @@ def test_worker_0_ends_a_spot_slice_at_its_extended_deadline_and_reap_takes_the_
     with contextlib.suppress(NotFoundError):
         cloud.reboot(tpu.name)
     until_deleted(cloud, leaving=["instanceTemplate", "resourcePolicy"])
-    assert list(tpukit.reap(dry_run=False).name) == [tpu.name]
+    # For its first seconds, a missing group may be a read that lags.
+    assert eventually(lambda: list(tpukit.reap(dry_run=False).name)) == [tpu.name]
     assert cloud.resources() == []
 
 

@@ -2,6 +2,7 @@ import contextlib
 import os
 import signal
 import sqlite3
+import time
 
 import psutil
 import pytest

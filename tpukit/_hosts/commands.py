@@ -75,15 +75,14 @@ async def run(
     timeout: float | None,
     stream: bool = True,
     settings: str = "",
-    mark: str | None = None,
 ) -> PerHost[RunResult]:
     """Run shell text. Without `stream`, the console hears only of what survives an interrupt."""
-    output, mark = console if stream else None, mark or stopping.new_mark()
+    output = console if stream else None
     # No host starts unless all can, since one program alone would wait for the rest.
     await connect(links, output.note if output else bool)
     stamp = f"{time.strftime('%Y%m%d-%H%M%S')}-{uuid.uuid4().hex[:6]}"
     logs = machines.home / "logs" / machines.name / stamp
-    runs = [_Run(machines, link, mark, output, logs, len(links)) for link in links]
+    runs = [_Run(machines, link, stopping.new_mark(), output, logs, len(links)) for link in links]
     tasks = [asyncio.create_task(each.result(command, settings)) for each in runs]
     what = f"`{shown(machines.mask(command))}`"
     try:

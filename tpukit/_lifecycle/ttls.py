@@ -14,7 +14,7 @@ from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
 
-from tpukit._lifecycle.context import Context
+from tpukit._lifecycle.context import Context, Verdict
 from tpukit._lifecycle.expiry import start_ttl
 from tpukit._lifecycle.ledger import TTLS, Mode, Row
 from tpukit._lifecycle.poller import FAST, SLOW
@@ -31,6 +31,7 @@ from tpukit.errors import LedgerError, TpukitError
 _LOOK_SECONDS = 60
 _TRUSTED_LOOK_SECONDS = 300
 _WATCHDOGS_HEAD_START = 120
+_DOUBTFUL_HEAD_START = 15
 _TIME_TO_EXTEND = 600
 _ACCOUNT_WAIT_SECONDS = 1
 _LONG_CREATE_SECONDS = 10
@@ -156,10 +157,11 @@ def _mention_weak_guard(context: Context, snapshot: Snapshot) -> None:
     """Where nobody knows whether the watchdog may delete, the guard is all that is certain."""
     is_known = context.watchdogs.verdict(snapshot).permitted
     is_told = context.row_for(snapshot).mode is not Mode.KEPT
-    if context.watchdogs.concerns(snapshot) and not (is_known or is_told):
-        if weakness := context.guard.weakness():
-            doubt = f"Whether {snapshot.ref} may delete itself at its ttl is not known yet"
-            tell(context, snapshot.ref, f"{doubt}, and tpukit may not do it instead: {weakness}")
+    if is_known or is_told or not context.watchdogs.concerns(snapshot):
+        return
+    if weakness := context.guard.weakness():
+        doubt = f"Whether {snapshot.ref} may delete itself at its ttl is not known yet"
+        tell(context, snapshot.ref, f"{doubt}, and tpukit may not do it instead: {weakness}")
 
 
 def _notice(ref: Ref, problem: str, remedy: str = _HERE) -> str:
@@ -266,7 +268,7 @@ class TtlKeeper:
             self._say(charge, "its ttl is left to worker 0.")
             charge.released = True
             return 0
-        left = self._deadline(snapshot, row, failing=bool(verdict.problem)) - context.clock.now()
+        left = self._deadline(snapshot, row, verdict) - context.clock.now()
         if left > 0:
             is_untold = verdict.problem and age <= _LONG_CREATE_SECONDS
             if is_untold or (
@@ -281,19 +283,18 @@ class TtlKeeper:
         charge.removal = Removal(context, context.row_for(snapshot))
         return self._remove(charge, charge.removal)
 
-    def _deadline(self, snapshot: Snapshot, row: Row, *, failing: bool) -> float:
+    def _deadline(self, snapshot: Snapshot, row: Row, verdict: Verdict) -> float:
         """A stopped TPU stays, as it does under a watchdog."""
         if snapshot.phase not in (Phase.READY, Phase.BUSY):
             return math.inf
         context = self._context
         expires = snapshot.expires or context.row_for(snapshot).expires
-        if expires is None and failing:
+        if expires is None and verdict.problem:
             tracker = Tracker(context.poller, context.clock, snapshot)
             start_ttl(context, tracker)
             expires = tracker.expires
-        return max(
-            (expires or math.inf) + (0 if failing else _WATCHDOGS_HEAD_START), row.delete_after
-        )
+        head_start = _WATCHDOGS_HEAD_START if verdict.permitted else _DOUBTFUL_HEAD_START
+        return max((expires or math.inf) + (0 if verdict.problem else head_start), row.delete_after)
 
     def _remove(self, charge: _Charge, removal: Removal) -> float:
         removal.step()
