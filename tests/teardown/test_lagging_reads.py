@@ -55,3 +55,20 @@ def test_a_slice_that_is_deleted_as_soon_as_it_is_made_leaves_no_part(sim, seed)
     sim.chaos(seed, **calm, lagging_reads=0.8, lag=5)
     handle.delete()
     assert everything(sim) == []
+
+
+@pytest.mark.parametrize(
+    ("spec", "change"),
+    [
+        (small(), {"labels": {"a": "1"}}),
+        (small().via("compute"), {"labels": {"a": "1"}}),
+        (tpukit.node_pool("cluster"), {"config": {"labels": {"a": "1"}}}),
+    ],
+)
+def test_a_new_resource_can_be_changed_while_reads_miss_it(sim, spec, change):
+    sim.add_cluster("cluster", "us-central1-c")
+    handle = spec.name("n").create()
+    sim.lag_reads(5)
+    handle.update(**change)
+    sim.heal()
+    assert "'a': '1'" in str(everything(sim))

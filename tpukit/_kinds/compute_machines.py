@@ -12,6 +12,7 @@ from tpukit._cloud.connection import Json
 from tpukit._kinds import ssh_keys
 from tpukit._kinds.compute_kind import ComputeKind
 from tpukit._kinds.vm_snapshots import PREEMPTION
+from tpukit._lifecycle.absence import read_existing
 from tpukit._model import labels
 from tpukit._model.changes import changed
 from tpukit._model.durations import parse_moment
@@ -22,7 +23,6 @@ from tpukit._model.snapshots import Ref, Snapshot
 from tpukit.errors import (
     ConflictError,
     InvalidSpecError,
-    NotFoundError,
     PermissionDeniedError,
     PreemptedError,
 )
@@ -137,9 +137,12 @@ class MachinesKind(ComputeKind):
         zone, name = short(seen["zone"]), seen["name"]
         until = self._clock.monotonic() + _OVERLAP_SECONDS
         while True:
-            vm = self.api.get(INSTANCES, zone, name)
-            if vm is None or vm.get("id") != seen.get("id"):
-                raise NotFoundError(f"{name} in {zone} no longer exists.")
+            vm = read_existing(
+                self._clock,
+                lambda: self.api.get(INSTANCES, zone, name),
+                lambda found: found.get("id") == seen.get("id"),
+                f"{name} in {zone}",
+            )
             if (body := edit(vm)) is None:
                 return
             try:

@@ -17,6 +17,7 @@ from tpukit._kinds.pool_bodies import policy_name, pool_body, pool_fields, shown
 from tpukit._kinds.pool_location import located
 from tpukit._kinds.pool_policies import PoolPolicies
 from tpukit._kinds.pool_snapshots import complaint, policy_snapshot, pool_snapshot
+from tpukit._lifecycle.absence import read_existing
 from tpukit._lifecycle.kind import Kind
 from tpukit._lifecycle.removal import DOUBT_SECONDS
 from tpukit._model import labels
@@ -270,9 +271,12 @@ class PoolKind(Kind):
 
         def send() -> str:
             # A change goes by name, and after a wait the name may be another pool's.
-            pool = self.api.get(ref)
-            if not (pool and pool_snapshot(ref, pool).is_same(snapshot.uid)):
-                raise errors.NotFoundError(f"{ref} no longer exists.")
+            pool = read_existing(
+                self._clock,
+                lambda: self.api.get(ref),
+                lambda found: pool_snapshot(ref, found).is_same(snapshot.uid),
+                ref,
+            )
             return self.api.change(method, ref, fields(pool) if callable(fields) else fields)
 
         self.api.finish(ref.zone, self.api.when_free(ref, send), f"update {ref}")

@@ -17,6 +17,7 @@ from tpukit._kinds import ssh_keys, tpu_causes, tpu_checks
 from tpukit._kinds.tpu_bodies import node_body
 from tpukit._kinds.tpu_differences import changeable_metadata, tpu_differences
 from tpukit._kinds.tpu_snapshots import described_snapshot
+from tpukit._lifecycle.absence import read_existing
 from tpukit._lifecycle.kind import Kind
 from tpukit._lifecycle.recent import LastChange
 from tpukit._model.changes import Change, changed
@@ -194,9 +195,12 @@ class TpuApiKind(Kind):
         # A patch replaces a whole map and has no etag, so each try starts from a fresh read.
         until = self._clock.monotonic() + _OVERLAP_SECONDS
         while True:
-            node = self.api.get(NODES, zone, name)
-            if node is None or node.get("id") != node_id:
-                raise NotFoundError(f"{name} in {zone} no longer exists.")
+            node = read_existing(
+                self._clock,
+                lambda: self.api.get(NODES, zone, name),
+                lambda found: found.get("id") == node_id,
+                f"{name} in {zone}",
+            )
             edited = edit(node)
             if any(self._last_patch(node, k).is_missing_from(node.get(k) or None) for k in edited):
                 self._clock.sleep(1)

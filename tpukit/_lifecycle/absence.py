@@ -3,13 +3,17 @@
 from __future__ import annotations
 
 import re
+from collections.abc import Callable
 from dataclasses import dataclass
+from typing import TypeVar
 
 from tpukit._clock import Clock
 from tpukit._locks import new_lock
 from tpukit._model.orders import Outcome
 from tpukit._model.snapshots import Phase, Ref, Snapshot
-from tpukit.errors import ConflictError, TpukitError
+from tpukit.errors import ConflictError, NotFoundError, TpukitError
+
+T = TypeVar("T")
 
 HOLD_SECONDS = 10
 """How long an absence that nothing explains must last before it is believed."""
@@ -24,6 +28,18 @@ _CUT_SHORT = re.compile(
     r"|.*(delet|shut down|stop|preempt|became|by (the )?(user|caller|client)))",
     re.IGNORECASE,
 )
+
+
+def read_existing(
+    clock: Clock, read: Callable[[], T | None], is_it: Callable[[T], bool], what: object
+) -> T:
+    """The fresh copy that a change starts from. It is gone only if it stays away."""
+    until = clock.monotonic() + HOLD_SECONDS
+    while (found := read()) is None or not is_it(found):
+        if clock.monotonic() >= until:
+            raise NotFoundError(f"{what} no longer exists.")
+        clock.sleep(HOLD_SECONDS / 5)
+    return found
 
 
 @dataclass
