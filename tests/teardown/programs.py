@@ -77,7 +77,10 @@ def blocks_in_tasks(spec, seconds):
     async def both():
         await asyncio.gather(task(seconds), task(seconds + 2))
 
-    asyncio.run(both())
+    if "ipykernel" in sys.modules:  # Its main thread has a running loop.
+        _in_threads(lambda: asyncio.run(both()))
+    else:
+        asyncio.run(both())
 
 
 def block_with_forks(spec, seconds):

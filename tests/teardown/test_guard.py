@@ -318,3 +318,15 @@ def test_a_ledger_that_is_moved_aside_loses_no_delete_that_has_to_wait(cloud, ow
     time.sleep(1)
     cloud.heal()
     eventually(lambda: not cloud.nodes())
+
+
+def test_a_create_soon_replaces_the_parts_that_a_killed_one_left(cloud, owners):
+    spec = "tpukit.tpu('v6e-16').via('compute').zones(A).name('n')"
+    cloud.fail(503, method="POST", path="/resourcePolicies$", times=None)
+    owner = owners.script(f"{spec}.create()")
+    eventually(lambda: cloud.resources("instanceTemplates"))
+    kill_group(owner)
+    owner.wait()
+    cloud.heal()
+    assert owners.script(f"{spec}.create()").wait(150) == 0  # Unaided, it takes five minutes.
+    assert len(cloud.resources("instances")) == 4

@@ -72,3 +72,22 @@ def test_a_new_resource_can_be_changed_while_reads_miss_it(sim, spec, change):
     handle.update(**change)
     sim.heal()
     assert "'a': '1'" in str(everything(sim))
+
+
+def test_a_start_is_sent_and_seen_through_reads_from_before(sim):
+    vm = tpukit.instance("e2-medium").zones(A).name("n").create()
+    sim.clock.advance(60)
+    vm.refresh()
+    sim.session().attach("n", kind="instance").stop()
+    sim.lag_reads(5, path="instances/n$", times=1)
+    vm.start()
+    sim.heal()
+    assert vm.refresh().state == "RUNNING"
+
+
+@pytest.mark.parametrize("spec", [small().spot(), SLICE.flex_start().ttl("1h")], ids=repr)
+def test_ones_own_dead_namesake_is_replaced_though_the_first_read_missed_it(cloud, spec):
+    first = spec.name("n").create().labels["tpukit-id"]
+    cloud.preempt("n")
+    cloud.lag_reads(60, path="(nodes|instanceGroupManagers)/n$", times=1)
+    assert spec.name("n").create().labels["tpukit-id"] != first

@@ -40,6 +40,7 @@ class Attempt:
         self._kind = context.kinds(row.kind)
         self._checked = context.clock.monotonic()
         self._stopped_at: float | None = None
+        self._partial_since: float | None = None
         self._doubts = 0
         self.order = order
         self.snapshot = snapshot
@@ -150,11 +151,23 @@ class Attempt:
         if self.unsure:
             return self._judge_stop()
         self._stopped_at = None
+        if self._was_left_halfway():
+            return CloudError(f"The create of {answer.ref} stopped halfway.", hint="Try again.")
         overdue = now - self._checked >= _OPERATION_CHECK_SECONDS
         if answer.phase in (Phase.PROVISIONING, Phase.BUSY) and self.row.operation and overdue:
             self._checked = now
             return cause_in(self._outcome())
         return None
+
+    def _was_left_halfway(self) -> bool:
+        """Whether only first parts show, and the process that was to send the rest has died."""
+        if self.sent or self.row.operation or not self._kind.is_partial(self.snapshot):
+            self._partial_since = None
+            return False
+        now = self._context.clock.monotonic()
+        self._partial_since = self._partial_since or now
+        has_lasted = now - self._partial_since >= _APPEARING_SECONDS
+        return has_lasted and Process.parse(self.row.process).is_dead()
 
     def _outcome(self) -> Outcome:
         return self._kind.outcome(self.row.ref, self.row.operation, "create")

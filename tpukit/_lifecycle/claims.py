@@ -9,13 +9,14 @@ from __future__ import annotations
 import contextlib
 import re
 from collections.abc import Callable, Collection, Iterable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from tpukit._lifecycle.absence import HOLD_SECONDS
 from tpukit._lifecycle.context import Context
 from tpukit._lifecycle.ledger import DISMISSED, LEAVING, Row
 from tpukit._lifecycle.process import Process
 from tpukit._lifecycle.removal import is_gone
+from tpukit._lifecycle.teardown import hand_over
 from tpukit._locks import machine_lock
 from tpukit._model.orders import Order
 from tpukit._model.snapshots import DEAD, Phase, Ref, Snapshot
@@ -32,6 +33,7 @@ class Claim:
         zones: Where a namesake counts; None for anywhere.
         match: The order that a live namesake fulfils, or None to pass it over. Raises
             ConflictError if this create can neither join it nor go on beside it.
+        may_clear: Whether a namesake that cannot be used again is this create's to remove.
         on_join: Called if this create joins another before it has sent anything.
     """
 
@@ -40,6 +42,7 @@ class Claim:
     kinds: Collection[str]
     zones: Collection[str] | None
     match: Callable[[Snapshot], Order | None]
+    may_clear: Callable[[Snapshot], bool]
     on_join: Callable[[], None] = lambda: None
     _known: set[str] = field(default_factory=set)
     _vacating: set[Ref] = field(default_factory=set)
@@ -101,7 +104,10 @@ class Claim:
         return found, unsure or bool(self._taken)
 
     def _await_vacancy(self, ref: Ref, holder: Snapshot | None) -> None:
-        """A name that is taken by what another create is clearing away will be free again."""
+        """A name that is taken by what some create is clearing away will be free again."""
+        is_due = ref in self._taken and self.context.clock.monotonic() >= self._taken[ref][1]
+        if holder and is_due and holder.phase in DEAD and self.may_clear(holder):
+            hand_over(self.context, [replace(self.context.row_for(holder), race=DISMISSED)])
         if holder and ref in self._taken and self.context.row_for(holder).race == DISMISSED:
             self._vacating.add(ref)
             self.refused(ref, self._taken[ref][0])

@@ -246,9 +246,13 @@ def _claim(backend: Backend, waves: Waves, scoped: bool) -> Claim:
             raise _in_use(backend, snapshot)
         return _matching_order(backend, orders, snapshot)
 
+    def may_clear(snapshot: Snapshot) -> bool:
+        is_own = backend.owns(snapshot) and not scoped
+        return is_own and not _awaits_its_cause(backend, context.row_for(snapshot))
+
     kinds = families.family(description.family).kinds
     anywhere = not (scoped or description.nested or description.origin.place)
-    return Claim(context, orders[0].ref.name, kinds, None if anywhere else zones, match)
+    return Claim(context, orders[0].ref.name, kinds, None if anywhere else zones, match, may_clear)
 
 
 def _namesakes(backend: Backend, orders: Sequence[Order]) -> list[Snapshot]:

@@ -10,11 +10,12 @@ from typing import TYPE_CHECKING, Any, Self
 from tpukit._catalog.accelerators import Accelerator
 from tpukit._hosts.remembered import LocalCopy
 from tpukit._lifecycle import ttls
+from tpukit._lifecycle.absence import HOLD_SECONDS
 from tpukit._model import labels as marks
 from tpukit._model import rules
 from tpukit._model.descriptions import Description
 from tpukit._model.events import EVENTS, Event
-from tpukit._model.snapshots import Maintenance, Phase
+from tpukit._model.snapshots import Maintenance, Phase, Snapshot
 from tpukit._model.software import Software
 from tpukit._render.frames import history_frame
 from tpukit._resources.compute_handle import DescribedHandle
@@ -78,19 +79,31 @@ class MachineHandle(DescribedHandle, HostMethods, ABC):
 
     def start(self) -> Self:
         """Start it again, and wait until it is ready."""
-        snapshot = self._existing()
-        if snapshot.phase is not Phase.READY:
-            expired = snapshot.expires and snapshot.expires <= self._context.clock.now()
-            if expired and snapshot.phase is Phase.STOPPED:
-                raise ConflictError(
-                    f"The ttl of {snapshot.ref} has run out, so it would delete itself at once.",
-                    hint="Call extend() first.",
-                )
-            if self._has_watchdog and self._backend.owns(snapshot):
-                ttls.watch_again(self._context, snapshot)
-            self._switch("start")
-        self.wait()._review_ttl()
-        return self
+        clock, sent_at = self._context.clock, None
+        while True:
+            if sent_at is None and (snapshot := self._existing()).phase is not Phase.READY:
+                self._send_start(snapshot)
+                sent_at = clock.monotonic()
+            try:
+                self.wait()._review_ttl()
+                return self
+            except ConflictError:
+                # A read that lags can show it as it was before the stop, or before the start.
+                is_late = sent_at is not None and clock.monotonic() - sent_at >= HOLD_SECONDS
+                if is_late or self._snapshot.phase is not Phase.STOPPED:
+                    raise
+            clock.sleep(1)
+
+    def _send_start(self, snapshot: Snapshot) -> None:
+        expired = snapshot.expires and snapshot.expires <= self._context.clock.now()
+        if expired and snapshot.phase is Phase.STOPPED:
+            raise ConflictError(
+                f"The ttl of {snapshot.ref} has run out, so it would delete itself at once.",
+                hint="Call extend() first.",
+            )
+        if self._has_watchdog and self._backend.owns(snapshot):
+            ttls.watch_again(self._context, snapshot)
+        self._switch("start")
 
     @abstractmethod
     def _switch(self, verb: str) -> None:
