@@ -91,3 +91,11 @@ def test_ones_own_dead_namesake_is_replaced_though_the_first_read_missed_it(clou
     cloud.preempt("n")
     cloud.lag_reads(60, path="(nodes|instanceGroupManagers)/n$", times=1)
     assert spec.name("n").create().labels["tpukit-id"] != first
+
+
+def test_a_part_that_only_seems_to_be_there_does_not_take_the_name(sim):
+    first = SLICE.name("n").create()
+    sim.clock.advance(60)
+    first.delete()
+    sim.lag_reads(8, path="resourcePolicies/", times=None)
+    assert SLICE.name("n").create().state == "READY"

@@ -46,6 +46,7 @@ class Claim:
     on_join: Callable[[], None] = lambda: None
     _known: set[str] = field(default_factory=set)
     _vacating: set[Ref] = field(default_factory=set)
+    _tried_again: set[Ref] = field(default_factory=set)
     _taken: dict[Ref, tuple[TpukitError, float]] = field(default_factory=dict)
 
     def know(self, uids: Iterable[str]) -> None:
@@ -114,6 +115,10 @@ class Claim:
         elif holder is None and ref in self._vacating:
             self._vacating.remove(ref)
             self._taken.pop(ref, None)
+        elif holder is None and is_due and ref not in self._tried_again:
+            # What was in the way may have been a read of something that had just been deleted.
+            self._tried_again.add(ref)
+            del self._taken[ref]
 
     def _strangers(self) -> list[Row]:
         return [
