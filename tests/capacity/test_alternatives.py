@@ -106,13 +106,14 @@ def test_in_another_zone_of_the_region_it_keeps_the_subnetwork(lab):
     assert creates(lab)[-1].body["networkConfig"] == {"network": "lab", "subnetwork": EAST}
 
 
+@pytest.mark.filterwarnings("ignore:This races several zones")
 @pytest.mark.parametrize("route", ROUTES)
 @pytest.mark.parametrize("subnetwork", ["east", EAST])
 @pytest.mark.parametrize("network", [None, "lab"])
 def test_each_zone_gets_the_network_of_the_subnetwork(lab, route, subnetwork, network):
     lab.close_zone(B)
     spec = safe(first()).network(network, subnetwork, external_ips=False)
-    spec.or_else(ROUTES[route]().zones(B, EUROPE)).ttl("1h").create()
+    spec.or_else(ROUTES[route]().zones(B, EUROPE)).create()
     assert granted(lab) == SAFE | {"network": ["lab", "west"]}
 
 
