@@ -246,3 +246,22 @@ def test_of_two_drivers_of_a_race_only_one_chooses_and_a_guard_stays_for_a_new_r
         False,
         True,
     )
+
+
+@pytest.mark.parametrize(
+    ("spec", "path"), [(small(), "nodes/n"), (small().queued(), "queuedResources/n")], ids=repr
+)
+def test_a_name_is_free_once_what_an_unanswered_create_made_is_seen_to_go(sim, spec, path):
+    first = spec.name("n").create()
+    uid = first.labels["tpukit-id"]
+    sim.delay(delete=5)
+    sim.clock.advance(60)
+    api(sim, "DELETE", path + "?force=true" * ("queued" in path))
+    sim.lag_reads(21, path=f"{path}$", times=2)  # The create sees it once, on its way out.
+    assert first.refresh().state in ("DELETING", "SUSPENDING")
+    # The row as a kill leaves it, between the request and its reply.
+    doubt = sim.clock.now() + 600
+    sql(sim, "UPDATE resources SET google_id = '', operation = NULL, doubt_until = ?", doubt)
+    sim.clock.advance(20)
+    assert spec.name("n").create().labels["tpukit-id"] != uid
+    assert len(sim.nodes()) == 1

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, Protocol
 
 from tpukit._clock import Clock
@@ -95,7 +95,8 @@ class Context:
         """The ledger's row for a resource, or else an unwritten one made from its labels."""
         with contextlib.suppress(LedgerError):
             if row := self.ledger.find(snapshot.ref, snapshot.uid, snapshot.google_id):
-                return row
+                # Its writer may have been killed before it saw the resource.
+                return replace(row, google_id=row.google_id or snapshot.google_id)
         return self.row_from_labels(snapshot)
 
     def row_from_labels(self, snapshot: Snapshot) -> Row:
