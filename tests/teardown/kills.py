@@ -145,16 +145,20 @@ class _Round:
                 os.kill(pid, signal.SIGSTOP)
         yield
         if stopped:
-            time.sleep(self.drawn.latency)  # for a delete that the owner had already sent
+            # For a delete that the owner had already sent, and a create that takes effect late.
+            time.sleep(self.drawn.latency + draws.LATE * self.drawn.late_create)
             self.cloud.heal()
-            with contextlib.suppress(OSError):
-                api(self.cloud, "DELETE", f"nodes/{NAME}")
-            self._until(lambda: self._identities() == self.bystanders)
+            assert self._until(self._has_freed_the_name)
             foreign_node(self.cloud, NAME, A)
             self.bystanders |= self._identities()
             self.story.replaced_by_namesake = True
         for pid in stopped:
             os.kill(pid, signal.SIGCONT)
+
+    def _has_freed_the_name(self):
+        with contextlib.suppress(OSError):  # Refused while the node is between states.
+            api(self.cloud, "DELETE", f"nodes/{NAME}")
+        return self._identities() == self.bystanders
 
     def _run_the_cell_again(self):
         """However far the other creates got, there must then be one resource."""
