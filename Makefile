@@ -4,7 +4,7 @@ BIN := .venv/bin
 PYTEST := $(BIN)/pytest --numprocesses=auto --maxprocesses=4 --dist=loadscope --nbval-lax
 TEST_PATHS := $(filter tests% notebooks% ./% $(CURDIR)/%,$(ARGS))
 
-.PHONY: demo test test-all test-live lint hooks lab bench
+.PHONY: demo test test-all test-live lint hooks lab bench docs docs-serve
 
 demo: .venv/installed-demo
 	$(BIN)/tpukit demo
@@ -34,6 +34,13 @@ lab: .venv/installed-$(EXTRAS)
 
 bench: .venv/installed-$(EXTRAS)
 	$(BIN)/python -m tests.benchmarks $(ARGS)
+
+# The manual as a site, in site/. A broken link or a page left out of mkdocs.yml fails it.
+docs: .venv/installed-$(EXTRAS)
+	$(BIN)/mkdocs build
+
+docs-serve: .venv/installed-$(EXTRAS)
+	$(BIN)/mkdocs serve
 
 .venv/installed-%: pyproject.toml
 	$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "tpukit needs Python 3.11 or newer: make PYTHON=python3.11")'

@@ -40,6 +40,7 @@ tests/core/test_internals.py::test_jax_has_the_members_for_joining_a_cluster_and
 tests/core/test_manual.py::test_users_get_the_emulator_as_a_fixture_that_reaches_their_scripts_and_leaves_no_guard
 tests/core/test_notebooks_again.py
 tests/core/test_progress.py::test_an_hour_of_asking_for_a_replacement_tells_each_failure_once
+tests/core/test_reference.py::test_the_site_has_every_public_name_and_search_finds_it
 tests/core/test_refusals.py::test_a_late_failure_gets_its_class_and_leaves_nothing
 tests/core/test_remedies.py::test_any_other_refusal_rules_out_one_zone
 tests/core/test_shell.py

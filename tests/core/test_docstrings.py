@@ -8,7 +8,7 @@ import textwrap
 import pytest
 
 import tpukit
-from tests.core.test_reference import HEADINGS, RESULTS, members
+from tests.core.test_reference import OWNERS, RESULTS, members
 from tests.scenes import everything
 
 # These take no argument, and have no error of their own.
@@ -22,7 +22,6 @@ NEED_AN_EXAMPLE = {
     *(f"_WorkerMethods.{name}" for name in ("call", "download", "run", "submit", "upload")),
     "Manifests.apply",
 }
-OWNERS = list(HEADINGS)
 MEMBERS = [getattr(owner, name, None) for owner in OWNERS for name in sorted(members(owner))]
 CALLS = {
     each.__qualname__: each for each in MEMBERS if inspect.isroutine(each) or each is tpukit.Session

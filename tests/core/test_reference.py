@@ -1,12 +1,14 @@
-"""The reference has every public name with its true signature, and nothing else."""
+"""The reference has every public name, and nothing else."""
 
 import ast
 import dataclasses
 import inspect
+import json
 import re
+import subprocess
+import sys
 import textwrap
 
-import pytest
 import typer
 
 import tpukit
@@ -14,60 +16,31 @@ from tests.core.pages import sections_of, text_of
 from tests.outside import ROOT
 from tests.scenes import small
 from tpukit._cli import app
-from tpukit._hosts.commands.jobs import Job
-from tpukit._hosts.ssh.tunnels import Forward
-from tpukit._kinds._shared.host_methods import Workers
-from tpukit._kinds.instance.handle import Instance
-from tpukit._kinds.instance.spec import InstanceSpec
-from tpukit._kinds.pool.handle import NodePool
-from tpukit._kinds.pool.spec import NodePoolSpec
-from tpukit._kinds.reservation.handle import Reservation
-from tpukit._kinds.reservation.spec import ReservationSpec
-from tpukit._kinds.tpu.handle import NetworkEndpoint
-from tpukit._kinds.tpu.snapshot import Scheduling
-from tpukit._manifests.results import Plan, Result, Results, Step
-from tpukit._model import cost, events, findings, results, snapshots
-from tpukit._widgets.card import Card
-from tpukit._widgets.dashboard import Dashboard
 
-MACHINE = ("Every handle", "TPU and instance handles", "All hosts, or some", "Frameworks")
-HARDWARE = "Instance and reservation specs"
-# The headings whose tables together describe each.
-HEADINGS = {
-    tpukit: ("Functions", "Other names"),
-    tpukit.Session: ("Functions", "Sessions"),
-    tpukit.TpuSpec: ("Every spec", "TPU specs", "TPU and instance specs"),
-    InstanceSpec: ("Every spec", "Instance specs", "TPU and instance specs", HARDWARE),
-    ReservationSpec: ("Every spec", "Reservation specs", HARDWARE),
-    NodePoolSpec: ("Every spec", "Node pool specs"),
-    tpukit.Tpu: (*MACHINE, "TPU handles"),
-    Instance: (*MACHINE, "Instance handles"),
-    Reservation: ("Every handle", "Reservation handles"),
-    NodePool: ("Every handle", "Node pool handles"),
-    Workers: ("All hosts, or some",),
-    Job: ("Jobs",),
-    tpukit.Run: ("Runs",),
-    tpukit.manifests: ("Manifests",),
-    tpukit.manifests.Manifests: ("Manifests",),
-}
+OWNERS = (
+    *(tpukit, tpukit.Session, tpukit.manifests, tpukit.Manifests),
+    *(tpukit.TpuSpec, tpukit.InstanceSpec, tpukit.ReservationSpec, tpukit.NodePoolSpec),
+    *(tpukit.Tpu, tpukit.Instance, tpukit.Reservation, tpukit.NodePool),
+    *(tpukit.Workers, tpukit.Job, tpukit.Run),
+)
 RESULTS = (
-    *(results.RunResult, results.JobResult, results.Transfer, Forward),
-    *(results.Probe, results.ChipHolder),
-    *(NetworkEndpoint, Scheduling, snapshots.Symptom, snapshots.Maintenance),
-    *(events.Event, events.Condition, cost.Estimate, findings.Findings, findings.Finding),
-    *(Plan, Step, Results, Result),
-    *(Dashboard, Card),
+    *(tpukit.RunResult, tpukit.JobResult, tpukit.Transfer, tpukit.Forward),
+    *(tpukit.Probe, tpukit.ChipHolder),
+    *(tpukit.NetworkEndpoint, tpukit.Scheduling, tpukit.Symptom, tpukit.Maintenance),
+    *(tpukit.Event, tpukit.Condition, tpukit.Estimate, tpukit.Findings, tpukit.Finding),
+    *(tpukit.Plan, tpukit.Step, tpukit.Results, tpukit.Result),
+    *(tpukit.Dashboard, tpukit.Card),
 )
 ERRORS = {name for name in tpukit.__all__ if name.endswith(("Error", "Warning"))}
 
 
-def rows(heading, page="api"):
+def rows(heading, page):
     """The rows of the tables under a heading, each cell as the list of its code spans."""
     lines = re.findall(r"(?m)^\|.*`.*\|$", sections_of(text_of(page))[heading])
     return [[re.findall(r"`(.+?)`", cell) for cell in line.split("|")[1:-1]] for line in lines]
 
 
-def listed(*headings, page="api"):
+def listed(*headings, page):
     return sorted(name for heading in headings for row in rows(heading, page) for name in row[0])
 
 
@@ -95,42 +68,33 @@ def assigned_to_self(cls):
                 yield node.attr
 
 
-def written(owner, name):
-    """As the page has it: a bare name, or a signature without `self` and types."""
-    member = getattr(owner, name, None)
-    if not (inspect.isroutine(member) or member is tpukit.Session):
-        return name
-    parameters = [
-        each.replace(annotation=each.empty)
-        for each in inspect.signature(member).parameters.values()
-        if each.name != "self"
-    ]
-    return name + str(inspect.Signature(parameters)).replace("'", '"')
+def items(heading, page):
+    """The items of the list under a heading."""
+    return re.findall(r"(?m)^- (.*(?:\n  .*)*)", sections_of(text_of(page))[heading])
 
 
-def public(owner):
-    return sorted(written(owner, name) for name in members(owner))
+def spans(text):
+    return re.findall(r"`(.+?)`", text)
 
 
-@pytest.mark.parametrize("owner", HEADINGS, ids=lambda owner: owner.__name__)
-def test_names_and_signatures(owner):
-    assert listed(*HEADINGS[owner]) == public(owner)
-
-
-def test_no_table_goes_unchecked():
-    checked = {heading for headings in HEADINGS.values() for heading in headings}
-    checked |= {"Results", "DataFrames", "Commands", "Flags"}
-    assert {heading for heading in sections_of(text_of("api")) if rows(heading)} == checked
-
-
-def test_results():
-    documented = {name: sorted(spans) for (name,), spans, _ in rows("Results")}
-    assert documented == {each.__name__: public(each) for each in RESULTS}
+def test_the_site_has_every_public_name_and_search_finds_it(tmp_path):
+    command = [sys.executable, "-m", "mkdocs", "build", "--quiet", "--site-dir", tmp_path]
+    subprocess.run(command, cwd=ROOT, check=True)
+    index = json.loads((tmp_path / "search" / "search_index.json").read_text("utf-8"))
+    found = dict.fromkeys(each["location"].partition("#")[2] for each in index["docs"])
+    expected = {*tpukit.__all__} - ERRORS - {"emulator", "manifests"}
+    expected |= {"Session.project", "Session.endpoint"}
+    for owner in {*OWNERS, *RESULTS} - {tpukit, tpukit.Session, tpukit.manifests}:
+        expected |= {f"{owner.__name__}.{name}" for name in members(owner)}
+    expected |= {f"WaitingSupervisor.{name}" for name in members(tpukit.WaitingSupervisor)}
+    assert {
+        name.removeprefix("tpukit.") for name in found if name.startswith("tpukit.")
+    } == expected
+    assert "Delete the resource this long" in (tmp_path / "api/specs/index.html").read_text("utf-8")
 
 
 def test_every_class_that_a_call_returns_can_be_imported():
-    classes = [each for each in (*HEADINGS, *RESULTS) if inspect.isclass(each)]
-    assert [each for each in classes if getattr(tpukit, each.__name__) is not each] == []
+    classes = [each for each in (*OWNERS, *RESULTS) if inspect.isclass(each)]
     named = set()
     for owner in (tpukit, *classes):
         for name in members(owner):
@@ -148,7 +112,8 @@ def test_dataframes(sim):
     with small() as tpu:
         columns = {f"{each.__name__}()": list(each().columns) for each in (*functions, tpu.history)}
     columns["zones()"] = list(tpukit.zones("v6e-4").columns)
-    assert {name: spans for (name,), spans in rows("DataFrames")} == columns
+    documented = map(spans, items("DataFrames", "api"))
+    assert {name: rest for name, *rest in documented} == columns
 
 
 def test_commands_and_flags():
@@ -161,8 +126,13 @@ def test_commands_and_flags():
         )
         for name, command in typer.main.get_command(app).commands.items()
     }
-    assert {usage.split()[0]: sorted(spans) for (usage,), spans, _ in rows("Commands")} == flags
-    assert listed("Flags") == sorted({flag for each in flags.values() for flag in each})
+    assert flags == {
+        spans(item)[0].split()[0]: sorted(spans(item.partition("Flags:")[2]))
+        for item in items("Commands", "commands")
+    }
+    assert listed("Flags", page="commands") == sorted(
+        {flag for each in flags.values() for flag in each}
+    )
 
 
 def test_errors():
