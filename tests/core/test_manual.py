@@ -43,6 +43,7 @@ def test_a_notebooks_links_lead_somewhere(notebook):
 
 def test_the_readme_links_every_page_and_notebook():
     paths = [path.relative_to(ROOT).as_posix() for path in (*PAGES.values(), *NOTEBOOKS)]
+    paths = [path for path in paths if not path.startswith("docs/api/")]  # api.md links those.
     assert [path for path in paths if f"]({path})" not in text_of("README")] == ["README.md"]
 
 
