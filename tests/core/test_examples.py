@@ -1,13 +1,16 @@
 """Every example in the README and the docs runs, or is listed here with the reason why not.
 
 A page's blocks run in order, in one namespace and one folder, on an emulator with a simulated
-clock. A YAML or TOML block is saved under the name in its first line's comment.
+clock. A block whose first line is a comment with only a file's name is saved as that file, and is
+not run. What a page leaves on an emulator that it starts itself counts as left too.
 """
 
 import inspect
 import os
+import re
 import shlex
 import subprocess
+import sys
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from datetime import UTC, datetime
@@ -102,10 +105,17 @@ SCENES = {
 }
 
 
+def file_of(block):
+    found = re.match(r"# ([\w./-]*\.\w+)\n", block.code)
+    return found and Path(found[1])
+
+
 def examples_of(page):
     """Its blocks, with each command of a shell block by itself."""
     for block in blocks_of(page):
-        if block.language == "sh":
+        if file_of(block):
+            yield block
+        elif block.language == "sh":
             for command in block.code.replace("\\\n", "").splitlines():
                 if shlex.split(command, comments=True):
                     yield block._replace(code=command)
@@ -126,12 +136,13 @@ class Reader:
 
     def follow(self, example):
         match example.language:
+            case _ if file := file_of(example):
+                file.parent.mkdir(parents=True, exist_ok=True)
+                file.write_text(example.code, "utf-8")
             case "python":
                 self._python(example)
             case "sh":
                 self._shell(*shlex.split(example.code, comments=True))
-            case "yaml" | "toml" if example.code.startswith("# "):
-                Path(example.code.splitlines()[0][2:]).write_text(example.code, "utf-8")
             case _:
                 pytest.fail(
                     f"Label line {example.line}'s block python, sh or text, or name a file."
@@ -158,6 +169,9 @@ class Reader:
             variables |= self._cloud.environment()
             command = [outside.program("gcloud"), *words]
             subprocess.run(command, env=os.environ | variables, check=True)
+        elif program == "python":
+            variables = os.environ | self._cloud.environment()
+            subprocess.run([sys.executable, *words], env=variables, check=True)
         elif program == "export":
             self._request.getfixturevalue("monkeypatch").setenv(*words[0].split("=", 1))
         else:
@@ -176,9 +190,34 @@ def folder(tmp_path, monkeypatch):
         path.write_text("print('done')")
 
 
+@pytest.fixture
+def left(monkeypatch):
+    """The names of what each emulator held when it stopped."""
+    emulator, running, held = tpukit.emulator.Emulator, set(), []
+    start, stop = emulator.start, emulator.stop
+
+    def note_and_start(cloud):
+        running.add(cloud)
+        return start(cloud)
+
+    def note_and_stop(cloud):
+        if cloud in running:
+            running.remove(cloud)
+            held.extend(names(everything(cloud)))
+        stop(cloud)
+
+    monkeypatch.setattr(emulator, "start", note_and_start)
+    monkeypatch.setattr(emulator, "stop", note_and_stop)
+    yield held
+    forgotten = list(running)
+    for cloud in forgotten:
+        cloud.stop()
+    assert not forgotten, "The page must stop the emulator that it starts."
+
+
 @pytest.mark.usefixtures("folder")
 @pytest.mark.parametrize("page", [page for page in PAGES if runnable(page)])
-def test_a_pages_examples_run_and_leave_only_what_it_says(page, request):
+def test_a_pages_examples_run_and_leave_only_what_it_says(page, left, request):
     scene = SCENES.get(page, Scene())
     outside.require(*scene.needs)
     cues = dict(scene.before)
@@ -191,7 +230,6 @@ def test_a_pages_examples_run_and_leave_only_what_it_says(page, request):
             reader.follow(example)
         if scene.after:
             scene.after(reader.namespace)
-        left = names(everything(cloud))
     assert not cues
     assert len(left) == len(scene.stays), left
     assert all(map(str.startswith, left, scene.stays)), left
