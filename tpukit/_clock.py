@@ -42,6 +42,10 @@ class Clock:
         """Wait in a background thread. Returns True if the event is set, False on timeout."""
         return event.wait(max(seconds, 0.0))
 
+    def begin(self, work: Callable[[], None]) -> None:
+        """Let the work pass its time beside the caller's."""
+        threading.Thread(target=work, name="tpukit-call", daemon=True).start()
+
 
 class SimulatedClock(Clock):
     """Time that passes only when a caller sleeps or calls `advance`.
@@ -74,6 +78,10 @@ class SimulatedClock(Clock):
                 return True
         return event.is_set()
 
+    def begin(self, work: Callable[[], None]) -> None:
+        """Do the work now. Threads would move the time in an order that no seed decides."""
+        work()
+
 
 class ServerClock(Clock):
     """The server's time: the date in its last reply, plus the local time since that reply.
@@ -103,6 +111,9 @@ class ServerClock(Clock):
 
     def wait(self, event: threading.Event, seconds: float) -> bool:
         return self.local.wait(event, seconds)
+
+    def begin(self, work: Callable[[], None]) -> None:
+        self.local.begin(work)
 
     def sync(self, max_age: float = _FRESH_SECONDS) -> bool:
         if self.request_time and not self._is_fresh(max_age):

@@ -30,6 +30,7 @@ from tpukit._cloud.retries import Throttle, retrying
 from tpukit._cloud.target import Target, is_loopback
 from tpukit._locks import machine_lock, new_lock
 from tpukit._model import rules
+from tpukit._overlap import AT_ONCE, OutOfTimeError, seconds_left
 from tpukit._render.progress import say
 from tpukit.errors import AuthenticationError, CloudError, InvalidSpecError, TpukitError
 
@@ -37,7 +38,7 @@ Json = dict[str, Any]
 Client = TypeVar("Client")
 
 CALL_SECONDS = 30.0
-_POOL_SIZE = 64
+_SHORTEST_CALL_SECONDS = 0.05
 _TIME_REQUEST_SECONDS = 5
 _TIME_REQUEST_TRIES = 3
 
@@ -45,7 +46,16 @@ _TIME_REQUEST_TRIES = 3
 _throttles: weakref.WeakValueDictionary[object, Throttle] = weakref.WeakValueDictionary()
 
 
-class _ApiSession(LoggedSession, AuthorizedSession):
+class _TimedSession(LoggedSession):
+    """Waits for no reply past the thread's deadline."""
+
+    def send(self, request: requests.PreparedRequest, **options: Any) -> requests.Response:
+        if (left := seconds_left()) < (options.get("timeout") or CALL_SECONDS):
+            options["timeout"] = max(left, _SHORTEST_CALL_SECONDS)
+        return super().send(request, **options)
+
+
+class _ApiSession(_TimedSession, AuthorizedSession):
     """The HTTP session for all of Google's APIs."""
 
     logs_content = True
@@ -161,6 +171,9 @@ class Connection:
         def attempt() -> Json:
             if on_unconfirmed:
                 self.throttle.take()
+            if not seconds_left():
+                message = f"Could not {action}: Google did not answer in time."
+                raise OutOfTimeError(message, hint="Try again.", transient=True)
             try:
                 return self._send_once(service, action, send)
             except CloudError as error:
@@ -299,7 +312,7 @@ class Connection:
             try:
                 self._send_once("tpu", "ask Google for the time", send)
             except TpukitError as error:
-                if isinstance(error, CloudError) and not error.google_message:
+                if isinstance(error, CloudError) and not error.google_message and seconds_left():
                     continue
             return
 
@@ -374,7 +387,7 @@ class Connection:
             return cached
 
     def _login_request(self) -> Request:
-        session = LoggedSession()
+        session = _TimedSession()
         self._keep_last_reply(session, "login")
         return Request(session)
 
@@ -387,7 +400,7 @@ class Connection:
     def _new_session(self) -> requests.Session:
         session = _ApiSession(self.credentials, auth_request=self._login_request())  # type: ignore[no-untyped-call]
         for scheme in ("http://", "https://"):
-            session.mount(scheme, requests.adapters.HTTPAdapter(pool_maxsize=_POOL_SIZE))
+            session.mount(scheme, requests.adapters.HTTPAdapter(pool_maxsize=AT_ONCE))
         self._keep_last_reply(session, "reply")
         if is_loopback(urlsplit(self.target.endpoint or "").hostname or ""):
             session.trust_env = False  # No proxy can reach loopback, or should see the token.

@@ -10,6 +10,7 @@ import tenacity
 from tpukit._clock import Clock
 from tpukit._cloud.refusals import RateLimitError
 from tpukit._locks import new_lock
+from tpukit._overlap import seconds_left
 from tpukit.errors import CloudError
 
 T = TypeVar("T")
@@ -25,6 +26,8 @@ def retrying(attempt: Callable[[], T], clock: Clock) -> T:
     started = clock.monotonic()
 
     def should_stop(state: tenacity.RetryCallState) -> bool:
+        if not seconds_left():
+            return True
         elapsed = clock.monotonic() - started
         if state.outcome and isinstance(state.outcome.exception(), RateLimitError):
             return elapsed >= _RATE_LIMIT_SECONDS
@@ -34,7 +37,7 @@ def retrying(attempt: Callable[[], T], clock: Clock) -> T:
         retry=tenacity.retry_if_exception(lambda e: isinstance(e, CloudError) and e.transient),
         wait=tenacity.wait_random_exponential(multiplier=0.25, min=0.05, max=15),
         stop=should_stop,
-        sleep=clock.sleep,
+        sleep=lambda seconds: clock.sleep(min(seconds, seconds_left())),
         reraise=True,
     )(attempt)
 
@@ -55,10 +58,14 @@ class Throttle:
         self._refilled_at = clock.monotonic()
 
     def take(self) -> None:
+        """Wait for a turn, or until the deadline."""
         with self._lock:
             now = self._clock.monotonic()
             refill = max(now - self._refilled_at, 0) * self.PER_SECOND
             self._tokens, self._refilled_at = min(self._tokens + refill, self.BURST) - 1, now
             debt = -self._tokens
         if debt > 0:
-            self._clock.sleep(debt / self.PER_SECOND)
+            self._clock.sleep(min(debt / self.PER_SECOND, seconds_left()))
+        if not seconds_left():
+            with self._lock:
+                self._tokens += 1

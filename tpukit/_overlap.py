@@ -1,0 +1,201 @@
+"""Calls to Google that run at the same time, and the deadline that cuts them short.
+
+A call runs in a daemon thread, so one that hangs never keeps Python from exiting. On a simulated
+clock it runs at once in the caller's thread, which keeps seeded runs reproducible.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import contextvars
+import functools
+import math
+import os
+import threading
+import time
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass
+from typing import Generic, TypeVar
+
+from tpukit._clock import Clock
+from tpukit._locks import new_event
+from tpukit._model import notices
+from tpukit._tracebacks import short_interrupts
+from tpukit.errors import CloudError, TpukitError
+
+T = TypeVar("T")
+Item = TypeVar("Item")
+
+AT_ONCE = 64
+# Windows delivers Ctrl-C only between two waits.
+_WAKE_SECONDS = 0.2
+
+
+class OutOfTimeError(CloudError):
+    """A request was not sent, or not tried again, because its deadline had passed."""
+
+
+@dataclass
+class _Limit:
+    clock: Clock
+    until: float
+    outer: _Limit | None
+
+    def left(self) -> float:
+        own = self.until - self.clock.monotonic()
+        return min(own, self.outer.left()) if self.outer else own
+
+
+class _Local(threading.local):
+    # Not a context variable: watchers and users' callbacks copy the context, and have no deadline.
+    limit: _Limit | None = None
+
+
+_local = _Local()
+
+
+def seconds_left() -> float:
+    """The time until this thread's deadline. Infinite if it has none, and never negative."""
+    return max(_local.limit.left(), 0) if _local.limit else math.inf
+
+
+def deadline(clock: Clock, seconds: float | None) -> contextlib.AbstractContextManager[None]:
+    """Requests in the block, and in the calls that it begins, end within that many seconds."""
+    until = math.inf if seconds is None else clock.monotonic() + seconds
+    return _under(_Limit(clock, until, _local.limit))
+
+
+def no_deadline() -> contextlib.AbstractContextManager[None]:
+    """For cleaning up, which must go on after the deadline."""
+    return _under(None)
+
+
+@contextlib.contextmanager
+def _under(limit: _Limit | None) -> Iterator[None]:
+    before, _local.limit = _local.limit, limit
+    try:
+        yield
+    finally:
+        _local.limit = before
+
+
+class Call(Generic[T]):
+    """Work that goes on while the caller does something else, with its context and deadline."""
+
+    def __init__(self, clock: Clock, work: Callable[[], T]) -> None:
+        self._clock = clock
+        self._work = work
+        self._limit = _Limit(clock, math.inf, _local.limit)
+        self._ended = new_event()
+        self._pid = os.getpid()
+        self._warnings: list[str] = []
+        self._error: BaseException | None = None
+        self._value: T
+
+    def begin(self) -> Call[T]:
+        self._clock.begin(functools.partial(contextvars.copy_context().run, self._run))
+        if self.done and not isinstance(self._error, Exception | None):
+            raise self._error
+        return self
+
+    @property
+    def done(self) -> bool:
+        return self._ended.is_set()
+
+    @property
+    def orphaned(self) -> bool:
+        """Whether it will never be done here, in a fork of the process that runs it."""
+        return self._pid != os.getpid() and not self.done
+
+    def stop(self) -> None:
+        """Let it send no further request. One that has left may still take effect."""
+        self._limit.until = -math.inf
+
+    @short_interrupts()
+    def wait(self, seconds: float = math.inf) -> bool:
+        """Wait at most that many real seconds. Returns whether it is done."""
+        until = time.monotonic() + seconds
+        while not (self.done or self.orphaned) and (left := until - time.monotonic()) > 0:
+            self._ended.wait(min(left, _WAKE_SECONDS))
+        return self.done
+
+    def result(self) -> T:
+        """Wait for its value or its error. Its warnings are given here, at the user's line."""
+        if not self.wait():
+            raise CloudError("This process was forked during a call to Google.", transient=True)
+        while self._warnings:
+            notices.warn(self._warnings.pop(0))
+        if self._error:
+            raise self._error
+        return self._value
+
+    def _run(self) -> None:
+        notices.postponed.set((threading.current_thread(), self._warnings))
+        try:
+            with _under(self._limit):
+                self._value = self._work()
+        except BaseException as error:
+            self._error = error
+        finally:
+            self._ended.set()
+
+
+def wait_for(calls: Iterable[Call[T]], seconds: float) -> bool:
+    """Wait at most that long in all, and not past the deadline. Returns whether all are done."""
+    until = time.monotonic() + min(seconds, seconds_left())
+    return all([call.wait(until - time.monotonic()) for call in calls])  # noqa: C419
+
+
+def overlap(
+    clock: Clock, function: Callable[[Item], T], items: Iterable[Item], at_once: int = AT_ONCE
+) -> list[T]:
+    """Like `map`, with up to `at_once` calls at a time.
+
+    After an error or Ctrl-C no further item is begun. The earliest item's error is raised once the
+    running calls have ended. Ctrl-C is raised at once, and they then send no further request.
+    """
+    waiting = deque(enumerate(items))
+    if len(waiting) < 2:
+        return [function(item) for _, item in waiting]
+    values: dict[int, T] = {}
+    errors: dict[int, BaseException] = {}
+
+    def work() -> None:
+        while True:
+            try:
+                index, item = waiting.popleft()
+            except IndexError:
+                return
+            try:
+                values[index] = function(item)
+            except BaseException as error:
+                errors[index] = error
+                waiting.clear()
+
+    workers = [Call(clock, work) for _ in range(min(len(waiting), at_once))]
+    try:
+        for worker in workers:
+            worker.begin()
+        for worker in workers:
+            worker.result()
+    except BaseException:
+        waiting.clear()
+        for worker in workers:
+            worker.stop()
+        raise
+    if errors:
+        raise errors[min(errors)]
+    return [values[index] for index in sorted(values)]
+
+
+def or_error(function: Callable[[Item], T]) -> Callable[[Item], T | TpukitError]:
+    """The same function, returning tpukit's errors, so that one item's error stops no other."""
+
+    def caught(item: Item) -> T | TpukitError:
+        try:
+            return function(item)
+        except TpukitError as error:
+            return error
+
+    return caught
