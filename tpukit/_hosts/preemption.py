@@ -5,21 +5,23 @@ from __future__ import annotations
 import asyncio
 import contextlib
 import functools
+import itertools
 import shlex
 import time
-from collections.abc import AsyncIterator, Callable, Sequence
+from collections import defaultdict
+from collections.abc import AsyncIterator, Callable, Iterable, Sequence
 
 from tpukit._hosts import loop
 from tpukit._hosts.machines import Machines
 from tpukit._hosts.ssh import scripts
-from tpukit._hosts.ssh.connections import Link, connect
+from tpukit._hosts.ssh.connections import NETWORK_ERRORS, Link, connect
 from tpukit.errors import RemoteError, TpukitError
 
 # The file and the delay of `remote.notices`, which cannot be imported on every client's system.
 _FILE = "~/.tpukit/notice"
 _SHORTEST_SIGNALLED = 0.3
-# Prints an empty line once the host watches, and then the file whenever it changes. The client
-# sends nothing, so `read` is a pause that ends the loop when the client has gone.
+# Prints an empty line once the host watches, and then the file whenever it changes. A line from the
+# client is sent back after one more look at the file. The loop ends when the client has gone.
 _LISTEN = f"""
 for program in "$forget" "$ensure"; do
   printf %s "$program" | "${{TPUKIT_HOST_PYTHON:-python3}}" -I -S -X utf8 - "$HOME" &>/dev/null
@@ -27,7 +29,8 @@ done
 echo
 while :; do
   [ ! -s {_FILE} ] || [ "$said" = "$(<{_FILE})" ] || {{ said=$(<{_FILE}); echo "$said"; }}
-  read -t 1; [ $? -gt 128 ] || exit 0
+  [ -z "$asked" ] || echo "$asked"
+  read -t 1 asked || [ $? -gt 128 ] || exit 0
 done
 """
 
@@ -39,6 +42,9 @@ class NoticeWatch:
         self._machines = machines
         self._notices = machines.pool.state.notices
         self._listeners: dict[Link, tuple[asyncio.Task[None], asyncio.Event]] = {}
+        self._processes: dict[Link, scripts.RemoteProcess] = {}
+        self._questions: dict[Link, dict[str, asyncio.Future[bool]]] = defaultdict(dict)
+        self._numbers = itertools.count()
         self._were_warned: set[int] = set()
         self._has_saved: set[int] = set()
 
@@ -87,9 +93,29 @@ class NoticeWatch:
         with contextlib.suppress(RemoteError, TimeoutError):
             async with asyncio.timeout(link.timeouts.notice_answer):
                 # Before that, nothing has been signalled, and the file may be of an earlier boot.
-                if link in self._listeners and self._listeners[link][1].is_set():
+                is_watching = link in self._listeners and self._listeners[link][1].is_set()
+                if is_watching and not await self._ask_listener(link):
                     said = await scripts.shell_output(link, f"cat {_FILE}")
                     self._hear(link, said.decode().partition("\n")[0])
+
+    async def _ask_listener(self, link: Link) -> bool:
+        """Have the listener look now, in one round trip. False if it has ended."""
+        if link not in self._processes:
+            return False
+        question, questions = str(next(self._numbers)), self._questions[link]
+        answer = questions[question] = asyncio.get_running_loop().create_future()
+        try:
+            await self._processes[link].send(f"{question}\n".encode())
+            return await answer
+        except NETWORK_ERRORS:
+            return False
+        finally:
+            del questions[question]
+
+    def _answer(self, link: Link, questions: Iterable[str], *, has_looked: bool) -> None:
+        for answer in map(self._questions[link].get, questions):
+            if answer and not answer.done():
+                answer.set_result(has_looked)
 
     def _hear(self, link: Link, line: str) -> None:
         if line == "saved" and link.worker not in self._has_saved:
@@ -114,11 +140,18 @@ class NoticeWatch:
         async def take(data: bytes) -> None:
             *lines, unread[:] = (unread + data).split(b"\n")
             ready.set()
-            for line in lines:
-                self._hear(link, line.decode(errors="replace"))
+            texts = [line.decode(errors="replace") for line in lines]
+            for text in texts:
+                self._hear(link, text)
+            self._answer(link, texts, has_looked=True)
 
         async with scripts.started(link, _script(), polling=True) as process:
-            await process.finish(take, scripts.append_to(bytearray()))
+            self._processes[link] = process
+            try:
+                await process.finish(take, scripts.append_to(bytearray()))
+            finally:
+                del self._processes[link]
+                self._answer(link, self._questions[link], has_looked=False)
 
 
 @functools.cache

@@ -170,7 +170,7 @@ class Calls:
         folders = [await self._machines.folder(engine.link) for engine in engines]
         running = {
             engine: asyncio.create_task(
-                engine.perform(action, settings | {"folder": folder}, payload.data, console)
+                engine.perform(action, settings | {"folder": folder}, payload.pieces, console)
             )
             for engine, folder in zip(engines, folders, strict=True)
         }

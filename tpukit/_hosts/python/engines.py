@@ -111,7 +111,7 @@ class Engine:
         )
 
     async def perform(
-        self, function: str, settings: dict[str, Any], payload: bytes, console: Console
+        self, function: str, settings: dict[str, Any], payload: Sequence[bytes], console: Console
     ) -> dict[str, Any]:
         """Run a ``call`` or a ``cell``, once however often the connection drops.
 
@@ -124,7 +124,7 @@ class Engine:
             return {"error": str(error), "died": True, "gone": True}
 
     async def _perform_across_drops(
-        self, function: str, settings: dict[str, Any], payload: bytes, console: Console
+        self, function: str, settings: dict[str, Any], payload: Sequence[bytes], console: Console
     ) -> dict[str, Any]:
         def show(kind: str, content: dict[str, Any]) -> None:
             if kind == "stream":
@@ -283,7 +283,7 @@ class Channel:
         self,
         action: str,
         settings: dict[str, Any],
-        buffers: Sequence[bytes] = (),
+        buffers: Sequence[Sequence[bytes]] = (),
         output_seconds: float | None = None,
     ) -> dict[str, Any]:
         """Send a request. Returns the reply and its ``buffers`` once the output has arrived too."""
@@ -292,7 +292,7 @@ class Channel:
         request = self._session.msg("tpukit_request", settings | {"action": action})
         self._request, self._reply, self._has_all_output = request["msg_id"], None, False
         try:
-            await self._shell.send([*self._session.serialize(request), *buffers])
+            await self._shell.send([*([e] for e in self._session.serialize(request)), *buffers])
         except BaseException as error:
             self.close()
             if isinstance(error, NETWORK_ERRORS):

@@ -11,7 +11,7 @@ import sysconfig
 import tempfile
 import time
 from collections.abc import Callable, Collection, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from types import FunctionType, ModuleType
 from typing import Any
@@ -36,13 +36,25 @@ class Payload:
     """What is sent for a call or a cell.
 
     Attributes:
+        pieces: The pickle, in order. They are never joined here, which would be another copy.
         has_code: Whether it holds bytecode, which only this version of Python can run.
         roots: The folders, within the working folder, from which it imports.
     """
 
-    data: bytes
+    pieces: Sequence[bytes] = field(repr=False)
     has_code: bool
     roots: list[str]
+
+    @property
+    def size(self) -> int:
+        return sum(map(len, self.pieces))
+
+
+class _Pieces(list[bytes]):
+    """A file for a pickler. It shares large `bytes` with their owner, and copies the rest."""
+
+    def write(self, data: bytes | bytearray | pickle.PickleBuffer) -> None:
+        self.append(bytes(data.raw() if isinstance(data, pickle.PickleBuffer) else data))
 
 
 @functools.cache
@@ -60,7 +72,7 @@ class _ArgumentPickler(pickling.ArrayPickler):
     """Sends by value whatever comes from a module of the user's that the hosts do not have."""
 
     def __init__(self, shipped: Collection[str], workdir: WorkdirFiles) -> None:
-        super().__init__()
+        super().__init__(_Pieces())
         self.registered: list[ModuleType] = []
         self.roots: list[str] = []
         self._workdir = functools.cache(workdir)
@@ -112,7 +124,7 @@ def pack(value: object, shipped: Collection[str], workdir: WorkdirFiles) -> Payl
         finally:
             for module in pickler.registered:
                 cloudpickle.unregister_pickle_by_value(module)
-    return Payload(pickler.file.getvalue(), pickler.has_code, pickler.roots)
+    return Payload(tuple(pickler.file), pickler.has_code, pickler.roots)
 
 
 def unpack(results: PickledResults, home: Path) -> list[Any]:

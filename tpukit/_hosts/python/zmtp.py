@@ -6,7 +6,7 @@ and a local listener, which other users could connect to. It would also hide a l
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 from tpukit._hosts.ssh.connections import ALL_THAT_HAS_COME
@@ -14,7 +14,7 @@ from tpukit._hosts.ssh.connections import ALL_THAT_HAS_COME
 # The signature, version 3.0 and no encryption, which SSH supplies.
 _GREETING = (b"\xff" + bytes(8) + b"\x7f\x03\x00NULL").ljust(64, b"\0")
 _MORE, _LONG, _COMMAND = 1, 2, 4
-_CHUNK = 1 << 20
+_CHUNK = 1 << 17
 
 
 class Socket:
@@ -32,20 +32,22 @@ class Socket:
         await self._take(len(_GREETING))
         await self._frame()
         if kind == b"SUB":
-            await self.send([b"\x01"])
+            await self.send([[b"\x01"]])
 
-    async def send(self, frames: Sequence[bytes]) -> None:
-        """If this is cancelled, half a message may have gone, and the socket must be closed."""
+    async def send(self, frames: Sequence[Sequence[bytes]]) -> None:
+        """Send a message, of which each frame is given in pieces.
+
+        If this is cancelled, half a message may have gone, and the socket must be closed.
+        """
         unsent = bytearray()
         for number, frame in enumerate(frames, 1):
-            unsent += _header(_MORE if number < len(frames) else 0, len(frame))
-            # In pieces, so that a large argument is not copied whole for each host.
-            for start in range(0, len(frame), _CHUNK):
+            unsent += _header(_MORE if number < len(frames) else 0, sum(map(len, frame)))
+            for chunk in chunks(frame):
                 if len(unsent) >= _CHUNK:
                     self._writer.write(unsent)
                     unsent = bytearray()
                     await self._writer.drain()
-                unsent += frame[start : start + _CHUNK]
+                unsent += chunk
         self._writer.write(unsent)
 
     async def receive(self) -> list[bytes]:
@@ -73,6 +75,13 @@ class Socket:
     def close(self) -> None:
         """Close the socket, and discard data that has not been sent."""
         self._writer.channel.abort()
+
+
+def chunks(pieces: Sequence[bytes]) -> Iterator[bytes]:
+    """The same bytes in small parts, so that a large argument is not copied whole for each host."""
+    for piece in pieces:
+        for start in range(0, len(piece), _CHUNK):
+            yield piece[start : start + _CHUNK]
 
 
 def _header(flags: int, size: int) -> bytes:

@@ -30,13 +30,13 @@ def _plain(array: Any) -> Any:
 
 def _as_numpy(value: Any) -> Any:
     if _is(value, "jax", "Array"):
-        return sys.modules["numpy"].array(_plain(value))
+        return sys.modules["numpy"].asarray(_plain(value))
     if _is(value, "torch", "Tensor") and value.device.type != "cpu":
         tensor = value.detach().cpu()
         # NumPy has no bfloat16 of its own.
         return (tensor.float() if str(tensor.dtype) == "torch.bfloat16" else tensor).numpy()
     if _is(value, "tensorflow", "Tensor") or _is(value, "tensorflow", "Variable"):
-        return sys.modules["numpy"].array(value.numpy())
+        return sys.modules["numpy"].asarray(value.numpy())
     return None
 
 
@@ -49,8 +49,8 @@ class ArrayPickler(cloudpickle.Pickler):  # type: ignore[misc]
         has_code: Whether it holds bytecode, which only this version of Python can run.
     """
 
-    def __init__(self) -> None:
-        self.file = io.BytesIO()
+    def __init__(self, file: Any = None) -> None:
+        self.file = io.BytesIO() if file is None else file
         self.parts: list[tuple[Any, str, list[Any]]] = []
         self.has_code = False
         super().__init__(self.file, protocol=5)

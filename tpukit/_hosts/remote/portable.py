@@ -42,9 +42,20 @@ def _reduce_array(numpy: Any, array: Any) -> Any:
             values = numpy.arange(256**dtype.itemsize, dtype=bits.dtype).view(dtype)
             with numpy.errstate(all="ignore"):
                 values = values.astype("int8" if "int" in dtype.name else "float32")
-        return _narrow_array, (dtype.name, bits, values, isinstance(array, numpy.generic))
+        sent = bits if bits.flags.writeable else _Writable(bits)
+        return _narrow_array, (dtype.name, sent, values, isinstance(array, numpy.generic))
     # Since NumPy 2.3, protocol 5 has a new form for other layouts.
     return None if array.flags.forc else array.__reduce_ex__(4)
+
+
+class _Writable:
+    """Pickles a read-only view, as of a JAX array, so that the reader can write to its copy."""
+
+    def __init__(self, array: Any) -> None:
+        self._array = array
+
+    def __reduce__(self) -> Any:
+        return self._array.__reduce_ex__(4)
 
 
 def _narrow_array(name: str, bits: Any, values: Any, is_scalar: bool) -> Any:

@@ -114,8 +114,9 @@ class RemoteProcess:
         self._channel.stdin.write(data)
         await self._channel.stdin.drain()
 
-    async def send_script(self, script: bytes) -> None:
-        await self.send(script + b"\0")
+    async def send_script(self, script: bytes, first_input: bytes) -> None:
+        # No wait for room: nothing reads the input while a login script's output is unread.
+        self._channel.stdin.write(script + b"\0" + first_input)
         try:
             await self.stdout.readuntil(_STARTED)
         except asyncio.IncompleteReadError as error:
@@ -165,11 +166,17 @@ class RemoteProcess:
 
 @contextlib.asynccontextmanager
 async def started(
-    link: Link, script: str, wrapper: Wrapper | None = None, *, polling: bool = False
+    link: Link,
+    script: str,
+    wrapper: Wrapper | None = None,
+    *,
+    polling: bool = False,
+    first_input: bytes = b"",
 ) -> AsyncIterator[RemoteProcess]:
     """Start a bash script. Leaving the block closes the channel, but does not stop the script.
 
     It counts as use of the host, and so restarts an idle timeout, unless it is `polling`.
+    `first_input` goes to its standard input with the script, which saves a round trip.
 
     Raises:
         ConnectionDropped: The connection dropped, and the cloud does not report the host as lost.
@@ -182,7 +189,7 @@ async def started(
     )
     try:
         process = RemoteProcess(link, channel)
-        await process.send_script(text)
+        await process.send_script(text, first_input)
         yield process
     except NETWORK_ERRORS as error:
         # Errors about local files carry their name, and say nothing of the connection.
@@ -227,8 +234,9 @@ async def calling(
     """Start ``module.function``, for a caller that streams data to or from it."""
     module, function = target.split(".")
     script = f"{_BEFORE_PRELUDE}\n{prelude}\n{_AFTER_PRELUDE}"
-    async with started(link, script, polling=bool({target, module} & _ONLOOKERS)) as process:
-        await process.send(json.dumps([_sources(module), function, arguments]).encode() + b"\n")
+    polling = bool({target, module} & _ONLOOKERS)
+    request = json.dumps([_sources(module), function, arguments]).encode() + b"\n"
+    async with started(link, script, polling=polling, first_input=request) as process:
         yield process
 
 
