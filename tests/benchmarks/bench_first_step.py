@@ -18,6 +18,7 @@ from tests import outside
 from tests.benchmarks.first_project import COMMAND, edit, write_project
 from tests.benchmarks.reporting import against
 from tests.emulator.test_evidence import only_through
+from tests.link import slow_link
 from tests.system.cloud import SystemCloud, SystemHost
 
 HOSTS, ZONE, EDITS = 4, "us-east5-a", 5
@@ -27,23 +28,19 @@ _WITH_PORT = """\
 #!/bin/bash
 ports=({ports})
 [[ "$*" =~ HostKeyAlias=tpu\\.[0-9]+-([0-9]+) ]] || exit 1
-exec {program} -F /dev/null -o Port="${{ports[BASH_REMATCH[1]]}}" "$@"
+exec {program} -F /dev/null -o {proxy} -o Port="${{ports[BASH_REMATCH[1]]}}" "$@"
 """
 
 
 class BootedHost(SystemHost):
     """A host whose sshd answers before its TPU is READY, so that no side waits for the boot."""
 
-    def __init__(self, index, link):
-        super().__init__("tpu", "4g", index)
-        self._own_port, self.ssh_port = self.ssh_port, link.to(self.ssh_port)
-
     def boot(self, hostname, variables):
         super().boot(hostname, variables)
         deadline = time.monotonic() + 120
         while True:
             try:
-                socket.create_connection(("127.0.0.1", self._own_port)).close()
+                socket.create_connection(("127.0.0.1", self.ssh_port)).close()
                 break
             except ConnectionRefusedError:
                 assert time.monotonic() < deadline, "A system host did not boot."
@@ -51,21 +48,21 @@ class BootedHost(SystemHost):
         self.booted_at = time.perf_counter()
 
 
-def new_hosts(cloud, link):
+def new_hosts(cloud):
     """The list that the next TPU's hosts will join."""
     hosts = []
 
     def make():
-        hosts.append(BootedHost(cloud.index, link))
+        hosts.append(BootedHost("tpu", "4g", cloud.index))
         return hosts[-1]
 
     cloud.custom_hosts(make)
     return hosts
 
 
-def with_tpukit(cloud, link, project):
+def with_tpukit(cloud, project):
     """The seconds to the first step, and to the first step after an edit."""
-    hosts = new_hosts(cloud, link)
+    hosts = new_hosts(cloud)
 
     def step(tpu, line, start):
         said = [each.stdout.strip() for each in tpu.run(COMMAND, stream=False)]
@@ -82,7 +79,7 @@ def with_tpukit(cloud, link, project):
 
 def with_gcloud(cloud, link, project):
     """The same two times, and the time after an edit if the script leaves out pip."""
-    hosts, home = new_hosts(cloud, link), project.parent
+    hosts, home = new_hosts(cloud), project.parent
     key = home / ".ssh" / "google_compute_engine"
     key.parent.mkdir()
     subprocess.run(["ssh-keygen", "-q", "-t", "ed25519", "-N", "", "-f", key], check=True)
@@ -108,9 +105,10 @@ def with_gcloud(cloud, link, project):
     keys = {"ssh-keys": f"tpukit:{key.with_suffix('.pub').read_text().strip()}"}
     with tpukit.tpu("v6e-16").zones(ZONE).name("theirs").metadata(keys):
         ports = " ".join(str(each.ssh_port) for each in hosts)
+        proxy = shlex.quote(f"ProxyCommand={link.proxy_command}")
         for name in ("ssh", "scp"):
             program = shlex.quote(outside.program(name))
-            (home / name).write_text(_WITH_PORT.format(ports=ports, program=program))
+            (home / name).write_text(_WITH_PORT.format(ports=ports, program=program, proxy=proxy))
             (home / name).chmod(0o755)
         return script(0, INSTALL), script(1, INSTALL), script(2)
 
@@ -121,11 +119,11 @@ def compare():
         mock.patch.dict(os.environ, TPUKIT_HOME=f"{folder}/tpukit"),
         contextlib.redirect_stderr(io.StringIO()),
         SystemCloud() as cloud,
-        SlowLink() as link,
+        slow_link() as link,
     ):
         cloud.latency(0.15)
         project = write_project(Path(folder, "lab"))
-        first, edited = with_tpukit(cloud, link, project)
+        first, edited = with_tpukit(cloud, project)
         their_first, their_edited, without_pip = with_gcloud(cloud, link, project)
     what = f"From READY to a first step on {HOSTS} system hosts, beside gcloud's scp and pip"
     against(what, first / their_first, 0.5, f"{first:.1f} s and {their_first:.1f} s.")

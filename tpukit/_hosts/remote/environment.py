@@ -39,10 +39,14 @@ def begin(
     sources: dict[str, Any] | None,
     python: dict[str, Any] | None,
     inherits: bool = False,
+    fetches_uv: bool = False,
 ) -> dict[str, Any]:
     """Wait for the host, and build its environment if `python` has `pythons.build`'s arguments.
 
     Returns the environment's version, and whether it is new or the host's fixed one.
+
+    Args:
+        fetches_uv: Try once to get uv for a new environment. The install deals with a failure.
     """
     with steps.exclusive(secrets):
         if awaits_startup:
@@ -60,6 +64,9 @@ def begin(
             is_new = not fixed and pythons.build(**python)
         except pythons.NeedsPip:
             return {"needs_pip": True}
+        if is_new and fetches_uv:
+            with contextlib.suppress(steps.StepFailed, pythons.NeedsPip):
+                pythons.uv(retry=False)
         version = pythons.version_of(pythons.interpreter())
         return {"version": version, "is_new": is_new, "is_fixed": bool(fixed)}
 

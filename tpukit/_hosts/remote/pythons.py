@@ -111,7 +111,8 @@ def _create(image: str) -> None:
     """Create the environment on the image's Python, with its packages. This needs no download."""
     _clear()
     command = [image, "-m", "venv", "--without-pip", "--system-site-packages", str(ENV)]
-    steps.run("Building the Python environment", command)
+    # In the working folder, a user's logging.py would replace the module that venv imports.
+    steps.run("Building the Python environment", command, folder=Path("/"))
 
 
 def _clear() -> None:
@@ -219,7 +220,7 @@ def pip_command(python: str) -> list[str] | None:
     return next(([python, str(each / "pip")] for each in _SENT_PIP if each.exists()), None)
 
 
-def uv() -> str:
+def uv(retry: bool = True) -> str:
     """The user's wheel of uv if there is one, or else the pinned version."""
     if _UV.exists():
         return str(_UV)
@@ -236,8 +237,9 @@ def uv() -> str:
         command = [*pip, "download", "--no-deps", "--only-binary=:all:", "--dest", folder]
         command.append("--disable-pip-version-check")
         variables = {**index_variables(), "PIP_LOG": f"{folder}/log"}
+        variables.update({} if retry else {"PIP_RETRIES": "0"})
         try:
-            steps.run("Downloading uv", [*command, f"uv=={versions.UV}"], variables)
+            steps.run("Downloading uv", [*command, f"uv=={versions.UV}"], variables, retry=retry)
         except steps.StepFailed as failure:
             if installed:
                 return installed

@@ -10,7 +10,7 @@ import json
 import re
 import sysconfig
 import time
-from collections.abc import AsyncIterator, Callable, Collection, Sequence
+from collections.abc import AsyncIterator, Callable, Collection, Iterator, Sequence
 from dataclasses import asdict
 from functools import partial
 from pathlib import Path
@@ -25,6 +25,7 @@ from tpukit._hosts.setup.installs import IMAGE_PYTHON, InstallPlan, PipRequest, 
 from tpukit._hosts.ssh import scripts
 from tpukit._hosts.ssh.connections import Link, connect
 from tpukit._hosts.ssh.scripts import append_to
+from tpukit._locks import new_lock
 from tpukit._model.software import unix_text
 from tpukit._render.output import Console
 from tpukit._render.text import counted
@@ -38,6 +39,7 @@ _QUIET_SECONDS = 9.0
 _KEPT_ERROR_CHARACTERS = 6000
 _DETACHING = ("nohup", "setsid", "disown", "tmux", "screen", "docker", "systemd-run")
 _SHORT_COMMAND_SECONDS = 5
+_FAILED = "The set-up has failed. It is tried again before Python is next used."
 
 
 def names_program(command: str, *programs: str) -> bool:
@@ -60,6 +62,7 @@ class Environments:
         self._done: dict[tuple[int, int], dict[object, str]] = {}
         self._digests: dict[str, str] = {}
         self._pip: PipRequest | None = None
+        self._reading_pip = new_lock()
         self._planned: tuple[str, InstallPlan] | None = None
         self._has_announced = False
         self._has_listed = False
@@ -115,26 +118,54 @@ class Environments:
             if software.needs_hosts and not self._has_announced:
                 self._has_announced = True
                 console.note(f"Setting up {counted(len(links), 'host')}.")
-            plan = await transfers.retry_on_change(partial(self._ship_all, links, console))
-            if remembers and (todo := self._links_without(links, "remembered")):
-                await loop.together(self._machines.save_settings(link) for link in todo)
-                self._mark(todo, "remembered")
-            if is_optional and self._failed_plan == plan.version:
-                # The user has seen the error, and needs commands to investigate it.
-                console.note("The set-up has failed. It is tried again before Python is next used.")
-                return
-            if begins:
-                await self.keep_metrics(links)
-                self._failed_plan = None
-                try:
-                    await self._apply(links, _SetupProgress(console), plan, for_calls, installs)
-                except RemoteError as error:
-                    self._failed_plan = None if scripts.was_cut_off(error) else plan.version
-                    raise
-                except PermissionDeniedError:
-                    self._failed_plan = plan.version
-                    raise
+            progress = _SetupProgress(console)
+            # The hosts do these while files are on their way.
+            chores = [self._remember(links)] if remembers else []
+            chores += [self.keep_metrics(links)] if begins else []
+            if software.needs_hosts and self._planned is None:
+                chores.append(self._begin_early(links, progress, for_calls, installs))
+            meanwhile = [asyncio.create_task(each) for each in chores]
+            try:
+                plan = await transfers.retry_on_change(partial(self._ship_all, links, console))
+                if is_optional and self._failed_plan == plan.version:
+                    # The user has seen the error, and needs commands to investigate it.
+                    console.note(_FAILED)
+                    return
+                with self._noting_failure(plan) if begins else contextlib.nullcontext():
+                    await asyncio.gather(*meanwhile)
+                    if begins:
+                        await self._apply(links, progress, plan, for_calls, installs)
+            finally:
+                await loop.cancel(meanwhile)
             self._mark(links, "plan", plan.version)
+
+    @contextlib.contextmanager
+    def _noting_failure(self, plan: InstallPlan) -> Iterator[None]:
+        self._failed_plan = None
+        try:
+            yield
+        except RemoteError as error:
+            self._failed_plan = None if scripts.was_cut_off(error) else plan.version
+            raise
+        except PermissionDeniedError:
+            self._failed_plan = plan.version
+            raise
+
+    async def _remember(self, links: Sequence[Link]) -> None:
+        if todo := self._links_without(links, "remembered"):
+            await loop.together(self._machines.save_settings(link) for link in todo)
+            self._mark(todo, "remembered")
+
+    async def _begin_early(
+        self, links: Sequence[Link], progress: _SetupProgress, for_calls: bool, installs: bool
+    ) -> None:
+        """Get Python and uv during the first upload, unless they may come from its files."""
+        plan = await asyncio.to_thread(self._plan)
+        software = self._machines.software
+        has_wheels = any(each.kind == "wheels" for each in plan.shipments)
+        is_steered = any(e.startswith(("PIP_", "UV_")) for e, _ in software.env + software.secrets)
+        if not (has_wheels or is_steered):
+            await self._have_python(links, progress, plan, for_calls, installs)
 
     async def keep_metrics(self, links: Sequence[Link]) -> None:
         """Have these connected hosts record their chips' use, if the TPU is the user's own."""
@@ -227,7 +258,8 @@ class Environments:
 
     def _plan(self) -> InstallPlan:
         software, platform = self._machines.software, self._machines.platform
-        self._pip = self._pip or PipRequest(software)
+        with self._reading_pip:
+            self._pip = self._pip or PipRequest(software)
         return InstallPlan(software, self._pip, has_tensorflow=platform.has_tensorflow)
 
     async def _ship(
@@ -255,17 +287,22 @@ class Environments:
             self._mark(todo, shipment, version)
         return version
 
-    async def _apply(
+    def _setup_commands(self) -> list[tuple[str, bool]]:
+        """Each command of ``setup()``, and whether it installs packages."""
+        commands = self._machines.software.setup
+        return [(unix_text(each), _installs(self._with_scripts(each))) for each in commands]
+
+    async def _have_python(
         self,
         links: Sequence[Link],
         progress: _SetupProgress,
         plan: InstallPlan,
         for_calls: bool,
         installs: bool,
-    ) -> None:
-        software = self._machines.software
-        commands = [(unix_text(e), _installs(self._with_scripts(e))) for e in software.setup]
-        installs = installs or bool(plan.steps or software.python) or any(c[1] for c in commands)
+    ) -> bool:
+        """Give the hosts the Python that the work needs. Returns whether anything installs."""
+        installs = installs or bool(plan.steps or self._machines.software.python)
+        installs = installs or any(each[1] for each in self._setup_commands())
         need = "calls" if for_calls else "commands"
         if installs:
             need = "installs"
@@ -275,6 +312,18 @@ class Environments:
             await self._begin(todo, progress, plan, None if need == "commands" else python)
             for each in {need, "commands", *(["calls"] if installs else [])}:
                 self._mark(todo, each, plan.version)
+        return installs
+
+    async def _apply(
+        self,
+        links: Sequence[Link],
+        progress: _SetupProgress,
+        plan: InstallPlan,
+        for_calls: bool,
+        installs: bool,
+    ) -> None:
+        software = self._machines.software
+        installs = await self._have_python(links, progress, plan, for_calls, installs)
         await self._prepare_bucket(links, progress)
         if software.disk_mounts and (todo := self._links_without(links, "disks")):
             await loop.together(self._mount_disks(link, progress) for link in todo)
@@ -282,8 +331,8 @@ class Environments:
         if installs and (todo := self._links_without(links, "packages", plan.version)):
             await self._ask_pinned(todo, progress, "install", plan=plan.steps)
             self._mark(todo, "packages", plan.version)
-        if commands and (todo := self._links_without(links, "setup")):
-            await self._ask_pinned(todo, progress, "setup", commands=commands)
+        if software.setup and (todo := self._links_without(links, "setup")):
+            await self._ask_pinned(todo, progress, "setup", commands=self._setup_commands())
             self._mark(todo, "setup")
         packages = f"{plan.version} {self._pip_commands}"
         if software.bucket and (todo := self._links_without(links, "JAX's cache", packages)):
@@ -335,6 +384,7 @@ class Environments:
             "sources": plan.sources if software.pip or software.workdir else None,
             "python": python,
             "inherits": software.inherits,
+            "fetches_uv": bool(plan.steps),
         }
         answers = await loop.together(self._ask(e, progress, "begin", **arguments) for e in links)
         if python is None:
