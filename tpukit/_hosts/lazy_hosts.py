@@ -72,6 +72,13 @@ class LazyHosts:
     def open(self) -> Access:
         if self.on_use:
             self.on_use()
+        return self._opened()
+
+    def connect_soon(self) -> None:
+        """Begin to log in to every host, in the background."""
+        self._opened().machines.connect_soon()
+
+    def _opened(self) -> Access:
         if access := self._own():
             return access
         from tpukit._hosts.access import Access

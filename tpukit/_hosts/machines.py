@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import asyncio
+import contextlib
 import os
 import re
 import shlex
@@ -14,7 +16,7 @@ from tpukit._hosts import frameworks, loop
 from tpukit._hosts.files.downloads import Downloads
 from tpukit._hosts.host_state import HostState, decode_settings, encode_settings
 from tpukit._hosts.ssh import scripts
-from tpukit._hosts.ssh.connections import Link, LinkPool
+from tpukit._hosts.ssh.connections import Link, LinkPool, connect
 from tpukit._hosts.ssh.liveness import LivenessMonitor
 from tpukit._hosts.timeouts import Timeouts
 from tpukit._model.buckets import JAX_CACHE
@@ -22,6 +24,7 @@ from tpukit._model.hosts import Host, HostSource, Login
 from tpukit._model.masking import Mask
 from tpukit._model.software import VARIABLE_NAME, Software
 from tpukit._render.output import Console, console_maker
+from tpukit.errors import TpukitError
 
 T = TypeVar("T")
 
@@ -53,7 +56,8 @@ export PATH PYTHONPATH="$HOME/{MODULES_FOLDER}${{PYTHONPATH:+:$PYTHONPATH}}"
 class Machines:
     """The hosts of one resource.
 
-    Call all methods but `block`, `close` and `close_soon` only from the hosts' event loop.
+    Call all methods but `block`, `connect_soon`, `close` and `close_soon` only from the hosts'
+    event loop.
     """
 
     def __init__(
@@ -119,6 +123,23 @@ class Machines:
             return loop.block(work(console), console.drain)
         finally:
             console.close()
+
+    def connect_soon(self) -> None:
+        """Begin to connect, without waiting. The next work shares the attempt, or makes its own."""
+
+        async def connect_all() -> None:
+            with contextlib.suppress(TpukitError):
+                await connect(await self.links())
+
+        def start() -> None:
+            task = asyncio.create_task(connect_all())
+
+            def stop() -> None:
+                task.cancel()
+
+            self.pool.closers.add(stop)
+
+        loop.call(start)
 
     def close(self) -> None:
         """Close connections, tunnels and sockets. Processes on the hosts keep running."""

@@ -52,6 +52,7 @@ class Acquisition:
         tracker: Follows the candidate that is closest to ready.
         standings: The latest progress of each candidate.
         finished: The acquisition has succeeded, failed or been cancelled, and sends nothing more.
+        on_ready: Called when the winner is ready, before its ttl is started. It must not wait.
     """
 
     def __init__(
@@ -91,6 +92,7 @@ class Acquisition:
         self.standings: dict[Ref, Progress] = {}
         self.leading_order = found[0][0] if found else waves[0][0]
         self.finished = False
+        self.on_ready: Callable[[], None] | None = None
         if found:
             self._adopt_existing(found)
             first = found[0][1]
@@ -435,6 +437,8 @@ class Acquisition:
         with contextlib.suppress(LedgerError):
             self._context.ledger.keep(winner.row)
         self.tracker.choosing = False
+        if on_ready := self.on_ready:
+            on_ready()
         start_ttl(self._context, self.tracker)
         leftovers, self._removals = [removal.row for removal in self._removals], []
         if leftovers and (unreliable_reason := hand_over(self._context, leftovers)):

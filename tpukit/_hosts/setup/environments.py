@@ -130,6 +130,7 @@ class Environments:
                 if is_optional and self._failed_plan == plan.version:
                     # The user has seen the error, and needs commands to investigate it.
                     console.note(_FAILED)
+                    await asyncio.gather(*meanwhile)
                     return
                 with self._noting_failure(plan) if begins else contextlib.nullcontext():
                     await asyncio.gather(*meanwhile)
@@ -377,14 +378,14 @@ class Environments:
         plan: InstallPlan,
         python: dict[str, Any] | None,
     ) -> None:
-        software = self._machines.software
+        software, has_tensorflow = self._machines.software, self._machines.platform.has_tensorflow
         arguments = {
             "awaits_startup": software.needs_hosts or software.has_startup_script,
             "hugepages": self._machines.platform.wants_hugepages,
             "sources": plan.sources if software.pip or software.workdir else None,
             "python": python,
             "inherits": software.inherits,
-            "fetches_uv": bool(plan.steps),
+            "fetches_uv": bool(plan.steps) and not (plan.sources["no_index"] or has_tensorflow),
         }
         answers = await loop.together(self._ask(e, progress, "begin", **arguments) for e in links)
         if python is None:

@@ -133,12 +133,31 @@ class MachineResource(Resource, ABC):
         if software.env:
             self._local_copy().save(software)
 
-    def prepare(self) -> None:
-        self._remember_route()  # An alternative may have its own.
-        self._remember_variables()
+    def wait(self, timeout: float | None = None) -> None:
+        if self.acquisition is None:
+            return super().wait(timeout)
+        self.acquisition.on_ready = self._connect_early
+        try:
+            super().wait(timeout)
+        finally:
+            self.acquisition.on_ready = None
+
+    def _connect_early(self) -> None:
+        """Log in while the ttl's label is written. `prepare` meets and reports any failure."""
+        if self.snapshot.ttl and self.granted.software.needs_hosts:
+            with contextlib.suppress(TpukitError):
+                self._bind_granted_hosts()
+                self.hosts.connect_soon()
+
+    def _bind_granted_hosts(self) -> None:
         if self._bound_to != self._binding():
             self.hosts.close()
             self._bind_hosts()
+
+    def prepare(self) -> None:
+        self._remember_route()  # An alternative may have its own.
+        self._remember_variables()
+        self._bind_granted_hosts()
         if not self.granted.software.needs_hosts:
             return
         try:

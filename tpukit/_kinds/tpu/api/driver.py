@@ -151,7 +151,9 @@ class TpuApiDriver(TpuDriver):
 
         metadata = self.asked_json(snapshot).get("metadata", {})
         user = ssh_keys.os_login_user(self.api.connection, metadata, public_key)
-        if user is None:
+        held = [node.get("metadata", {}) for node in self.node_json(snapshot)]
+        let_in = held and all(ssh_keys.with_key(each, public_key) == each for each in held)
+        if user is None and not let_in:
             self.patch(snapshot, add_key)
         # The TPU API reports no device names. They go by position, after the boot disk's 0.
         attached = enumerate(self.asked_json(snapshot).get("dataDisks", ()), 1)
