@@ -65,6 +65,7 @@ tests/emulator/test_gcloud.py
 tests/emulator/test_hosts.py
 tests/emulator/test_quotas.py
 tests/hosts
+tests/launched/test_deadline.py
 tests/launched/test_runs.py
 tests/layout/test_new_kind.py::test_it_gets_attach_fleet_a_card_a_tab_and_reap
 tests/manifests/test_apply.py::test_an_immutable_field_is_refused_by_name_unless_replacing_is_allowed

@@ -4,7 +4,6 @@ import io
 import json
 import tarfile
 from dataclasses import replace
-from datetime import datetime
 
 import pytest
 
@@ -19,7 +18,6 @@ from tpukit._model.masking import Mask
 from tpukit._model.software import FROZEN_FILES, Software, Workdir
 from tpukit._runs.freezing import frozen_at
 from tpukit._runs.launched import archive, driver_spec
-from tpukit._runs.replacement import Replacements
 
 ACCOUNT = "trainer@emulated-project.iam.gserviceaccount.com"
 # As version 1 was first written, with a field from a later release.
@@ -43,10 +41,6 @@ def spec():
     return small().ttl("1h").bucket("lab/ada")
 
 
-def slice_on_compute():
-    return tpukit.tpu("v6e-16").via("compute").zones("us-east5-a").ttl("1h").bucket("lab/ada")
-
-
 def put(cloud, files):
     for path, text in files.items():
         storage.write(cloud.session()._backend.connection, StoragePath("lab", path), text.encode())
@@ -61,8 +55,6 @@ def test_a_run_that_cannot_work_is_refused_with_the_reason(lab, tmp_path):
         (spec().name("a" * 57), "true", "at most 56"),
         (spec().zones("europe-west4-a"), "true", "egress"),
         (spec().modules(tmp_path), print, "A command is text"),
-        (slice_on_compute().spot().queued(), "true", "has no expiry"),
-        (spec().or_else(slice_on_compute().flex_start()), "true", "has no expiry"),
         (tpukit.instance("e2-small"), "true", "takes a TPU spec"),
     ]:
         with pytest.raises(tpukit.InvalidSpecError, match=reason):
@@ -71,16 +63,6 @@ def test_a_run_that_cannot_work_is_refused_with_the_reason(lab, tmp_path):
     with pytest.raises(tpukit.PermissionDeniedError, match="gs://lab/ada"):
         tpukit.launch(spec(), "true")
     assert lab.history() == []
-
-
-def test_a_slice_that_may_wait_carries_the_deadline_as_its_end(lab):
-    lab.stockout("us-east5-a")
-    wanted, deadline = description_of(slice_on_compute().queued()), int(lab.clock.now()) + 60
-    with pytest.raises(tpukit.WaitTimeoutError):
-        Replacements(lab.session()._backend, wanted, None, deadline=deadline).next_tpu()
-    (body,) = [e.body for e in lab.calls if e.method == "POST" and "Templates" in e.path]
-    end = body["properties"]["scheduling"]["terminationTime"]
-    assert datetime.fromisoformat(end).timestamp() == deadline
 
 
 def test_a_run_does_not_take_over_a_tpu_of_its_name(lab):

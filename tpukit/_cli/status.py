@@ -12,7 +12,7 @@ from tpukit._cli.printing import print_json
 from tpukit._cli.runs import AnyKind, TpuOrRun, print_status, run_named
 from tpukit._model import labels
 from tpukit._model.durations import format_moment
-from tpukit.errors import ConflictError
+from tpukit.errors import ConflictError, NotFoundError
 
 Name = Annotated[str, typer.Argument(help="The resource.", autocompletion=completion.names)]
 
@@ -29,10 +29,15 @@ def status(
     from tpukit._core.handle import card_data, resource_of
     from tpukit._render.resource_card import card_text
 
-    if run := run_named(name, kind, project):
-        print_status(run, project, as_json)
-        return
-    handle = session_for(project).attach(name, zone, kind or "tpu")
+    try:
+        if run := run_named(name, kind, project):
+            print_status(run, project, as_json)
+            return
+        handle = session_for(project).attach(name, zone, kind or "tpu")
+    except NotFoundError as error:
+        if kind is None:
+            error.hint = f"For a VM, add `--kind instance`. {error.hint or ''}".strip()
+        raise
     protection, resource = handle.protection, resource_of(handle)
     if not as_json:
         typer.echo(card_text(card_data(resource)))

@@ -21,7 +21,7 @@ from tpukit._lifecycle.history_file import HistoryFile
 from tpukit._lifecycle.history_updates import catch_up
 from tpukit._model import cost
 from tpukit._model.durations import Duration, moment, parse_duration
-from tpukit._model.lives import JobNote, Life
+from tpukit._model.lives import DRIVER_VM, JobNote, Life
 from tpukit._model.notices import warn
 from tpukit._render import frames, spend
 from tpukit.errors import InvalidSpecError, LedgerError, TpukitError
@@ -155,6 +155,8 @@ def _start_of(since: Since, now: float) -> float:
 def _per_hour(
     overrides: Mapping[str, float], accelerator: str, slices: int, tier: str, zone: str
 ) -> float | None:
+    if accelerator == DRIVER_VM:
+        return cost.DRIVER_VM_PER_HOUR
     with contextlib.suppress(InvalidSpecError):
         return cost.per_hour((parse_accelerator(accelerator), slices), tier, zone, overrides)
     return None

@@ -76,12 +76,16 @@ def plan(
     if any(choice.races and len(zones) > 1 for choice, zones in choices):
         marks = {labels.RACE: unique_id(), **marks}
     key = public_key(backend.home)
+    valid_until = min(filter(None, (valid_until, expires)), default=None)
     waves: list[list[Order]] = []
     for choice, zones in choices:
         own = dict(marks)
         if expires and backend.clock.now() + (choice.ttl or math.inf) >= expires - 1:
             own[labels.EXPIRES] = str(math.ceil(expires))
-        orders = [Order(choice.ref(z, name), choice, own, key, valid_until) for z in zones]
+        orders = [
+            Order(choice.ref(zone, name), choice, own, key, valid_until, deadline=expires)
+            for zone in zones
+        ]
         waves += [orders] if choice.races else [[order] for order in orders]
     return waves
 

@@ -14,7 +14,9 @@ _STATES = {
     "STOPPING": "It is stopping; start() works once it has stopped.",
     "STOPPED": "It is stopped; start() it again or delete() it.",
     "STARTING": "It is starting; wait() returns when it is ready.",
-    "PREEMPTED": "Google took it back for good; delete it and create another, or use supervise().",
+    "PREEMPTED": (
+        "Google took it back for good; unless its run replaces it, delete it and create another."
+    ),
     "TERMINATED": "It is off: start() an instance again; delete a TPU and create another.",
     "PENDING": "It is in Google's queue; wait() returns when it is ready.",
     "STAGING": "It is booting; wait() returns when it is ready.",

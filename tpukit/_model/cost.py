@@ -12,6 +12,9 @@ from tpukit._model.descriptions import Description
 from tpukit._model.durations import format_duration
 from tpukit._model.snapshots import Phase, Snapshot
 
+DRIVER_VM_PER_HOUR = 0.023
+"""An e2-small in a US region: $0.017 for the VM, $0.005 for its address and $0.001 for its disk."""
+
 
 @dataclass(frozen=True, repr=False)
 class Estimate:

@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from tpukit import errors
+from tpukit._model import labels
 from tpukit._model.cost import Pauses
 from tpukit._model.durations import format_duration, format_moment, moment
 from tpukit._model.snapshots import DEAD, Phase, Ref, Snapshot
@@ -18,6 +19,9 @@ STOCKOUT, QUOTA, TIMEOUT, REFUSED, FAILED = "stockout", "quota", "timeout", "ref
 LOST_RACE, WITHDRAWN = "lost race", "withdrawn"
 NEVER_GRANTED = (STOCKOUT, QUOTA, TIMEOUT, REFUSED, FAILED, LOST_RACE, WITHDRAWN)
 RACE_WAS_LOST = "Another zone or alternative was granted first."
+
+DRIVER_VM = "driver VM"
+"""What is billed, in place of a TPU type, for the VM of a launched run."""
 
 UNSEEN_SECONDS = 30
 """A change that follows a longer gap between two reads happened at an unknown time."""
@@ -60,7 +64,7 @@ class Life:
 
     Attributes:
         seen: When the resource was last known not to have ended.
-        accelerator: The TPU type that is billed. Empty if tpukit cannot price the resource.
+        accelerator: The TPU type that is billed, or `DRIVER_VM`. Empty if there is no price.
         state: The outcome to show until it ends.
         started: When billing began.
         ready_noticed: `ready` is only when tpukit looked. So is `ended` with `ended_noticed`.
@@ -161,12 +165,14 @@ class Life:
     def described_by(self, snapshot: Snapshot) -> Life:
         """With the snapshot's settings. What a half-deleted resource no longer reports is kept."""
         accelerator, slices = snapshot.chips or (None, self.slices)
+        is_driver_vm = self.driver == "instance" and labels.RUN in snapshot.labels
+        billed = DRIVER_VM if is_driver_vm else self.accelerator
         return replace(
             self,
             google_id=self.google_id or snapshot.google_id,
             type=self.type or snapshot.type,
             tier=self.tier or snapshot.tier,
-            accelerator=accelerator.name if accelerator else self.accelerator,
+            accelerator=accelerator.name if accelerator else billed,
             slices=self.slices if self.accelerator and snapshot.phase in _ENDING else slices,
             ttl=snapshot.ttl or self.ttl,
             expires=snapshot.expires or self.expires,

@@ -25,6 +25,7 @@ class Order:
         marks: tpukit's labels that do not come from the description: owner, process, race.
         public_key: The SSH key that the hosts accept.
         valid_until: When a queued request expires.
+        deadline: The end of a supervised run, after which the request must not be granted.
     """
 
     ref: Ref
@@ -33,6 +34,7 @@ class Order:
     public_key: str
     valid_until: float | None = None
     uid: str = field(default_factory=unique_id)
+    deadline: float | None = None
 
     @property
     def labels(self) -> dict[str, str]:

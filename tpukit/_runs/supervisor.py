@@ -197,6 +197,8 @@ class Supervisor:
     def on_preemption(self, error: Exception) -> None:
         """Google has taken the hosts, for good or for maintenance. Returns to go on."""
         if self._preemptions_left == 0:
+            if isinstance(error, PreemptedError):
+                error.hint = "Start the run again from its checkpoint, or allow more preemptions."
             error.add_note("tpukit: max_preemptions is used up.")
             raise error
         self._preemptions_left -= 1

@@ -20,8 +20,6 @@ from tpukit._model.software import Software, SshOptions
 from tpukit._runs.launched import finding, hiding, plans
 
 MACHINE_TYPE = "e2-small"
-PER_HOUR = 0.023
-"""In a US region: $0.017 for the VM, $0.005 for its address and $0.001 for its disk."""
 SPARE_SECONDS = 3600
 """How much longer than the run's ttl it may live, for its own set-up and for the last delete."""
 

@@ -38,7 +38,7 @@ from tpukit._model.durations import format_duration, format_moment, moment
 from tpukit._model.notices import warn
 from tpukit._model.orders import Order, unique_id
 from tpukit._model.snapshots import Phase
-from tpukit._model.tiers import FLEX_START
+from tpukit._model.tiers import ON_DEMAND
 from tpukit._render.progress import say
 from tpukit._runs.freezing import freeze_into
 from tpukit._runs.launched import (
@@ -153,16 +153,28 @@ def _checked(backend: Backend, spec: TpuSpec, name: str | None) -> TpuDescriptio
     return tpu
 
 
-def _require_expiry(choice: TpuDescription) -> None:
-    """Only an on-demand slice carries the time at which Compute Engine ends it."""
-    has_end = google_ends(choice) and choice.tier != FLEX_START
-    if choice.driver == "slice" and choice.races and not has_end:
-        raise InvalidSpecError(
-            f"A launched run cannot wait for a {choice.title} on Compute Engine: that wait has no "
-            "expiry, so if the driver VM died, the slice could be granted after the deadline.",
-            hint="Use via('tpu-api'), or supervise() on a machine that stays on. For spot, leave "
-            "out queued(): the driver then asks again each minute.",
-        )
+def _require_expiry(choice: TpuDescription, run_ttl: float) -> None:
+    """A slice on Compute Engine waits for capacity until it is deleted, also without `queued()`.
+
+    Google takes a time at which to end it only in the template of an on-demand slice.
+    """
+    if choice.driver != "slice":
+        return
+    generation = choice.accelerator.generation
+    if choice.tier != ON_DEMAND:
+        by_api = "via('tpu-api'), " if generation and generation.api_type else ""
+        hint = f"Use {by_api}an on-demand slice, or supervise() on a machine that stays on."
+    elif (choice.ttl or run_ttl) < run_ttl:
+        hint = "Leave out this alternative's own ttl, so that it carries the run's deadline."
+    elif not google_ends(choice):
+        hint = "Give it a ttl from 30 seconds to 120 days."
+    else:
+        return
+    raise InvalidSpecError(
+        f"A launched run cannot use this {choice.title} slice on Compute Engine: its request has "
+        "no expiry, so if the driver VM died, the slice could be granted after the deadline.",
+        hint=hint,
+    )
 
 
 def _orders(backend: Backend, tpu: TpuDescription) -> list[Order]:
@@ -170,7 +182,7 @@ def _orders(backend: Backend, tpu: TpuDescription) -> list[Order]:
     choices = planning.choose(backend, tpu, ask_google=True)
     for choice, _ in choices:
         software_checks.require_usable(choice)
-        _require_expiry(TpuDescription.of(choice))
+        _require_expiry(TpuDescription.of(choice), tpu.ttl or 0)
     for risk in dict.fromkeys(risk for choice, _ in choices for risk in choice.warnings()):
         warn(risk)
     waves = buckets.narrowed(planning.plan(backend, choices, {}), [], set())
@@ -232,7 +244,7 @@ def _tell_of_cost(backend: Backend, order: Order) -> None:
         price = f"costs about {cost.dollars(estimate.per_hour)} an hour"
     say(
         f"The {estimate.what} {price}, and the driver VM ({driver_spec.MACHINE_TYPE}) about "
-        f"{cost.dollars(driver_spec.PER_HOUR)} an hour. Keep this machine on while that starts."
+        f"{cost.dollars(cost.DRIVER_VM_PER_HOUR)} an hour. Keep this machine on while that starts."
     )
 
 
@@ -253,7 +265,8 @@ def _hand_over(backend: Backend, vm: Instance, plan: Plan, staging: Path) -> Run
         record = _write_record(backend, plan, resource)
         finding.publish(backend, plan.folder)
         last = record.deadline + driver_spec.SPARE_SECONDS
-        driver_history.expect(backend, plan.id, file.files / records.HISTORY, last)
+        stored = file.files / records.HISTORY
+        driver_history.expect(backend, plan.id, resource.snapshot, stored, last)
         start = shlex.quote(f"{there}/{plans.START}")
         vm.run(f"mv {start}.new {start}", stream=False)
         until = clock.monotonic() + _START_SECONDS
@@ -303,7 +316,7 @@ def _write_record(backend: Backend, plan: Plan, vm: Resource) -> Record:
         seen=now,
         zones=plan.zones,
         driver_zone=plan.driver.zone,
-        driver_per_hour=driver_spec.PER_HOUR,
+        driver_per_hour=cost.DRIVER_VM_PER_HOUR,
     )
     earlier, generation = _ended_record(backend, plan.folder, record.name) or (None, 0)
     if earlier:

@@ -21,6 +21,7 @@ from tpukit._model.orders import Order
 from tpukit._model.rules import LONGEST_NAME
 from tpukit._model.snapshots import Ref
 from tpukit._model.tiers import FLEX_START
+from tpukit.errors import WaitTimeoutError
 
 # Marks on a slice's parts only: which slice they belong to, and whether it waits out a stockout.
 SLICE_MARK = "tpukit-slice"
@@ -34,15 +35,32 @@ _MODELS = {"spot": "SPOT", "flex-start": "FLEX_START", "reserved": "RESERVATION_
 _FEATURES = {"ct6e-standard-8t": {"threadsPerCore": 1}}
 _LONGEST_BASE_NAME = 58
 _FLEX_START_WAIT = (90, 7200)
+# Google counts that wait from the call's arrival, and a call is retried for up to this long.
+_SENDING_SECONDS = 180
 
 
 def tpu_vm_call(api: ComputeApi, order: Order) -> Insert:
     fields = _tpu_fields(api, order)
     if order.description.tier == FLEX_START:
-        left = (order.valid_until or math.inf) - api.connection.clock.now()
+        now = api.connection.clock.now()
+        left = min((order.valid_until or math.inf) - now, _time_to_wait(order, now))
         wait = math.ceil(min(max(left, _FLEX_START_WAIT[0]), _FLEX_START_WAIT[1]))
         fields = fields.merged({"params": {"requestValidForDuration": {"seconds": str(wait)}}})
     return vm_call(api, order, fields)
+
+
+def require_time_to_wait(order: Order, now: float) -> None:
+    """Raise if even the shortest wait for a flex-start host could pass the order's deadline."""
+    if order.description.tier == FLEX_START and _time_to_wait(order, now) < _FLEX_START_WAIT[0]:
+        raise WaitTimeoutError(
+            f"The ttl is nearly over, so {order.ref} was not requested: Google could grant a "
+            "flex-start host after the deadline.",
+            hint="The ttl covers all attempts together: allow a longer one.",
+        )
+
+
+def _time_to_wait(order: Order, now: float) -> float:
+    return (order.deadline or math.inf) - now - _SENDING_SECONDS
 
 
 def slice_calls(api: ComputeApi, order: Order) -> list[Insert]:

@@ -20,7 +20,7 @@ from tpukit._kinds.tpu.description import TpuDescription, google_ends
 from tpukit._kinds.tpu.diff import changeable_metadata
 from tpukit._kinds.tpu.driver import TpuDriver
 from tpukit._kinds.tpu.gce import snapshot as snapshots
-from tpukit._kinds.tpu.gce.bodies import part_name, slice_calls, tpu_vm_call
+from tpukit._kinds.tpu.gce.bodies import part_name, require_time_to_wait, slice_calls, tpu_vm_call
 from tpukit._kinds.tpu.gce.snapshot import Parts, owner_of
 from tpukit._kinds.tpu.preflight import (
     network_and_ttl_findings,
@@ -124,7 +124,9 @@ class TpuVmDriver(ComputeTpuDriver):
 
     def submit(self, order: Order, on_unconfirmed: Callable[[], None]) -> str:
         require_tpu_fit(self.api.connection, order)
-        return super().submit(with_whole_network(self.api.connection, order), on_unconfirmed)
+        order = with_whole_network(self.api.connection, order)
+        require_time_to_wait(order, self._clock.now())
+        return super().submit(order, on_unconfirmed)
 
     def observe(self, ref: Ref) -> Snapshot | None:
         vm = self.api.get(INSTANCES, ref.zone, ref.name)
