@@ -40,6 +40,10 @@ class Timeouts:
     """Until a silent host that another host has reached is probed again."""
     firewall_recheck: float = 60.0
     """Until hosts that could not reach each other are tested again."""
+    peer_connect: float = 1.5
+    """For a host to connect to another for an upload. It allows for one lost packet."""
+    peer_recheck: float = 600.0
+    """How long a host that failed to do so gets its uploads directly."""
 
     command_grace: float = 15.0
     """After a command or job fails on one host, for the others. They may wait for it for ever."""

@@ -9,7 +9,7 @@ import dataclasses
 import itertools
 import os
 import shlex
-from collections.abc import Awaitable, Callable, Iterator, Sequence
+from collections.abc import Awaitable, Callable, Iterable, Iterator, Sequence
 from functools import partial
 from pathlib import Path, PurePosixPath
 from typing import Any, TypeVar
@@ -17,6 +17,7 @@ from typing import Any, TypeVar
 from tpukit._hosts import loop
 from tpukit._hosts.files.downloads import Downloads
 from tpukit._hosts.files.ignores import CACHES, local_ignores
+from tpukit._hosts.files.sending import Sender
 from tpukit._hosts.remote import files
 from tpukit._hosts.ssh import scripts
 from tpukit._hosts.ssh.connections import ALL_THAT_HAS_COME, Link
@@ -41,6 +42,10 @@ class RewrittenEntry(list[Any]):
     def __init__(self, entry: list[Any], content: bytes) -> None:
         super().__init__([entry[0], len(content), *entry[2:]])
         self.content = content
+
+
+def _content(local: Path, entry: list[Any]) -> Iterable[bytes]:
+    return [entry.content] if isinstance(entry, RewrittenEntry) else files.chunks(local, entry)
 
 
 async def _enter_home(link: Link) -> str:
@@ -157,25 +162,14 @@ async def upload(
         mirror: Remove every Python file that the tree lacks. Only for tpukit's own folders.
     """
     progress = console.progress(f"Uploading {local.name}")
-    names = {entry[0] for entry in entries}
-    tree = {"base_name": local.name, "entries": entries, "mirror": mirror, "keep_newer": keep_newer}
+    sender = Sender(links, local, entries, partial(_content, local), progress)
+    arguments = {"path": remote, "base_name": local.name}
+    rules = {"mirror": mirror, "keep_newer": keep_newer, "delete": delete}
 
     async def to(link: Link) -> Transfer:
-        plan = await scripts.ask(link, "files.lacking", await enter(link), path=remote, **tree)
-        wanted = [entries[index] for index in plan["wanted"]]
-        # A name that is still among the entries has changed from file to folder, or back.
-        stale = plan["stale"] if delete else []
-        gone = [name for name in stale if name in names or not os.path.lexists(local / name)]
-        transfer = _count_transfer(entries, wanted, progress)
-        if not (wanted or gone):
-            return transfer
-        arguments = {"path": plan["root"], "base_name": local.name, "entries": wanted, "gone": gone}
-        async with scripts.calling(link, "files.receive", arguments) as process:
-            for entry in wanted:
-                is_rewritten = isinstance(entry, RewrittenEntry)
-                for data in [entry.content] if is_rewritten else files.chunks(local, entry):
-                    await process.send(data)
-                    progress.done += len(data)
+        prelude = await enter(link)
+        async with scripts.calling(link, "uploads.receive", arguments | rules, prelude) as process:
+            transfer = _count_transfer(entries, await sender.serve(process))
             return dataclasses.replace(transfer, removed=await scripts.answer(process))
 
     return await _on_each(links, to, progress)
@@ -215,7 +209,8 @@ async def download(
     async def take(link: Link) -> Transfer:
         root, entries = plans[link]
         wanted = [entry for entry in entries if not files.is_current(root, entry)]
-        transfer = _count_transfer(entries, wanted, progress)
+        transfer = _count_transfer(entries, wanted)
+        progress.total += transfer.size
         if wanted:
             await _receive(link, found[link]["root"], root, wanted, progress)
         return transfer
@@ -280,9 +275,8 @@ def _without_existing_repositories(root: Path, entries: list[Any], console: Cons
     return [entry for entry in entries if not f"{entry[0]}/".startswith(taken)]
 
 
-def _count_transfer(entries: list[Any], wanted: list[Any], progress: TransferProgress) -> Transfer:
+def _count_transfer(entries: list[Any], wanted: list[Any]) -> Transfer:
     sizes = [entry[1] for entry in wanted if entry[1] != files.FOLDER]
-    progress.total += sum(sizes)
     every = sum(entry[1] != files.FOLDER for entry in entries)
     return Transfer(len(sizes), every - len(sizes), sum(sizes))
 

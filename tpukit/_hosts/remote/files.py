@@ -7,13 +7,10 @@ to the tree's root, and empty for the root itself.
 from __future__ import annotations
 
 import contextlib
-import hashlib
-import json
 import os
 import stat
 import sys
 import tempfile
-import time
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import IO, Any
@@ -32,27 +29,31 @@ def scan(root: Path, skips: Callable[[str, bool], bool]) -> tuple[list[Any], lis
     """A tree's entries (parents first), the links and devices left out, and unreadable names."""
     entries: list[Any] = []
     left_out, unreadable = [], []
-    inside = root.resolve()
-    todo: list[tuple[str, tuple[Path, ...]]] = [("", ())]
+    # Paths are plain text here: with pathlib, a large tree takes several times as long.
+    inside = os.path.join(os.path.realpath(root), "")
+    todo: list[tuple[str, str, tuple[str, ...]]] = [("", os.fspath(root), ())]
     while todo:
-        name, above = todo.pop()
-        path = root / name
+        name, path, above = todo.pop()
         try:
-            if name and skips(name, os.path.isdir(path)):
+            info = _lstat(path)
+            is_plain = info is not None and stat.S_ISREG(info.st_mode)
+            if name and skips(name, not is_plain and os.path.isdir(path)):
                 continue
-            real = Path(os.path.realpath(path))
-            is_broken = path.is_symlink() and not path.exists()
-            if (name and inside not in real.parents) or real in above or is_broken:
-                left_out.append(name)
-                continue
-            info = path.stat()
+            if info is None or not is_plain:
+                real = os.path.join(os.path.realpath(path), "")
+                is_broken = os.path.islink(path) and not os.path.exists(path)
+                if (name and not real.startswith(inside)) or real in above or is_broken:
+                    left_out.append(name)
+                    continue
+                info, above = os.stat(path), (*above, real)
             if stat.S_ISDIR(info.st_mode):
                 children = sorted(os.listdir(path), reverse=True)
                 entries.append([name, FOLDER, 0, 0])
-                todo += [(f"{name}/{each}" if name else each, (*above, real)) for each in children]
+                start, folder = f"{name}/" if name else "", os.path.join(path, "")
+                todo += [(start + each, folder + each, above) for each in children]
             elif not stat.S_ISREG(info.st_mode):
                 left_out.append(name)
-            elif not os.access(path, os.R_OK) and path.exists():
+            elif not os.access(path, os.R_OK) and os.path.exists(path):
                 unreadable.append(name)
             else:
                 entries.append([name, info.st_size, info.st_mtime_ns, info.st_mode & 0o777])
@@ -63,11 +64,23 @@ def scan(root: Path, skips: Callable[[str, bool], bool]) -> tuple[list[Any], lis
     return entries, left_out, unreadable
 
 
+def _lstat(path: str) -> os.stat_result | None:
+    try:
+        return os.lstat(path)
+    except OSError:
+        return None
+
+
+def path_of(root: Path, name: str) -> str:
+    """The same as ``root / name``, at a tenth of the cost."""
+    return f"{root}/{name}" if name else str(root)
+
+
 def is_current(root: Path, entry: Any) -> bool:
     """Whether the tree has that entry already, going by size and time as rsync does."""
     name, size, modified, mode = entry
     try:
-        info = (root / name).stat()
+        info = os.stat(path_of(root, name))
     except OSError:
         return False
     if size == FOLDER:
@@ -81,7 +94,7 @@ def chunks(root: Path, entry: Any) -> Iterator[bytes]:
     """A file's content, exactly as many bytes as its entry says."""
     name, left = entry[:2]
     if left > 0:
-        with contextlib.suppress(FileNotFoundError), open(root / name, "rb") as file:
+        with contextlib.suppress(FileNotFoundError), open(path_of(root, name), "rb") as file:
             while left and (data := file.read(min(left, CHUNK))):
                 left -= len(data)
                 yield data
@@ -93,9 +106,11 @@ def chunks(root: Path, entry: Any) -> Iterator[bytes]:
 def writing(root: Path, entry: Any) -> Iterator[IO[bytes]]:
     """Write a file atomically: it appears only once it is complete."""
     name, _, modified, mode = entry
-    path = root / name
-    path.parent.mkdir(parents=True, exist_ok=True)
-    descriptor, draft = tempfile.mkstemp(dir=path.parent, prefix=".tpukit-")
+    path = path_of(root, name)
+    folder = os.path.dirname(path) or "."
+    if not os.path.isdir(folder):
+        os.makedirs(folder, exist_ok=True)
+    descriptor, draft = tempfile.mkstemp(dir=folder, prefix=".tpukit-")
     try:
         with os.fdopen(descriptor, "wb") as file:
             yield file
@@ -129,136 +144,3 @@ def send(path: str, entries: list[Any]) -> None:
         print(f"{error.filename} changed while it was being copied.", file=sys.stderr)
         sys.exit(CHANGED)
     sys.stdout.buffer.flush()
-
-
-class _UploadRecord:
-    """The files that uploads of one local folder wrote to a folder. Only these may be removed."""
-
-    def __init__(self, root: Path, base_name: str) -> None:
-        key = hashlib.sha256(os.fsencode(f"{os.path.realpath(root)}\0{base_name}")).hexdigest()
-        self._root = root
-        self._path = Path.home() / ".tpukit" / "uploads" / f"{key[:32]}.json"
-        self.stamps: dict[str, list[int]] = {}
-        with contextlib.suppress(OSError, ValueError):
-            self.stamps = json.loads(self._path.read_text())
-
-    def _stamp(self, name: str) -> list[int]:
-        try:
-            info = (self._root / name).lstat()
-        except OSError:
-            return []
-        return [FOLDER] if stat.S_ISDIR(info.st_mode) else [info.st_size, info.st_mtime_ns]
-
-    def add(self, name: str) -> None:
-        if name:
-            self.stamps[name] = self._stamp(name)
-
-    def is_as_sent(self, name: str) -> bool:
-        """Whether the file is unchanged since its upload. A changed file belongs to the host."""
-        return self.stamps.get(name) == self._stamp(name)
-
-    def remove(self, name: str) -> bool:
-        """Remove a file that is as it was sent, or an empty folder. True for a file."""
-        path, is_ours = self._root / name, self.is_as_sent(name)
-        is_file = self.stamps.pop(name, None) != [FOLDER]
-        if is_ours and is_file:
-            path.unlink()
-            _drop_caches(path)
-        elif is_ours:
-            for folder in (path / "__pycache__", path):
-                with contextlib.suppress(OSError):
-                    folder.rmdir()
-        return is_ours and is_file
-
-    def save(self) -> None:
-        # The home disk may be full while the upload goes to another disk.
-        with contextlib.suppress(OSError):
-            if self.stamps or self._path.exists():
-                with writing(self._path, ["", 0, time.time_ns(), 0o600]) as file:
-                    file.write(json.dumps(self.stamps).encode())
-
-
-def lacking(
-    path: str, base_name: str, entries: list[Any], mirror: bool, keep_newer: bool
-) -> dict[str, Any]:
-    """Plan an upload: its root, the entries that are missing, and the files that are stale."""
-    root = Path(path).expanduser().absolute()
-    is_folder = entries[0][1] == FOLDER
-    if path.endswith("/") or (root.is_dir() and not is_folder):
-        root /= base_name
-    if root.exists() and root.is_dir() != is_folder:
-        sys.exit(f"{root} is a {'file' if is_folder else 'folder'}, and was left as it is.")
-    kinds = {entry[0]: entry[1] == FOLDER for entry in entries}
-    if mirror and root.is_dir():
-        for module in root.rglob("*.py"):
-            if module.relative_to(root).as_posix() not in kinds:
-                module.unlink()
-    sent = _UploadRecord(root, base_name)
-
-    def is_newer_here(entry: Any) -> bool:
-        name, size, modified, _ = entry
-        if size == FOLDER or not (root / name).is_file() or sent.is_as_sent(name):
-            return False
-        if name in sent.stamps:  # Then the two machines' clocks need not agree.
-            return sent.stamps[name] == [size, modified]
-        return bool((root / name).stat().st_mtime_ns > modified)
-
-    wanted = [
-        index
-        for index, entry in enumerate(entries)
-        if not is_current(root, entry) and not (keep_newer and is_newer_here(entry))
-    ]
-    stale = [name for name, stamp in sent.stamps.items() if kinds.get(name) != (stamp == [FOLDER])]
-    return {"root": str(root), "wanted": wanted, "stale": stale}
-
-
-def receive(path: str, base_name: str, entries: list[Any], gone: list[str]) -> int:
-    """Remove what is gone, write the entries, and give the number of files removed."""
-    root, problem, removed = Path(path), None, 0
-    sent = _UploadRecord(root, base_name)
-    try:
-        for name in sorted(gone, reverse=True):
-            try:
-                removed += sent.remove(name)
-            except OSError as error:
-                problem = problem or f"{root / name} cannot be removed: {error.strerror}."
-        for entry in entries:
-            name, left = entry[0], max(entry[1], 0)
-            try:
-                if entry[1] == FOLDER:
-                    (root / name).mkdir(parents=True, exist_ok=True)
-                else:
-                    with writing(root, entry) as file:
-                        while left:
-                            data = _read(left)
-                            left -= len(data)
-                            file.write(data)
-                    _drop_caches(root / name)
-                sent.add(name)
-            except OSError as error:
-                # Read the rest, so that the sender can tell a full disk from a lost connection.
-                problem = problem or f"{root / name} cannot be written: {error.strerror}."
-                while left:
-                    left -= len(_read(left))
-    finally:
-        sent.save()
-    if problem:
-        sys.exit(problem)
-    return removed
-
-
-def _drop_caches(module: Path) -> None:
-    """Remove a module's .pyc files.
-
-    Python reuses one if the source has the same size and second, as after a quick edit.
-    """
-    if module.suffix == ".py":
-        for cache in module.parent.glob("__pycache__/*.pyc"):
-            if cache.name.partition(".")[0] == module.stem:
-                # One that `sudo python` wrote belongs to root.
-                with contextlib.suppress(OSError):
-                    cache.unlink()
-
-
-def _read(most: int) -> bytes:
-    return sys.stdin.buffer.read(min(most, CHUNK)) or sys.exit("The upload was cut short.")

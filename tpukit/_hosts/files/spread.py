@@ -1,0 +1,177 @@
+"""Sends one stream of bytes to many hosts, so that it leaves this machine once.
+
+The hosts form a chain, on their internal addresses:
+
+1. Each gets a key that is made for this stream, and answers with the port on which it listens.
+2. Each gets the address of the host before it, and answers whether it has connected.
+3. Each learns whether the next host has connected, and stops listening.
+4. A host that has not connected gets the stream from here, and every host passes it on.
+5. A host whose neighbour fails says how much it has, and gets the rest from here.
+"""
+
+from __future__ import annotations
+
+import asyncio
+import datetime
+import json
+import time
+import zlib
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import Any
+
+from cryptography import x509
+from cryptography.hazmat.primitives import hashes, serialization
+from cryptography.hazmat.primitives.asymmetric import ec
+
+from tpukit._hosts.remote.spread import HEADER, message
+from tpukit._hosts.ssh import scripts
+from tpukit._hosts.ssh.connections import Link
+from tpukit._render.output import TransferProgress
+
+# Gives the same bytes each time it is called. It is read in a thread.
+Source = Callable[[], Iterable[bytes | memoryview]]
+
+# A chain costs two round trips, in which a home's uplink carries about this much.
+WORTH_SAVING = 1 << 18
+_PACKET = 1 << 18
+_SAMPLE = 1 << 12
+
+
+async def hear(process: scripts.RemoteProcess) -> Any:
+    """The next value that the host gives to `spread.say`."""
+    try:
+        _, size = HEADER.unpack(await process.stdout.readexactly(HEADER.size))
+        return json.loads(await process.stdout.readexactly(size))
+    except asyncio.IncompleteReadError:
+        await scripts.answer(process)
+        raise
+
+
+async def say(process: scripts.RemoteProcess, value: object) -> None:
+    """Send a value to the host's `spread.hear`."""
+    await _send(process, message(value))
+
+
+async def _send(process: scripts.RemoteProcess, data: bytes) -> None:
+    try:
+        await process.send(data)
+    except BrokenPipeError:
+        await scripts.answer(process)  # A process that has ended says why.
+        raise
+
+
+def is_cut_off(link: Link) -> bool:
+    """Whether that host has lately failed to reach another."""
+    return time.monotonic() < link.pool.state.cut_off_until.get(link.worker, 0)
+
+
+class Spread:
+    """One stream of about `size` bytes for some hosts. Make it on the hosts' loop.
+
+    Neighbours wait for each other, so call `deliver` or `leave` for all of the links at once.
+    """
+
+    def __init__(
+        self,
+        links: Sequence[Link],
+        source: Source,
+        size: int,
+        progress: TransferProgress | None = None,
+    ) -> None:
+        self._source = source
+        self._size = size
+        self._progress = progress or TransferProgress("")
+        # A host that reaches no other may still be reached, so the first keeps its place.
+        chain = [*links[:1], *(link for link in links[1:] if not is_cut_off(link))]
+        self._chain = chain if size * (len(chain) - 1) >= WORTH_SAVING else []
+        self._key = _new_key() if self._chain else ""
+        future = asyncio.get_running_loop().create_future
+        self._ports: dict[Link, asyncio.Future[int | None]] = {e: future() for e in self._chain}
+        self._joined: dict[Link, asyncio.Future[bool]] = {e: future() for e in self._chain}
+
+    def leave(self, link: Link) -> None:
+        """Let the others go on without that host. This does nothing once it has joined them."""
+        if link in self._chain:
+            if not self._ports[link].done():
+                self._ports[link].set_result(None)
+            if not self._joined[link].done():
+                self._joined[link].set_result(False)
+
+    async def deliver(self, process: scripts.RemoteProcess) -> None:
+        """Serve a process's `spread.receiving`, until it has the whole stream.
+
+        A second call for one host, as after a dropped connection, sends the stream directly.
+        """
+        link, has_joined = process.link, False
+        try:
+            if link in self._chain and not self._ports[link].done():
+                has_joined = await self._join(process)
+            else:
+                await say(process, None)
+        finally:
+            self.leave(link)
+        received = await hear(process) if has_joined else 0
+        if received is not None:
+            await self._feed(process, received)
+            await hear(process)
+
+    async def _join(self, process: scripts.RemoteProcess) -> bool:
+        link, timeouts = process.link, process.link.timeouts
+        place = self._chain.index(link)
+        before = self._chain[place - 1] if place else None
+        after = self._chain[place + 1] if place + 1 < len(self._chain) else None
+        address = link.host.ip_address if after else None
+        await say(process, {"key": self._key, "address": address, "seconds": timeouts.peer_connect})
+        self._ports[link].set_result(await hear(process))
+        port = await asyncio.shield(self._ports[before]) if before else None
+        await say(process, [before.host.ip_address, port] if before and port else None)
+        has_joined = bool(await hear(process))
+        self._joined[link].set_result(has_joined)
+        if port and not has_joined:
+            link.pool.state.cut_off_until[link.worker] = time.monotonic() + timeouts.peer_recheck
+        await say(process, await asyncio.shield(self._joined[after]) if after else False)
+        return has_joined
+
+    async def _feed(self, process: scripts.RemoteProcess, start: int) -> None:
+        self._progress.total += max(self._size - start, 0)
+        packets = map(_packed, _blocks(self._source(), start))
+        while packet := await asyncio.to_thread(next, packets, None):
+            await _send(process, packet[0])
+            self._progress.done += packet[1]
+        await _send(process, HEADER.pack(False, 0))
+
+
+def _blocks(pieces: Iterable[bytes | memoryview], start: int) -> Iterator[bytearray]:
+    """The bytes from `start` on, a packet's worth at a time."""
+    block = bytearray()
+    for piece in pieces:
+        whole = memoryview(piece).cast("B")
+        rest, start = whole[start:], max(start - len(whole), 0)
+        while rest:
+            room = _PACKET - len(block)
+            block += rest[:room]
+            rest = rest[room:]
+            if len(block) == _PACKET:
+                yield block
+                block = bytearray()
+    if block:
+        yield block
+
+
+def _packed(block: bytearray) -> tuple[bytes, int]:
+    """A packet, and its content's size. A sample tells source code from weights, cheaply."""
+    sample = block[len(block) // 2 :][:_SAMPLE]
+    shrinks = len(zlib.compress(sample, 1)) < 0.7 * len(sample)
+    data = zlib.compress(block, 1) if shrinks else block
+    return HEADER.pack(shrinks, len(data)) + data, len(block)
+
+
+def _new_key() -> str:
+    """A private key and its own certificate, as PEM. The dates allow for any host's clock."""
+    key = ec.generate_private_key(ec.SECP256R1())
+    name = x509.Name([x509.NameAttribute(x509.NameOID.COMMON_NAME, "tpukit")])
+    dates = datetime.datetime(2000, 1, 1), datetime.datetime(2200, 1, 1)
+    builder = x509.CertificateBuilder(name, name, key.public_key(), 1, *dates)
+    pem, form = serialization.Encoding.PEM, serialization.PrivateFormat.PKCS8
+    private = key.private_bytes(pem, form, serialization.NoEncryption())
+    return (private + builder.sign(key, hashes.SHA256()).public_bytes(pem)).decode()
