@@ -9,13 +9,14 @@ import weakref
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
-from typing import Any, NamedTuple, Protocol
+from typing import Any, Protocol
 
 from tpukit._clock import Clock
 from tpukit._lifecycle import absence
 from tpukit._lifecycle.absence import DOUBT_SECONDS, HOLD_SECONDS, create_error, is_newer_resource
 from tpukit._lifecycle.callbacks import Callbacks
 from tpukit._lifecycle.driver import Driver
+from tpukit._lifecycle.readings import Answer, LatestListings, Reading, Survey, snapshots_in
 from tpukit._locks import new_event, new_lock
 from tpukit._model.snapshots import DELETED, Listing, Phase, Ref, Snapshot
 from tpukit.errors import CloudError, TpukitError
@@ -26,23 +27,9 @@ FAST = 1.0
 STEADY = 1.5
 SLOW = 5.0
 
-Answer = Snapshot | TpukitError | None
-Survey = Mapping[str, Listing | TpukitError]
+__all__ = ["FAST", "SLOW", "STEADY", "Answer", "Poller", "Reading", "Survey", "deleted_snapshot"]
 
 _log = logging.getLogger("tpukit")
-
-
-class Reading(NamedTuple):
-    """The result of one read.
-
-    Attributes:
-        answer: None if the resource does not exist.
-        sequence: Higher for a read that was started later.
-    """
-
-    answer: Answer
-    sequence: int
-    time: float
 
 
 def deleted_snapshot(snapshot: Snapshot) -> Snapshot:
@@ -89,6 +76,7 @@ class Poller:
         self._followers: weakref.WeakSet[Follower] = weakref.WeakSet()
         self._watched: set[Follower] = set()
         self._listing_callbacks: dict[Callable[[Survey], None], Sequence[str]] = {}
+        self._shown = LatestListings()
         self._wake = new_event()
         self._thread: threading.Thread | None = None
 
@@ -140,7 +128,11 @@ class Poller:
 
     def survey(self, drivers: Sequence[str], zone: str | None = None) -> Survey:
         """List the resources of those drivers now."""
+        sequence = next(self._sequence)
         survey, readings = self._list(drivers, zone)
+        with self._lock:
+            if self._listing_callbacks and zone is None:
+                self._shown.record(survey, sequence)
         self._deliver(self._store(readings))
         return survey
 
@@ -295,42 +287,56 @@ class Poller:
             self._thread.start()
 
     def _run(self) -> None:
-        interval = FAST
+        paces, polled = {FAST}, dict[float, float]()
         while True:
-            self._clock.wait(self._wake, self.until_tick(interval))
+            self._clock.wait(self._wake, min(map(self.until_tick, paces)))
             with self._lock:
                 self._wake.clear()
-                watched = [follower.snapshot for follower in self._watched]
-                listing_callbacks = dict(self._listing_callbacks)
-                if not (watched or listing_callbacks):
-                    self._thread = None
-                    return
+                if not self._listing_callbacks:
+                    self._shown.clear()
+                    if not self._watched:
+                        self._thread = None
+                        return
+            now = self._clock.monotonic()
+            due = [pace for pace in (SLOW, STEADY, FAST) if polled.get(pace) != now // pace]
+            polled.update((pace, now // pace) for pace in due)
             try:
-                interval = self._poll_once(watched, listing_callbacks, interval)
+                self._poll_once(due)
             except Exception:
                 _log.exception("A poll failed; polling continues")
+            with self._lock:
+                paces = {_pace_of(follower.snapshot) for follower in self._watched}
+                paces.add(FAST if self._listing_callbacks else SLOW)
 
-    def _poll_once(
-        self,
-        watched: list[Snapshot],
-        listing_callbacks: Mapping[Callable[[Survey], None], Sequence[str]],
-        interval: float,
-    ) -> float:
-        seen: list[Answer] = []
-        refs = [snapshot.ref for snapshot in watched]
-        if listing_callbacks:
-            drivers = dict.fromkeys(name for names in listing_callbacks.values() for name in names)
-            survey = self.survey(list(drivers))
-            listings = (each for each in survey.values() if isinstance(each, Listing))
-            listed = [snapshot for listing in listings for snapshot in listing.snapshots]
-            seen, refs = [*listed], list(set(refs) - {snapshot.ref for snapshot in listed})
-            for callback in listing_callbacks:
-                try:
-                    callback(survey)
-                except Exception:
-                    _log.exception("A watcher failed; polling continues")
-        seen += self.read(refs, interval).values()
-        phases = {each.phase for each in seen if isinstance(each, Snapshot)}
-        if Phase.DELETING in phases:
-            return FAST
-        return STEADY if Phase.PROVISIONING in phases else SLOW
+    def _poll_once(self, due: Sequence[float]) -> None:
+        """Only the SLOW tick lists. Between two, listings take in what waiters have read."""
+        with self._lock:
+            watched = [follower.snapshot for follower in self._watched]
+            callbacks = dict(self._listing_callbacks)
+        drivers = list(dict.fromkeys(name for names in callbacks.values() for name in names))
+        listed: set[Ref] = set()
+        if drivers and SLOW in due:
+            with self._lock:
+                self._shown.clear()
+            survey = self.survey(drivers)
+            listed = {snapshot.ref for snapshot in snapshots_in(survey)}
+            _tell(callbacks, survey)
+        for pace in due:
+            refs = {each.ref for each in watched if _pace_of(each) == pace}
+            self.read(list(refs - listed), pace)
+        with self._lock:
+            changed = self._shown.take_in(self._readings)
+        if changed:
+            _tell(callbacks, changed)
+
+
+def _pace_of(snapshot: Snapshot) -> float:
+    return {Phase.DELETING: FAST, Phase.PROVISIONING: STEADY}.get(snapshot.phase, SLOW)
+
+
+def _tell(callbacks: Iterable[Callable[[Survey], None]], survey: Survey) -> None:
+    for callback in callbacks:
+        try:
+            callback(survey)
+        except Exception:
+            _log.exception("A watcher failed; polling continues")
