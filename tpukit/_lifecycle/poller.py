@@ -2,14 +2,14 @@
 
 from __future__ import annotations
 
+import contextlib
 import itertools
 import logging
 import threading
 import weakref
-from collections import defaultdict
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
-from typing import Any, Protocol
+from typing import Any, Protocol, TypeVar
 
 from tpukit._clock import Clock
 from tpukit._lifecycle import absence
@@ -19,6 +19,7 @@ from tpukit._lifecycle.driver import Driver
 from tpukit._lifecycle.readings import Answer, LatestListings, Reading, Survey, snapshots_in
 from tpukit._locks import new_event, new_lock
 from tpukit._model.snapshots import DELETED, Listing, Phase, Ref, Snapshot
+from tpukit._overlap import OutOfTimeError, overlap, seconds_left
 from tpukit.errors import CloudError, TpukitError
 
 # Seconds between reads. FAST: during a delete and at the start of a create. STEADY: while Google
@@ -28,6 +29,10 @@ STEADY = 1.5
 SLOW = 5.0
 
 __all__ = ["FAST", "SLOW", "STEADY", "Answer", "Poller", "Reading", "Survey", "deleted_snapshot"]
+
+T = TypeVar("T")
+
+_NEVER = Reading(None, -1, 0)
 
 _log = logging.getLogger("tpukit")
 
@@ -69,7 +74,8 @@ class Poller:
         self.callbacks = Callbacks()
         self._sequence = itertools.count()
         self._lock = new_lock()
-        self._driver_locks: defaultdict[str, threading.RLock] = defaultdict(new_lock)
+        self._turns: weakref.WeakValueDictionary[object, Any] = weakref.WeakValueDictionary()
+        self._unlisted: dict[Ref, Reading] = {}
         self._readings: dict[Ref, Reading] = {}
         self._wanted_until: dict[Ref, float] = {}
         self._changed_at: dict[Ref, int] = {}
@@ -89,18 +95,19 @@ class Poller:
         with self._lock:
             self._wanted_until.update(dict.fromkeys(refs, now + 2 * SLOW))
             for ref in [ref for ref, until in self._wanted_until.items() if until < now]:
-                for table in (self._wanted_until, self._readings, self._changed_at):
+                for table in (self._wanted_until, self._readings, self._unlisted, self._changed_at):
                     table.pop(ref, None)
-        answers: dict[Ref, Answer] = {}
-        for driver in dict.fromkeys(ref.driver for ref in refs):
-            of_driver, fresh = [ref for ref in refs if ref.driver == driver], {}
-            with self._driver_locks[driver]:
-                known = self._reusable_readings(of_driver, now - now % interval)
-                if len(known) < len(set(of_driver)):
-                    fresh = self._fetch(driver, of_driver)
+        since, answers = now - now % interval, dict[Ref, Answer]()
+
+        def of_driver(driver: str) -> tuple[dict[Ref, Reading], dict[Ref, Reading]]:
+            asked = [ref for ref in dict.fromkeys(refs) if ref.driver == driver]
+            return self._fetch(driver, asked, since)
+
+        drivers = list(dict.fromkeys(ref.driver for ref in refs))
+        for known, fresh in self._for_each(of_driver, drivers):
             self._deliver(fresh)
-            answers.update((ref, (fresh.get(ref) or known[ref]).answer) for ref in of_driver)
-        return answers
+            answers.update((ref, reading.answer) for ref, reading in (known | fresh).items())
+        return {ref: answers[ref] for ref in refs}
 
     def refresh(self, ref: Ref) -> Snapshot | None:
         """Read a resource now. If a handle's resource is missing, repeat until that is certain."""
@@ -199,35 +206,79 @@ class Poller:
             self._listing_callbacks.clear()
             self._wake_or_start()
 
-    def _reusable_readings(self, refs: Iterable[Ref], since: float) -> dict[Ref, Reading]:
+    def _for_each(self, work: Callable[[str], T], drivers: Sequence[str]) -> list[T]:
+        for driver in drivers:
+            self._drivers(driver)  # Threads that import Google's packages at once can fail.
+        return overlap(self._clock, work, drivers)
+
+    def _reusable(
+        self, readings: Mapping[Ref, Reading], refs: Iterable[Ref], since: float
+    ) -> dict[Ref, Reading]:
         with self._lock:
             return {
                 ref: reading
                 for ref in refs
-                if (reading := self._readings.get(ref))
+                if (reading := readings.get(ref))
                 and since <= reading.time <= self._clock.monotonic()
                 and reading.sequence > self._changed_at.get(ref, -1)
                 # Never reuse a refusal: the user may have fixed its cause since.
                 and isinstance(reading.answer, Snapshot | CloudError | None)
+                and not isinstance(reading.answer, OutOfTimeError)
             }
 
-    def _fetch(self, driver: str, asked: Sequence[Ref]) -> dict[Ref, Reading]:
+    @contextlib.contextmanager
+    def _turn(self, request: object) -> Iterator[None]:
+        """Wait while another thread makes the same request, but not past the deadline."""
+        with self._lock:
+            lock = self._turns.setdefault(request, new_lock())
+        is_held = lock.acquire(timeout=min(seconds_left(), threading.TIMEOUT_MAX))
+        try:
+            yield
+        finally:
+            if is_held:
+                lock.release()
+
+    def _fetch(
+        self, driver: str, asked: Sequence[Ref], since: float
+    ) -> tuple[dict[Ref, Reading], dict[Ref, Reading]]:
+        """Returns the readings that were there already, and the new ones."""
+        known, fresh = self._reusable(self._readings, asked, since), dict[Ref, Reading]()
         with self._lock:
             wanted = {ref for ref in self._wanted_until if ref.driver == driver} | set(asked)
-        readings: dict[Ref, Reading] = {}
-        if len(wanted) > 1:
+        if len(wanted) > 1 and len(known) < len(asked):
             zones = {ref.zone for ref in wanted}
-            sequence, time = next(self._sequence), self._clock.monotonic()
-            survey, readings = self._list([driver], zones.pop() if len(zones) == 1 else None)
-            listing = survey[driver]
-            for ref in wanted - readings.keys():
-                if isinstance(listing, CloudError):
-                    readings[ref] = Reading(listing, sequence, time)
-                elif isinstance(listing, Listing) and ref.zone in listing.unreachable:
-                    error = CloudError(f"{ref.zone} did not answer.", transient=True)
-                    readings[ref] = Reading(error, sequence, time)
+            zone = zones.pop() if len(zones) == 1 else None
+            with self._turn((driver, zone)):
+                known = self._reusable(self._readings, asked, since)
+                if len(known | self._reusable(self._unlisted, asked, since)) < len(asked):
+                    known, fresh = {}, self._list_wanted(driver, zone, wanted)
+
+        def get(ref: Ref) -> None:
+            with self._turn(ref):
+                shared = self._reusable(self._readings, [ref], since)
+                # An older reading cannot answer for a resource that the new listing lacks.
+                if shared and shared[ref].sequence > self._unlisted.get(ref, _NEVER).sequence:
+                    known.update(shared)
+                else:
+                    fresh.update(self._store({ref: self._get(ref)}))
+
         # A listing can lag, so a resource that it lacks is read by name.
-        readings.update({ref: self._get(ref) for ref in asked if ref not in readings})
+        overlap(self._clock, get, [ref for ref in asked if ref not in known and ref not in fresh])
+        return known, fresh
+
+    def _list_wanted(self, driver: str, zone: str | None, wanted: set[Ref]) -> dict[Ref, Reading]:
+        sequence, time = next(self._sequence), self._clock.monotonic()
+        survey, readings = self._list([driver], zone)
+        listing = survey[driver]
+        for ref in wanted - readings.keys():
+            if isinstance(listing, CloudError):
+                readings[ref] = Reading(listing, sequence, time)
+            elif isinstance(listing, Listing) and ref.zone in listing.unreachable:
+                error = CloudError(f"{ref.zone} did not answer.", transient=True)
+                readings[ref] = Reading(error, sequence, time)
+        with self._lock:
+            unlisted = (wanted - readings.keys()) & self._wanted_until.keys()
+            self._unlisted.update(dict.fromkeys(unlisted, Reading(None, sequence, time)))
         return self._store(readings)
 
     def _get(self, ref: Ref) -> Reading:
@@ -241,22 +292,25 @@ class Poller:
         sequence, time = next(self._sequence), self._clock.monotonic()
         survey: dict[str, Listing | TpukitError] = {}
 
+        listings_here = object()
+
         def listed(driver: str) -> Listing | TpukitError:
-            if driver not in survey:
-                try:
-                    survey[driver] = self._drivers(driver).survey(zone, listing_of)
-                except TpukitError as error:
-                    survey[driver] = error
-            return survey[driver]
+            with self._turn((driver, listings_here)):  # Two drivers can need the same listing.
+                if driver not in survey:
+                    try:
+                        survey[driver] = self._drivers(driver).survey(zone, listing_of)
+                    except TpukitError as error:
+                        survey[driver] = error
+                return survey[driver]
 
         def listing_of(driver: str) -> Listing:
             if isinstance(listing := listed(driver), TpukitError):
                 raise listing
             return listing
 
-        listings = [each for each in map(listed, drivers) if isinstance(each, Listing)]
-        snapshots = (snapshot for listing in listings for snapshot in listing.snapshots)
-        return survey, {each.ref: Reading(each, sequence, time) for each in snapshots}
+        asked = dict(zip(drivers, self._for_each(listed, drivers), strict=True))
+        readings = {each.ref: Reading(each, sequence, time) for each in snapshots_in(asked)}
+        return asked | survey, readings
 
     def _store(self, readings: dict[Ref, Reading]) -> dict[Ref, Reading]:
         found = [each.answer for each in readings.values() if isinstance(each.answer, Snapshot)]

@@ -10,6 +10,7 @@ from tpukit._lifecycle.driver import InUseError
 from tpukit._lifecycle.ledger import Mode, Row
 from tpukit._lifecycle.poller import FAST, SLOW
 from tpukit._model.snapshots import DELETED, Phase, Snapshot
+from tpukit._overlap import overlap
 from tpukit.errors import (
     CloudError,
     ConflictError,
@@ -196,21 +197,28 @@ def confirm_gone(context: Context, rows: Iterable[Row]) -> tuple[list[Row], list
 
     A row is in neither list if Google cannot be read, or if its create is still running.
     """
+
+    def judge(row: Row) -> Snapshot | bool | None:
+        try:
+            holder = context.poller.look(row.ref)
+            if holder and holder.is_same(row.uid, row.google_id):
+                return holder
+            return is_gone(context, row, holder)
+        except TpukitError:
+            return None
+
     pending, gone, found = list(rows), list[Row](), list[Snapshot]()
     until = None
     while pending:
         is_last = until is not None and context.clock.monotonic() >= until
-        for row in list(pending):
-            try:
-                holder = context.poller.look(row.ref)
-                if holder and holder.is_same(row.uid, row.google_id):
-                    found.append(holder)
-                elif is_gone(context, row, holder):
-                    gone.append(row)
-                elif not is_last:
-                    continue
-            except TpukitError:
-                pass
+        verdicts = overlap(context.clock, judge, pending)
+        for row, verdict in zip(list(pending), verdicts, strict=True):
+            if isinstance(verdict, Snapshot):
+                found.append(verdict)
+            elif verdict:
+                gone.append(row)
+            elif verdict is False and not is_last:
+                continue
             pending.remove(row)
         if pending:
             until = until or context.clock.monotonic() + HOLD_SECONDS

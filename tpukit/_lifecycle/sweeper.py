@@ -2,13 +2,16 @@
 
 from __future__ import annotations
 
+import contextlib
+import functools
 import logging
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 
 from tpukit._lifecycle.context import Context
 from tpukit._lifecycle.ledger import GUARDED, Mode, Row
 from tpukit._lifecycle.poller import SLOW
 from tpukit._lifecycle.removal import Removal, is_gone
+from tpukit._lifecycle.steps import Steps
 from tpukit.errors import LedgerError, TpukitError
 
 _SYNC_SECONDS = 300
@@ -28,6 +31,8 @@ class Sweeper:
         self._owner = owner
         self._rows: dict[str, Row] = {}
         self._removals: dict[str, Removal] = {}
+        self._checks = Steps[Row, bool](context.clock)
+        self._steps = Steps[Removal, None](context.clock)
         self._finished: set[Row] = set()
         self._last_logged: dict[str, str] = {}
         self._retry_at: dict[str, float] = {}
@@ -54,7 +59,8 @@ class Sweeper:
         except LedgerError as error:
             self._log_once("ledger", error.message)
         self._removals = {uid: each for uid, each in self._removals.items() if uid in self._rows}
-        return bool(self._rows)
+        self._steps.stop(lambda each: each.row.uid not in self._rows and not each.gone)
+        return bool(self._rows) or self._steps.busy
 
     def restore(self) -> None:
         """Write the remembered rows into a replaced ledger, unless it has newer ones."""
@@ -63,32 +69,48 @@ class Sweeper:
                 self._context.ledger.put(row, wait_long=False)
 
     def sweep(self, *, owner_is_dead: bool) -> None:
-        clock = self._context.clock
-        for uid, row in list(self._rows.items()):
-            wanted = not owner_is_dead and row.mode is not Mode.DOOMED
-            if wanted or clock.monotonic() < self._retry_at.get(uid, 0):
-                continue
-            try:
-                self._remove(row)
-            except Exception as error:  # Retry any error: giving up would leave it billing.
-                self._retry_at[uid] = clock.monotonic() + SLOW
-                unexpected = not isinstance(error, TpukitError)
-                self._log_once(uid, f"{row.ref}: {error}", unexpected=unexpected)
+        now = self._context.clock.monotonic()
+        rows = [
+            row
+            for uid, row in self._rows.items()
+            if (owner_is_dead or row.mode is Mode.DOOMED) and now >= self._retry_at.get(uid, 0)
+        ]
+        new = [row for row in rows if row.uid not in self._removals]
+        due = [row for row in new if not row.delete_after]
+        checks = {row: functools.partial(self._is_due, row) for row in new if row.delete_after}
+        for row, check in self._checks.take(checks).items():
+            with self._retrying(row):
+                if check.result() and row in new:  # The row may have changed during the check.
+                    due.append(row)
+        for row in due:
+            with self._retrying(row):
+                self._removals[row.uid] = Removal(self._context, row)
+        removals = [self._removals[row.uid] for row in rows if row.uid in self._removals]
+        is_batch = len(removals) > 1
+        steps = {each: functools.partial(each.step, batched=is_batch) for each in removals}
+        for removal, step in self._steps.take(steps).items():
+            with self._retrying(removal.row):
+                step.result()
+                self._after_step(removal)
 
-    def _remove(self, row: Row) -> None:
-        if row.uid not in self._removals:
-            if row.delete_after and not self._is_due(row):
-                return
-            self._removals[row.uid] = Removal(self._context, row)
-        removal = self._removals[row.uid]
-        removal.step()
+    @contextlib.contextmanager
+    def _retrying(self, row: Row) -> Iterator[None]:
+        try:
+            yield
+        except Exception as error:  # Retry any error: giving up would leave it billing.
+            self._retry_at[row.uid] = self._context.clock.monotonic() + SLOW
+            unexpected = not isinstance(error, TpukitError)
+            self._log_once(row.uid, f"{row.ref}: {error}", unexpected=unexpected)
+
+    def _after_step(self, removal: Removal) -> None:
+        row = removal.row
         detail = f" ({removal.obstacle.message})" if removal.obstacle else ""
         if removal.gone and not removal.finished:
             detail = " (watching, since a create went unanswered)"
         self._log_once(row.uid, f"{row.ref}: {removal.state}{detail}")
-        if removal.finished:
-            self._finished.add(row)
-            del self._rows[row.uid], self._removals[row.uid]
+        if removal.finished and self._removals.get(row.uid) is removal:
+            self._finished.add(self._rows.pop(row.uid))
+            del self._removals[row.uid]
 
     def _is_due(self, row: Row) -> bool:
         clock = self._context.clock

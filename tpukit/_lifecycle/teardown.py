@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import shlex
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
 
 from tpukit._lifecycle.context import Context, Report
@@ -13,9 +14,11 @@ from tpukit._lifecycle.ledger import Mode, Row
 from tpukit._lifecycle.poller import FAST
 from tpukit._lifecycle.process import Process
 from tpukit._lifecycle.removal import Removal
+from tpukit._lifecycle.steps import Steps
 from tpukit._model.events import Progress
 from tpukit._model.notices import warn
 from tpukit._model.snapshots import DELETED
+from tpukit._overlap import seconds_left
 from tpukit.errors import ConflictError, LedgerError, TeardownError, TpukitError
 
 _REFUSAL_SECONDS = 15
@@ -29,14 +32,15 @@ def tear_down(context: Context, rows: Sequence[Row], report: Report) -> list[str
     pending = [Removal(context, replace(row, delete_after=0)) for row in rows]
     notices: list[str] = []
     failures: list[tuple[Row, TpukitError]] = []
-    started = context.clock.monotonic()
+    started, steps = context.clock.monotonic(), Steps[Removal, bool](context.clock)
     try:
         for row in rows:
             context.update_row(row, mode=Mode.CLOSING, delete_after=0)
         while pending:
-            for removal in list(pending):
+            tick = context.clock.monotonic() + context.poller.until_tick(FAST)
+            for removal, result in _take_steps(steps, pending, len(rows)).items():
                 try:
-                    done = _step(context, removal, started, notices, pending)
+                    done = _judge(context, removal, result(), started, notices, pending)
                 except TpukitError as error:
                     done = True
                     failures.append((removal.row, error))
@@ -44,8 +48,11 @@ def tear_down(context: Context, rows: Sequence[Row], report: Report) -> list[str
                 if done:
                     pending.remove(removal)
             if pending:
-                context.clock.sleep(context.poller.until_tick(FAST))
+                rest = tick - context.clock.monotonic()  # A slow step has used some of the pause.
+                pause = rest if steps.busy else context.poller.until_tick(FAST)
+                context.clock.sleep(min(pause, seconds_left()))
     except BaseException as interrupt:
+        steps.stop()  # The guard takes over, and a late delete could hit a newer resource.
         left = [removal.row for removal in pending] + [row for row, _ in failures]
         interrupt.add_note(str(_unfinished_error(context, left, ())))
         raise
@@ -83,12 +90,29 @@ def finishing_command(context: Context, row: Row) -> str:
     return shlex.join(words if kind == "tpu" else [*words, "--kind", kind])
 
 
-def _step(
-    context: Context, removal: Removal, started: float, notices: list[str], batch: Sequence[Removal]
+def _take_steps(
+    steps: Steps[Removal, bool], pending: Sequence[Removal], total: int
+) -> dict[Removal, Callable[[], bool]]:
+    """For each step that has ended, a function that gives its result. One alone needs no thread."""
+
+    def step(removal: Removal) -> bool:
+        was_unblocked = removal.obstacle is None
+        removal.step(batched=len(pending) > 1)
+        return was_unblocked
+
+    work: dict[Removal, Callable[[], bool]] = {r: functools.partial(step, r) for r in pending}
+    return work if total == 1 else {r: call.result for r, call in steps.take(work).items()}
+
+
+def _judge(
+    context: Context,
+    removal: Removal,
+    was_unblocked: bool,
+    started: float,
+    notices: list[str],
+    batch: Sequence[Removal],
 ) -> bool:
-    """Run one step of a removal. Returns whether the caller can stop waiting for it."""
-    was_unblocked = removal.obstacle is None
-    removal.step(batched=len(batch) > 1)
+    """Call after a step of a removal. Returns whether the caller can stop waiting for it."""
     row, obstacle, now = removal.row, removal.obstacle, context.clock.monotonic()
     if obstacle and all(isinstance(each.obstacle, InUseError) for each in batch):
         raise obstacle  # No delete of this batch will free it.
@@ -122,6 +146,8 @@ def _step(
         return True
     if obstacle and removal.blocked_for >= _OUTAGE_SECONDS:
         raise obstacle
+    if not seconds_left():
+        raise TeardownError("It was still being deleted when the time ran out.")
     if now - started >= _DELETE_SECONDS:
         raise TeardownError(f"It is still being deleted after {_DELETE_SECONDS // 60} minutes.")
     return False
