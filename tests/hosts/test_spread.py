@@ -8,7 +8,7 @@ import threading
 import psutil
 import pytest
 
-from tests.hosts.sshd import Source, eventually
+from tests.hosts.sshd import Source, eventually, set_timeouts
 from tests.link import slow_link
 from tpukit._hosts.files import spread
 from tpukit._render.output import Console
@@ -25,6 +25,7 @@ exec(code)
 FIREWALL = """
 def drop(address, timeout):
     open(sys.argv[-1] + "/tries", "a").write("x")
+    __import__('time').sleep(timeout)
     raise socket.timeout
 socket.create_connection = drop
 """
@@ -124,7 +125,7 @@ def test_a_host_behind_a_firewall_gets_its_own_copy_and_is_not_asked_again(
     link, connect, start_sshd, changed_host, data
 ):
     servers = [start_sshd(), changed_host(FIREWALL), start_sshd()]
-    box = connect(Source(servers))
+    box = set_timeouts(connect(Source(servers)), peer_connect=0.5)
     for _ in range(2):
         data.write_bytes(os.urandom(SIZE))
         assert 2 < copies_sent(link, box, servers, data) < 2.2

@@ -26,7 +26,7 @@ class HostState:
         mark: An id in the environment of supervised work, used to find its child processes.
         marked: The workers that have run supervised work.
         interpreters: The workers that have run a call or a cell.
-        cut_off_until: By worker, until when a host that could not reach another is not asked to.
+        cut_off_until: For two workers that could not connect, when they may try again.
     """
 
     timeouts: Timeouts = field(default_factory=Timeouts)
@@ -38,7 +38,7 @@ class HostState:
     mark: str = field(default_factory=lambda: os.urandom(16).hex())
     marked: set[int] = field(default_factory=set)
     interpreters: set[int] = field(default_factory=set)
-    cut_off_until: dict[int, float] = field(default_factory=dict)
+    cut_off_until: dict[tuple[int, int], float] = field(default_factory=dict)
 
 
 def encode_settings(software: Software) -> str:

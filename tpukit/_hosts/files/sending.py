@@ -42,6 +42,10 @@ class Sender:
         self._all_have_answered = asyncio.Event()
         self._shared: dict[Link, spread.Spread] = {}
 
+    def opening(self, link: Link) -> bytes:
+        """What to send with the request that starts a host's process."""
+        return self._listing.opening(link)
+
     async def serve(self, process: scripts.RemoteProcess) -> list[Any]:
         """Send a host what it lacks, and return those entries. Call it for all links at once."""
         link = process.link
@@ -73,11 +77,10 @@ class Sender:
     def _share(self) -> None:
         """Make one stream for the hosts that lack something, if that saves enough."""
         links = [link for link in self._links if "1" in self._wanted[link]]
-        links[1:] = [link for link in links[1:] if not spread.is_cut_off(link)]
         sizes = {each: self._size(each) for each in {self._wanted[link] for link in links}}
         union = "".join(map(max, zip(*sizes, strict=True)))
-        saving = sum(sizes[self._wanted[link]] for link in links) - self._size(union)
-        if saving >= spread.WORTH_SAVING:
+        separately = sum(sizes[self._wanted[link]] for link in links)
+        if separately - self._size(union) * spread.copies(links) >= spread.WORTH_SAVING:
             self._shared = dict.fromkeys(links, self._stream(links, union))
 
     def _chosen(self, marks: str) -> list[Any]:

@@ -13,6 +13,7 @@ from __future__ import annotations
 
 import asyncio
 import datetime
+import itertools
 import json
 import time
 import zlib
@@ -35,6 +36,7 @@ Source = Callable[[], Iterable[bytes | memoryview]]
 WORTH_SAVING = 1 << 18
 _PACKET = 1 << 18
 _SAMPLE = 1 << 12
+_END = HEADER.pack(False, 0)
 
 
 async def hear(process: scripts.RemoteProcess) -> Any:
@@ -60,9 +62,18 @@ async def _send(process: scripts.RemoteProcess, data: bytes) -> None:
         raise
 
 
-def is_cut_off(link: Link) -> bool:
-    """Whether that host has lately failed to reach another."""
-    return time.monotonic() < link.pool.state.cut_off_until.get(link.worker, 0)
+def _pairs(links: Sequence[Link]) -> list[tuple[Link, Link]]:
+    """Each host with the next, but for those that a firewall has lately kept apart."""
+    return [
+        (one, other)
+        for one, other in itertools.pairwise(links)
+        if one.pool.state.cut_off_until.get((one.worker, other.worker), 0) < time.monotonic()
+    ]
+
+
+def copies(links: Sequence[Link]) -> int:
+    """How often a long stream for those hosts is expected to leave this machine."""
+    return len(links) - len(_pairs(links))
 
 
 class Spread:
@@ -81,9 +92,11 @@ class Spread:
         self._source = source
         self._size = size
         self._progress = progress or TransferProgress("")
-        # A host that reaches no other may still be reached, so the first keeps its place.
-        chain = [*links[:1], *(link for link in links[1:] if not is_cut_off(link))]
-        self._chain = chain if size * (len(chain) - 1) >= WORTH_SAVING else []
+        pairs = _pairs(links)
+        self._after = dict(pairs) if size * len(pairs) >= WORTH_SAVING else {}
+        self._before = {other: one for one, other in self._after.items()}
+        self._chain = {*self._before, *self._after}
+        self._opened: set[Link] = set()
         self._key = _new_key() if self._chain else ""
         future = asyncio.get_running_loop().create_future
         self._ports: dict[Link, asyncio.Future[int | None]] = {e: future() for e in self._chain}
@@ -97,12 +110,24 @@ class Spread:
             if not self._joined[link].done():
                 self._joined[link].set_result(False)
 
+    def opening(self, link: Link) -> bytes:
+        """The `first_input` of a process that starts with this stream, if it is to save a trip."""
+        if link in self._chain or self._size > _PACKET:
+            return b""
+        self._opened.add(link)
+        packets = [_packed(block)[0] for block in _blocks(self._source(), 0)]
+        return b"".join([message(None), *packets, _END])
+
     async def deliver(self, process: scripts.RemoteProcess) -> None:
         """Serve a process's `spread.receiving`, until it has the whole stream.
 
         A second call for one host, as after a dropped connection, sends the stream directly.
         """
         link, has_joined = process.link, False
+        if link in self._opened:
+            self._opened.remove(link)
+            await hear(process)
+            return
         try:
             if link in self._chain and not self._ports[link].done():
                 has_joined = await self._join(process)
@@ -117,18 +142,18 @@ class Spread:
 
     async def _join(self, process: scripts.RemoteProcess) -> bool:
         link, timeouts = process.link, process.link.timeouts
-        place = self._chain.index(link)
-        before = self._chain[place - 1] if place else None
-        after = self._chain[place + 1] if place + 1 < len(self._chain) else None
+        before, after = self._before.get(link), self._after.get(link)
         address = link.host.ip_address if after else None
         await say(process, {"key": self._key, "address": address, "seconds": timeouts.peer_connect})
         self._ports[link].set_result(await hear(process))
         port = await asyncio.shield(self._ports[before]) if before else None
+        asked = time.monotonic()
         await say(process, [before.host.ip_address, port] if before and port else None)
         has_joined = bool(await hear(process))
         self._joined[link].set_result(has_joined)
-        if port and not has_joined:
-            link.pool.state.cut_off_until[link.worker] = time.monotonic() + timeouts.peer_recheck
+        # A refusal costs no time, so only silence is worth remembering.
+        if before and not has_joined and (now := time.monotonic()) - asked >= timeouts.peer_connect:
+            link.pool.state.cut_off_until[before.worker, link.worker] = now + timeouts.peer_recheck
         await say(process, await asyncio.shield(self._joined[after]) if after else False)
         return has_joined
 
@@ -138,7 +163,7 @@ class Spread:
         while packet := await asyncio.to_thread(next, packets, None):
             await _send(process, packet[0])
             self._progress.done += packet[1]
-        await _send(process, HEADER.pack(False, 0))
+        await _send(process, _END)
 
 
 def _blocks(pieces: Iterable[bytes | memoryview], start: int) -> Iterator[bytearray]:

@@ -163,12 +163,12 @@ async def upload(
     """
     progress = console.progress(f"Uploading {local.name}")
     sender = Sender(links, local, entries, partial(_content, local), progress)
-    arguments = {"path": remote, "base_name": local.name}
     rules = {"mirror": mirror, "keep_newer": keep_newer, "delete": delete}
+    arguments = {"path": remote, "base_name": local.name, **rules}
 
     async def to(link: Link) -> Transfer:
-        prelude = await enter(link)
-        async with scripts.calling(link, "uploads.receive", arguments | rules, prelude) as process:
+        prelude, opening = await enter(link), sender.opening(link)
+        async with scripts.calling(link, "uploads.receive", arguments, prelude, opening) as process:
             transfer = _count_transfer(entries, await sender.serve(process))
             return dataclasses.replace(transfer, removed=await scripts.answer(process))
 

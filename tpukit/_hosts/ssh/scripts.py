@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 import asyncio
+import binascii
 import contextlib
 import errno
 import functools
 import json
 import re
 import shlex
+import zlib
 from collections.abc import AsyncIterator, Awaitable, Callable
 from importlib import resources
 from typing import Any, TypeVar
@@ -49,7 +51,9 @@ for name, source in sources.items():
     setattr(package, name, module)
 print(json.dumps(getattr(module, function)(**arguments)))
 """
-_BOOT = f"import sys; request = sys.stdin.buffer.readline(){_CALL}"
+_BOOT = f"""import binascii, sys, zlib
+line = sys.stdin.buffer.readline
+request = b"[%s, %s" % (zlib.decompress(binascii.a2b_base64(line())), line()[1:]){_CALL}"""
 # Runs before the prelude, since the prelude may set PATH to anything.
 _BEFORE_PRELUDE = """\
 _tpukit_python=${TPUKIT_HOST_PYTHON:-$(type -P python3 || echo python3)}
@@ -221,6 +225,12 @@ def _sources(module: str) -> dict[str, str]:
     return sources | {module: source(module)}
 
 
+@functools.cache
+def _packed_sources(module: str) -> bytes:
+    """`_sources` as a compressed line. Every host gets it for every call, over one uplink."""
+    return binascii.b2a_base64(zlib.compress(json.dumps(_sources(module)).encode()))
+
+
 def program(target: str, **arguments: Any) -> str:
     """A Python program that calls ``module.function``, for ``services.ensure`` to keep running."""
     module, function = target.split(".")
@@ -229,14 +239,18 @@ def program(target: str, **arguments: Any) -> str:
 
 @contextlib.asynccontextmanager
 async def calling(
-    link: Link, target: str, arguments: dict[str, Any], prelude: str = "cd"
+    link: Link,
+    target: str,
+    arguments: dict[str, Any],
+    prelude: str = "cd",
+    first_input: bytes = b"",
 ) -> AsyncIterator[RemoteProcess]:
     """Start ``module.function``, for a caller that streams data to or from it."""
     module, function = target.split(".")
     script = f"{_BEFORE_PRELUDE}\n{prelude}\n{_AFTER_PRELUDE}"
     polling = bool({target, module} & _ONLOOKERS)
-    request = json.dumps([_sources(module), function, arguments]).encode() + b"\n"
-    async with started(link, script, polling=polling, first_input=request) as process:
+    request = _packed_sources(module) + json.dumps([function, arguments]).encode() + b"\n"
+    async with started(link, script, polling=polling, first_input=request + first_input) as process:
         yield process
 
 
