@@ -10,7 +10,8 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from datetime import datetime
-from typing import ClassVar
+from functools import partial
+from typing import Any, ClassVar
 
 from tpukit import errors
 from tpukit._cloud import iap, tpu_alpha
@@ -40,6 +41,7 @@ from tpukit._model.lives import DELETED, IDLE, Milestone
 from tpukit._model.orders import Order, Outcome
 from tpukit._model.snapshots import Listing, Ref, Snapshot
 from tpukit._model.tiers import FLEX_START
+from tpukit._overlap import overlap
 from tpukit.errors import TpukitError
 
 _OVERLAP_SECONDS = 120
@@ -149,8 +151,18 @@ class TpuApiDriver(TpuDriver):
         def add_key(node: Json) -> Json:
             return {"metadata": ssh_keys.with_key(node.get("metadata", {}), public_key)}
 
+        def attributes_of(name: str) -> Sequence[Json]:
+            try:
+                return self.api.guest_attributes(snapshot.ref.zone, name)
+            except (errors.PermissionDeniedError, errors.NotFoundError, errors.ConflictError):
+                return ()  # An organisation can switch them off.
+
         metadata = self.asked_json(snapshot).get("metadata", {})
-        user = ssh_keys.os_login_user(self.api.connection, metadata, public_key)
+        reads: list[Callable[[], Any]] = [
+            partial(ssh_keys.os_login_user, self.api.connection, metadata, public_key),
+            *(partial(attributes_of, name) for name in TpuSnapshot.of(snapshot).nodes),
+        ]
+        user, *of_nodes = overlap(self._clock, lambda read: read(), reads)
         held = [node.get("metadata", {}) for node in self.node_json(snapshot)]
         let_in = held and all(ssh_keys.with_key(each, public_key) == each for each in held)
         if user is None and not let_in:
@@ -159,11 +171,7 @@ class TpuApiDriver(TpuDriver):
         attached = enumerate(self.asked_json(snapshot).get("dataDisks", ()), 1)
         disks = tuple((short(d.get("sourceDisk")), f"persistent-disk-{i}") for i, d in attached)
         logins = []
-        for index, name in enumerate(TpuSnapshot.of(snapshot).nodes):
-            try:
-                attributes = self.api.guest_attributes(snapshot.ref.zone, name)
-            except (errors.PermissionDeniedError, errors.NotFoundError, errors.ConflictError):
-                attributes = ()  # An organisation can switch them off.
+        for index, attributes in enumerate(of_nodes):
             hosts = [host for host in snapshot.hosts if host.slice_index == index]
             for worker, host in enumerate(hosts):
                 entry = attributes[worker] if worker < len(attributes) else {}
