@@ -72,6 +72,7 @@ def test_status_ls_and_extend_agree_with_the_handle(sim):
         ("run v6e-4 --detach --ttl 1h -- hostname", "--bucket"),
         ("run v6e-4 --detach --workdir . --upload .. -- hostname", "only the files of --workdir"),
         ("status typo", "no TPU or run named"),
+        ("status a-vm", "--kind instance"),
         ("cp gs://lab/data dev:", "gcloud storage cp"),
         ("exec dev --workers 1 -- hostname", "workers 0 to 0"),
         ("exec dev --workers= -- hostname", "not a list of workers"),
