@@ -14,9 +14,11 @@ import sys
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from datetime import UTC, datetime
+from functools import cached_property
 from pathlib import Path
 
 import pytest
+from IPython.core.interactiveshell import InteractiveShell
 from typer.testing import CliRunner
 
 import tpukit
@@ -33,7 +35,7 @@ NOT_RUN = {
     "gcloud compute tpus tpu-vm scp ": "gcloud dials port 22, where no emulated host listens.",
     "gcloud compute tpus tpu-vm ssh ": "gcloud dials port 22, where no emulated host listens.",
     "import tpukit\n\nspec = (tpukit.tpu(": "tests/system/test_training.py runs it from the page.",
-    'spec = (tpukit.tpu("v6e-16").zones("us-east5-*").spot().queued().ttl("3d")': (
+    'spec = (tpukit.tpu("v6e-4").zones("us-east5-*").spot().queued().ttl("3d")': (
         "tests/launched/test_runs.py runs it from the page, with a preemption."
     ),
     "print(tpukit.runs())": "tests/launched/test_runs.py runs it from the page.",
@@ -139,6 +141,8 @@ class Reader:
             case _ if file := file_of(example):
                 file.parent.mkdir(parents=True, exist_ok=True)
                 file.write_text(example.code, "utf-8")
+            case "python" if example.code.startswith("%"):
+                self._notebook.run_cell(example.code).raise_error()
             case "python":
                 self._python(example)
             case "sh":
@@ -147,6 +151,15 @@ class Reader:
                 pytest.fail(
                     f"Label line {example.line}'s block python, sh or text, or name a file."
                 )
+
+    @cached_property
+    def _notebook(self):
+        monkeypatch = self._request.getfixturevalue("monkeypatch")
+        monkeypatch.setenv("IPYTHONDIR", str(self._request.getfixturevalue("home").parent))
+        shell = InteractiveShell.instance(user_ns=self.namespace)
+        self._request.addfinalizer(InteractiveShell.clear_instance)
+        self._request.addfinalizer(shell.restore_sys_module_state)
+        return shell
 
     def _python(self, example):
         known = set(self.namespace)

@@ -86,11 +86,12 @@ def test_a_run_survives_its_launcher_a_preemption_and_a_reboot(lab, tmp_path, mo
     write_files(project, {"mine.txt": index, "notes.txt": f"{SECRET} {KEY_IN_ENV} {TOKEN_IN_URL}"})
     (unbroken := tmp_path / "unbroken").mkdir()
     subprocess.run([sys.executable, "-c", TRAIN], cwd=unbroken, env={"GATES": ""}, check=True)
-    start, follow = (each.code for each in blocks_of("runs") if each.language == "python")
+    codes = [each.code for each in blocks_of("guides/long-runs") if each.language == "python"]
+    start, follow = (code for code in codes if "pretrain" in code)
     more = f".secrets(KEY={SECRET!r}).env(GATES={str(tmp_path)!r}, OTHER={VALUE!r})"
     more += f".env(WANDB_API_KEY={KEY_IN_ENV!r}).service_account({DRIVER!r})"
     more += f".pip('-r mine.txt --extra-index-url http://me:{LOGIN}@127.0.0.1:9/simple')"
-    start = start.replace('"v6e-16")', f'"v6e-4"){more}')
+    start = start.replace('"v6e-4")', f'"v6e-4"){more}')
     launcher = python(lab, f"import os, tpukit\n{start}\nos.kill(os.getpid(), 9)", project)
     assert launcher.wait() == -signal.SIGKILL
     (project / "train.py").write_text("half-edited (")
