@@ -103,7 +103,6 @@ SCENES = {
     "gke": Scene(before={'node_pool("train").tpu(': add_the_cluster}),
     # The booking, and the reservation that delivers it.
     "reservations": Scene(before={".reserved(booked)": wait_until_march}, stays=("march",) * 2),
-    "tpus": Scene(needs=("ssh",)),
 }
 
 
