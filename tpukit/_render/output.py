@@ -278,12 +278,18 @@ class TransferProgress:
         self._next_draw = time.monotonic() + _PROGRESS_DELAY_SECONDS
         self._width = 0
 
+    def finish(self) -> None:
+        """Have the next `draw` remove the bar. Any thread may call this."""
+        self.total = 0
+
     def draw(self) -> None:
+        if self._width and not self.total:
+            self.close()
         if not self.total or time.monotonic() < self._next_draw:
             return
         redraws = _in_notebook() or sys.stderr.isatty()
         self._next_draw = time.monotonic() + (0.2 if redraws else 10.0)
-        share = min(self.done / self.total, 1.0)
+        share = min(self.done / (self.total or 1), 1.0)
         bar = "#" * int(share * 20)
         line = f"{self._label} [{bar:<20}] {byte_size(self.done)} of {byte_size(self.total)}"
         if redraws:

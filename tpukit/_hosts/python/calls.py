@@ -15,7 +15,7 @@ from tpukit._hosts import loop, probes
 from tpukit._hosts.commands import stopping
 from tpukit._hosts.machines import Machines
 from tpukit._hosts.preemption import NoticeWatch
-from tpukit._hosts.python import messages, values
+from tpukit._hosts.python import messages, staging, values
 from tpukit._hosts.python.call_lock import CallLock, call_lock_for
 from tpukit._hosts.python.engines import Engine
 from tpukit._hosts.setup.environments import Environments
@@ -168,11 +168,15 @@ class Calls:
             "returns_error": details is not None,
         }
         folders = [await self._machines.folder(engine.link) for engine in engines]
-        running = {
-            engine: asyncio.create_task(
-                engine.perform(action, settings | {"folder": folder}, payload.pieces, console)
-            )
+        able = [engine.link for engine in engines if engine.reads_staged]
+        staged = await staging.stage(able, tag, payload, console)
+        own = [
+            settings | {"folder": folder, "is_staged": engine.link in staged}
             for engine, folder in zip(engines, folders, strict=True)
+        ]
+        running = {
+            engine: asyncio.create_task(engine.perform(action, each, payload.pieces, console))
+            for engine, each in zip(engines, own, strict=True)
         }
         timeouts = self._machines.timeouts
         explaining = [

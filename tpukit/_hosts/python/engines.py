@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import asyncio
 import contextlib
+import hashlib
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -32,6 +33,10 @@ _RICH = ("display_data", "update_display_data", "execute_result", "clear_output"
 _ATTEMPTS = 3
 
 
+def _code() -> dict[str, str]:
+    return {name: scripts.source(name) for name in _SOURCES}
+
+
 class Engine:
     """Starts, calls and stops one host's kernel.
 
@@ -39,11 +44,13 @@ class Engine:
 
     Attributes:
         python: The kernel's Python version, known once it has been reached.
+        reads_staged: Whether it takes arguments from `staging`. One from tpukit 0.1 does not.
     """
 
     def __init__(self, machines: Machines, environments: Environments, link: Link) -> None:
         self.link = link
         self.python = ""
+        self.reads_staged = False
         self._machines = machines
         self._environments = environments
         self._ident: str | None = None
@@ -55,7 +62,12 @@ class Engine:
 
     async def renew(self, console: Console) -> list[str]:
         """`stop`, and then `ready` unless something survives."""
-        state = await self._start("renew")
+        state: dict[str, Any] = {"needs_sources": True}
+        if self.python:
+            digests = {e: hashlib.sha256(text.encode()).hexdigest() for e, text in _code().items()}
+            state = await self._start("renew", sources={}, stored=digests)
+        if "needs_sources" in state:
+            state = await self._start("renew", stored={})
         self._forget()
         if "survivors" not in state:
             await self.ready(console, state)
@@ -74,6 +86,7 @@ class Engine:
                     "its environment has another now; restart_python() changes to that."
                 )
             self._ident, self.python = state["ident"], state["python"]
+            self.reads_staged = "reads_staged" in state
             self._channel = Channel(self.link, self._machines.mask, state)
             with contextlib.suppress(ChannelBroken):
                 return await self._channel.open(lambda: console.note(busy))
@@ -97,9 +110,9 @@ class Engine:
             )
         return state
 
-    async def _start(self, how: str = "ensure") -> dict[str, Any]:
+    async def _start(self, how: str = "ensure", **more: Any) -> dict[str, Any]:
         prelude, mask = await self._machines.work_prelude(self.link), self._machines.mask
-        arguments = {"sources": {e: scripts.source(e) for e in _SOURCES}, "protocol": _PROTOCOL}
+        arguments = {"sources": _code(), "protocol": _PROTOCOL, **more}
         return dict(await scripts.ask(self.link, f"engines.{how}", prelude, mask, **arguments))
 
     def _no_tunnel(self) -> RemoteError:
@@ -147,6 +160,11 @@ class Engine:
                         return outcome
                 # If the first request still arrives, the kernel runs only one of the two.
                 was_sent = True
+                if settings["is_staged"]:
+                    outcome = await channel.ask(function, settings)
+                    if "never_ran" not in outcome:
+                        return outcome
+                    settings = settings | {"is_staged": False}
                 return await channel.ask(function, settings, [payload])
             except ChannelBroken:
                 quick_breaks = quick_breaks + 1 if clock() - began < 1.0 else 0

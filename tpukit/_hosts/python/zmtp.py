@@ -42,7 +42,7 @@ class Socket:
         unsent = bytearray()
         for number, frame in enumerate(frames, 1):
             unsent += _header(_MORE if number < len(frames) else 0, sum(map(len, frame)))
-            for chunk in chunks(frame):
+            for chunk in _chunks(frame):
                 if len(unsent) >= _CHUNK:
                     self._writer.write(unsent)
                     unsent = bytearray()
@@ -77,7 +77,7 @@ class Socket:
         self._writer.channel.abort()
 
 
-def chunks(pieces: Sequence[bytes]) -> Iterator[bytes]:
+def _chunks(pieces: Sequence[bytes]) -> Iterator[bytes]:
     """The same bytes in small parts, so that a large argument is not copied whole for each host."""
     for piece in pieces:
         for start in range(0, len(piece), _CHUNK):

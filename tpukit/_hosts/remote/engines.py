@@ -37,8 +37,18 @@ def ensure(sources: dict[str, str], protocol: int) -> dict[str, Any]:
         return {**state, "is_outdated": state.get("program") != os.path.realpath(_python())}
 
 
-def renew(sources: dict[str, str], protocol: int) -> dict[str, Any]:
-    """`stop` and `ensure` in one. A spare Python then gets ready, so the next renewal is quick."""
+def renew(sources: dict[str, str], protocol: int, stored: dict[str, str]) -> dict[str, Any]:
+    """`stop` and `ensure` in one. A spare Python then gets ready, so the next renewal is quick.
+
+    `stored` has the digests of sources that the client has left out, since it has sent them before.
+    """
+    try:
+        kept = {name: (_FOLDER / f"tpukit_{name}.py").read_text("utf-8") for name in stored}
+    except (OSError, ValueError):
+        return {"needs_sources": True}
+    if stored != {name: hashlib.sha256(text.encode()).hexdigest() for name, text in kept.items()}:
+        return {"needs_sources": True}
+    sources = {**kept, **sources}
     if survivors := stop():
         return {"survivors": survivors}
     state = ensure(sources, protocol)
@@ -116,6 +126,8 @@ def _is_supervised(state: dict[str, Any]) -> bool:
 def stop() -> list[str]:
     """End the kernel and all that it started, which frees the chips. Describes what survives."""
     with _exclusive():
+        for unread in _FOLDER.glob("arguments-*"):
+            unread.unlink(missing_ok=True)
         state = _state()
         if not state:
             return []

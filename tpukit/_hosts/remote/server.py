@@ -105,14 +105,27 @@ class _Kernel(IPythonKernel):  # type: ignore[misc]
         if tag not in self._begun:
             if settings["action"] == "collect":
                 return {"never_ran": True}
+            payload = self._staged(tag) if settings.get("is_staged") else buffers[0]
+            if payload is None:
+                return {"never_ran": True}
             self._begun.add(tag)
             events = asyncio.get_running_loop()
             done = events.create_future()
-            self.pending = done, settings, buffers[0]
+            self.pending = done, settings, payload
             events.stop()
             self._keep(tag, await done)
         replaced = {"fault": "the call ended, but later ones have replaced its result"}
         return self._outcomes.get(tag, replaced)
+
+    def _staged(self, tag: str) -> bytes | None:
+        """The arguments that `staging.receive` has stored, if they are still there."""
+        path = Path(__file__).with_name(f"arguments-{tag}")
+        try:
+            with open(path, "rb") as file:
+                path.unlink()
+                return file.read()
+        except OSError:
+            return None
 
     def _keep(self, tag: str, outcome: dict[str, Any]) -> None:
         kept = self._outcomes
@@ -179,6 +192,7 @@ def serve(folder: Path, sockets: Path) -> None:
     state = {
         **{name: f"{app.ip}-{_PORTS[name]}" for name in ("shell", "iopub")},
         "key": app.session.key.decode(),
+        "reads_staged": True,
         "ident": uuid.uuid4().hex,
         "pid": os.getpid(),
         "supervisor": os.getppid(),

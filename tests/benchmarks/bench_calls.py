@@ -1,0 +1,121 @@
+"""What a call costs the client: memory, descriptors, threads, bytes and round trips."""
+
+import ctypes
+import gc
+import os
+import resource
+import statistics
+import tempfile
+import time
+from itertools import pairwise
+from unittest import mock
+
+import numpy as np
+import psutil
+
+import tpukit
+from tests.benchmarks.bench_hosts import growth, medians
+from tests.benchmarks.reporting import against
+from tests.benchmarks.server import emulator
+from tests.link import slow_link
+
+MEGABYTES = 200
+SIZE = MEGABYTES * 10**6
+ROUND_TRIPS = 0.05, 0.45
+
+
+def spec(shape):
+    return tpukit.tpu(shape).ttl("1h")
+
+
+def memory(what, make, send):
+    argument = make()
+    gc.collect()
+    if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
+        trim(0)  # Memory that an earlier row has freed would hide this row's growth.
+    grown = growth(lambda: send(argument))
+    against(f"Growth for 200 MB of {what}", grown / MEGABYTES, 1.5, f"{grown:.0f} MB.")
+
+
+def arguments():
+    kinds = {
+        "bytes": lambda: os.urandom(SIZE),
+        "one array": lambda: np.ones(SIZE // 8),
+        "a strided array": lambda: np.ones(SIZE // 4)[::2],
+        "a dict of 2,500 arrays": lambda: {n: np.ones(10_000) for n in range(2500)},
+    }
+    with spec("v6e-16") as tpu:
+        tpu.call(int)
+        memory("one array, on 1 host", kinds["one array"], lambda e: tpu.workers(0).call(len, e))
+        for name, make in kinds.items():
+            memory(f"{name}, on 4 hosts", make, lambda each: tpu.call(len, each))
+    with tpukit.executor(spec("v6e-4"), tpus=1) as pool:
+        pool.submit(int).result()
+        memory("one array, in a task", kinds["one array"], lambda e: pool.submit(len, e).result())
+
+
+def many_hosts():
+    process, counts = psutil.Process(), {}
+    resource.setrlimit(resource.RLIMIT_NOFILE, (1024, 1024))
+    with spec("v6e-256") as tpu:
+        for hosts in (16, 64):
+            assert tpu.workers(*range(hosts)).call(int) == [0] * hosts
+            counts[hosts] = process.num_fds(), process.num_threads()
+        (few_files, few_threads), (files, threads) = counts.values()
+        detail = f"{(files - few_files) / 48:.1f} for each further host."
+        against("Descriptors after a call on 64 hosts", files, 1024, detail, unit="")
+        detail = f"{threads} and {few_threads}."
+        against("Threads on 64 hosts, beside 16", threads / few_threads, 1.0, detail)
+
+
+def waits(round_trip):
+    """The seconds that each kind of work takes over a link."""
+    from IPython.core.interactiveshell import InteractiveShell
+    from traitlets.config import Config
+
+    def task():
+        began = time.time()
+        time.sleep(2)
+        return began, time.time()
+
+    shell = InteractiveShell.instance(config=Config(HistoryManager={"enabled": False}))
+    shell.extension_manager.load_extension("tpukit")
+    with slow_link(round_trip) as link:
+        with spec("v6e-16") as tpu:
+            shell.user_ns["tpu"] = tpu
+            work = {
+                'a warm run("true")': lambda: tpu.run("true"),
+                "a warm call": lambda: tpu.call(int),
+                "a warm %%tpu cell": lambda: shell.run_cell_magic("tpu", "", "x = 1"),
+            }
+            seconds = dict(zip(work, medians(3, *work.values()), strict=True))
+            if round_trip == ROUND_TRIPS[0]:
+                before = link.up
+                tpu.call(len, os.urandom(10**7))
+                against("Bytes sent for 10 MB on 4 hosts", (link.up - before) / 10**7, 1.5)
+        spans = tpukit.sweep(spec("v6e-4").spot(), task, [{}] * 4, tpus=1).result
+    gaps = [second[0] - first[1] for first, second in pairwise(sorted(spans))]
+    return seconds | {"the gap between two tasks": statistics.median(gaps)}
+
+
+def round_trips():
+    """Counted by how much longer the work takes on a slower link, which leaves out computing."""
+    near, far = map(waits, ROUND_TRIPS)
+    for (what, seconds), slower in zip(near.items(), far.values(), strict=True):
+        count = (slower - seconds) / (ROUND_TRIPS[1] - ROUND_TRIPS[0])
+        print(f"Round trips in {what}: {count:.1f}. It takes {seconds:.2f} s at 50 ms.", flush=True)
+
+
+def main(parts=(arguments, round_trips, many_hosts)):
+    with (
+        tempfile.TemporaryDirectory() as folder,
+        mock.patch.dict(os.environ, TPUKIT_HOME=folder, IPYTHONDIR=folder),
+        emulator(),
+    ):
+        for part in parts:
+            part()
+        time.sleep(5)  # The guard retires once it has seen its ledger empty.
+
+
+if __name__ == "__main__":
+    main()
