@@ -223,7 +223,9 @@ class Environments:
         """Add packages to a prepared host, unless it can import that module."""
         arguments = {"module": module, "requirements": requirements}
         keeps_image = self._machines.platform.has_tensorflow
-        await self._ask(link, _SetupProgress(console), "add", keeps_image=keeps_image, **arguments)
+        await self._ask(
+            [link], _SetupProgress(console), "add", keeps_image=keeps_image, **arguments
+        )
 
     async def _ship_all(self, links: Sequence[Link], console: Console) -> InstallPlan:
         """Bring the hosts' copies of local files up to date, and plan the install from them."""
@@ -346,7 +348,7 @@ class Environments:
         """Run steps that install packages. A frozen run gets the same versions each time."""
         software, keeps_image = self._machines.software, self._machines.platform.has_tensorflow
         arguments |= {"versions": pins.read(software), "keeps_image": keeps_image}
-        answers = await loop.together(self._ask(e, progress, function, **arguments) for e in links)
+        answers = await self._ask(links, progress, function, **arguments)
         pins.record(software, (each["versions"] for each in answers))
 
     async def _prepare_bucket(self, links: Sequence[Link], progress: _SetupProgress) -> None:
@@ -358,7 +360,7 @@ class Environments:
             self._can_write = True
         if bucket.mount and (todo := self._links_without(links, bucket)):
             arguments = {"bucket": bucket.url.bucket, "folder": bucket.url.path, "at": bucket.mount}
-            await loop.together(self._ask(e, progress, "buckets.mount", **arguments) for e in todo)
+            await self._ask(todo, progress, "buckets.mount", **arguments)
             self._mark(todo, bucket)
 
     async def _mount_disks(self, link: Link, progress: _SetupProgress) -> None:
@@ -387,7 +389,7 @@ class Environments:
             "inherits": software.inherits,
             "fetches_uv": bool(plan.steps) and not (plan.sources["no_index"] or has_tensorflow),
         }
-        answers = await loop.together(self._ask(e, progress, "begin", **arguments) for e in links)
+        answers = await self._ask(links, progress, "begin", **arguments)
         if python is None:
             return
         if len({each["version"].rpartition(".")[0] for each in answers}) > 1:
@@ -395,7 +397,7 @@ class Environments:
             # different Pythons get different packages.
             arguments["python"] = python | {"version": IMAGE_PYTHON, "required": True}
             new = [link for link, each in zip(links, answers, strict=True) if each["is_new"]]
-            await loop.together(self._ask(link, progress, "begin", **arguments) for link in new)
+            await self._ask(new, progress, "begin", **arguments)
         version, chosen = answers[0]["version"], software.python
         if chosen and answers[0]["is_fixed"] and not f"{version}.".startswith(f"{chosen}."):
             progress.note(
@@ -404,21 +406,28 @@ class Environments:
             )
 
     async def _ask(
-        self, link: Link, progress: _SetupProgress, function: str, **arguments: Any
-    ) -> dict[str, Any]:
+        self, links: Sequence[Link], progress: _SetupProgress, function: str, **arguments: Any
+    ) -> list[dict[str, Any]]:
         machines, target = (
             self._machines,
             function if "." in function else f"environment.{function}",
         )
         arguments["secrets"] = machines.mask.lines
-        prelude = await machines.prelude(link)
-        answer = await progress.ask(link, target, prelude, machines.mask, arguments) or {}
-        if answer.get("needs_pip"):
-            local, remote = _own_pip(link)
+        answers: dict[Link, dict[str, Any]] = {}
+
+        async def ask(link: Link) -> None:
+            prelude = await machines.prelude(link)
+            answers[link] = (
+                await progress.ask(link, target, prelude, machines.mask, arguments) or {}
+            )
+
+        await loop.together(map(ask, links))
+        if lacking := [link for link in links if answers[link].get("needs_pip")]:
+            local, remote = _own_pip(lacking[0])
             entries = await asyncio.to_thread(transfers.local_entries, local, ignore=False)
-            await transfers.upload([link], local, entries, remote, Console(machines.mask))
-            answer = await progress.ask(link, target, prelude, machines.mask, arguments)
-        return dict(answer)
+            await transfers.upload(lacking, local, entries, remote, Console(machines.mask))
+            await loop.together(map(ask, lacking))
+        return [answers[link] for link in links]
 
 
 class _SetupProgress:
