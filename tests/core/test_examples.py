@@ -31,7 +31,6 @@ from tpukit._cli import app
 # By how a shell command or a Python block begins.
 NOT_RUN = {
     "make ": "It installs from a package index. test_cli.py runs the demo, and CI `make test`.",
-    "gcloud auth ": "It logs in to Google.",
     "gcloud compute tpus tpu-vm scp ": "gcloud dials port 22, where no emulated host listens.",
     "gcloud compute tpus tpu-vm ssh ": "gcloud dials port 22, where no emulated host listens.",
     "import tpukit\n\nspec = (tpukit.tpu(": "tests/system/test_training.py runs it from the page.",
