@@ -142,6 +142,8 @@ def test_a_run_survives_its_launcher_a_preemption_and_a_reboot(lab, tmp_path, mo
     granted = history[(history.name == "pretrain") & (history.outcome != "lost race")]
     assert (granted.cost > 0).all()
     assert list(granted.outcome) == ["preempted", "deleted"]
+    (vm,) = history[history.name == "pretrain-driver"].itertuples()
+    assert (vm.outcome, vm.reason, vm.cost > 0) == ("deleted", "Its run ended.", True)
     other._backend.close()
 
 
