@@ -152,4 +152,4 @@ def test_the_emulators_members():
 def test_environment_variables():
     source = "".join(path.read_text("utf-8") for path in (ROOT / "tpukit").rglob("*.py"))
     used = {"GOOGLE_CLOUD_PROJECT", *re.findall(r"\bTPUKIT_[A-Z_]+", source)}
-    assert listed("Environment", page="credentials") == sorted(used)
+    assert listed("Environment variables", page="credentials") == sorted(used)
