@@ -237,7 +237,6 @@ def _with_references(text: str) -> str:
 
 
 def _unless_set(variables: dict[str, str]) -> list[str]:
-    return [
-        f'[ -n "${{{name}+set}}" ] || export {name}={shlex.quote(value)}'
-        for name, value in variables.items()
-    ]
+    """One command for them all, which bash reads faster than one for each."""
+    words = [f"{name}=${{{name}-{shlex.quote(value)}}}" for name, value in variables.items()]
+    return [f"export {' '.join(words)}"] if words else []

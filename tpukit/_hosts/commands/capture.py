@@ -16,9 +16,10 @@ _MOST_IN_ALL = 32 << 20
 class Capture:
     """Collects stdout or stderr of one host. The memory limit is shared among `hosts`."""
 
-    def __init__(self, path: Path, hosts: int, mask: Mask) -> None:
+    def __init__(self, folder: Path, name: str, hosts: int, mask: Mask) -> None:
         self.log: Path | None = None
-        self._path = path
+        self._folder = folder
+        self._name = name
         self._limit = min(_MOST_PER_STREAM, _MOST_IN_ALL // (2 * hosts))
         self._mask = mask
         self._decoder = codecs.getincrementaldecoder("utf-8")("replace")
@@ -35,10 +36,11 @@ class Capture:
         if self._file:
             self._write(self._file, text)
         elif self._size > self._limit:
-            self._path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
-            descriptor = os.open(self._path, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600)
+            self._folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+            path = self._folder / self._name
+            descriptor = os.open(path, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600)
             self._file = os.fdopen(descriptor, "w", encoding="utf-8", newline="")
-            self.log = self._path
+            self.log = path
             self._write(self._file, "".join(self._kept))
         if self._size > 2 * self._limit:
             self._kept = ["".join(self._kept)[-self._limit :]]

@@ -209,7 +209,7 @@ class _HostRun:
         self._machines = machines
         self._console = console
         self._captures = {
-            stream: Capture(logs / f"worker-{link.worker}.{stream}", hosts, machines.mask)
+            stream: Capture(logs, f"worker-{link.worker}.{stream}", hosts, machines.mask)
             for stream in ("stdout", "stderr")
         }
         self._process: RemoteProcess | None = None

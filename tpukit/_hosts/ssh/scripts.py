@@ -94,7 +94,10 @@ def _loader(script: bytes, wrapper: Wrapper | None, polling: bool) -> str:
     if not polling:
         read = _MARK_USE + read
     # The login shell is nearly always bash, and starting another would double a command's cost.
-    command = f'[ -n "$BASH_VERSION" ] || exec bash --norc -c {shlex.quote(read)}; {read}'
+    command = (
+        f'set -- {shlex.quote(read)}; [ -n "$BASH_VERSION" ] || exec bash --norc -c "$1"; '
+        'eval "shift; $1"'
+    )
     return f"export {POLLING}; {command}" if polling else command
 
 
