@@ -44,7 +44,10 @@ class Clock:
 
     def begin(self, work: Callable[[], None]) -> None:
         """Let the work pass its time beside the caller's."""
-        threading.Thread(target=work, name="tpukit-call", daemon=True).start()
+        try:
+            threading.Thread(target=work, name="tpukit-call", daemon=True).start()
+        except RuntimeError:  # Python is exiting, or has no thread left. A delete must still go.
+            work()
 
 
 class SimulatedClock(Clock):

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -15,6 +16,7 @@ from tpukit._cloud.connection import CALL_SECONDS, Connection, Json
 from tpukit._cloud.messages import as_message
 from tpukit._cloud.refusals import refusal
 from tpukit._model.orders import Outcome
+from tpukit._overlap import overlap
 from tpukit.errors import (
     CloudError,
     InvalidSpecError,
@@ -58,7 +60,9 @@ class TpuApi:
             if zone:
                 raise
             # The location "-" is in wide use, but Google's reference does not promise it.
-            pages = tuple(p for each in self.zones() for p in self._pages_in_zone(method, each))
+            in_zone = functools.partial(self._pages_in_zone, method)
+            zones = overlap(self.connection.clock, in_zone, self.zones())
+            pages = tuple(page for each in zones for page in each)
         unreachable = {w.rpartition("/")[2] for page in pages for w in page.get("unreachable", ())}
         items = tuple(item for page in pages for item in page.get(collection, ()))
         return items, tuple(sorted(unreachable))

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 
 from tpukit._core import buckets, planning, registry, software_checks
 from tpukit._core.backend import Backend
@@ -15,6 +15,7 @@ from tpukit._model import labels
 from tpukit._model.descriptions import Description
 from tpukit._model.findings import Finding, Findings, Status, finding_from
 from tpukit._model.snapshots import DEAD, Snapshot
+from tpukit._overlap import overlap
 from tpukit.errors import AuthenticationError, CloudError, TpukitError
 
 _UNENFORCED_FIX = (
@@ -33,10 +34,16 @@ def check_session(backend: Backend) -> Findings:
     if place := ephemeral_environment():
         detail = f"In {place}, tpukit's guard can die together with your process."
         findings.append(Finding("guard", "warning", detail, "Give every spec a ttl."))
-    findings += _dead_and_leftovers(backend, snapshots, silent, None)
+    checks = [_dead_and_leftovers(backend, snapshots, silent, None)]
     if snapshots:
-        findings += [*_ttls(backend, snapshots), *_idle_timeouts(backend, snapshots)]
+        checks += [_ttls(backend, snapshots), _idle_timeouts(backend, snapshots)]
+    findings += _together(backend, checks)
     return Findings(findings)
+
+
+def _together(backend: Backend, checks: Sequence[Iterable[Finding]]) -> list[Finding]:
+    """Run generators of findings at the same time."""
+    return [each for found in overlap(backend.clock, list, checks) for each in found]
 
 
 def _ttls(backend: Backend, snapshots: Sequence[Snapshot]) -> Iterator[Finding]:
@@ -49,8 +56,10 @@ def _ttls(backend: Backend, snapshots: Sequence[Snapshot]) -> Iterator[Finding]:
 
 
 def _idle_timeouts(backend: Backend, snapshots: Sequence[Snapshot]) -> Iterator[Finding]:
-    for snapshot in snapshots:
-        if problem := backend.context.watchdogs.idleness(snapshot, max_age=0).problem:
+    watchdogs, limited = backend.context.watchdogs, [s for s in snapshots if s.idle_timeout]
+    reports = overlap(backend.clock, lambda each: watchdogs.idleness(each, max_age=0), limited)
+    for snapshot, report in zip(limited, reports, strict=True):
+        if problem := report.problem:
             detail = f"Nothing enforces the idle timeout of {snapshot.ref}. {problem}"
             yield Finding("idle timeout", "warning", detail, "Delete it yourself when it is idle.")
 
@@ -69,11 +78,10 @@ def check_spec(backend: Backend, description: Description) -> Findings:
         return Findings([*findings, _unchecked("type, runtime, network, quota and ttl")])
     findings += buckets.findings(waves)
     orders = [order for order in orders if not buckets.is_far(order)] or orders
-    for order in orders:
-        findings += backend.context.drivers(order.ref.driver).findings(order)
-    zones = [order.ref.zone for order in orders]
-    findings += _dead_and_leftovers(backend, snapshots, silent, zones)
-    findings += quota_findings(backend, choices, snapshots, silent)
+    checks = [backend.context.drivers(order.ref.driver).findings(order) for order in orders]
+    checks.append(_dead_and_leftovers(backend, snapshots, silent, [o.ref.zone for o in orders]))
+    checks.append(quota_findings(backend, choices, snapshots, silent))
+    findings += _together(backend, checks)
     return Findings(dict.fromkeys(findings))
 
 

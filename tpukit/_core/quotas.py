@@ -16,6 +16,7 @@ from tpukit._model.findings import Finding, Status, finding_from
 from tpukit._model.quotas import Limit
 from tpukit._model.snapshots import Snapshot
 from tpukit._model.tiers import RESERVED
+from tpukit._overlap import overlap
 from tpukit._render.text import counted
 from tpukit.errors import TpukitError
 
@@ -89,8 +90,9 @@ def quota_findings(
     name = choices[0][0].name
     others = [each for each in fleet if each.ref.name != name or not backend.owns(each)]
     may_fit = False
-    for choice, zones in choices:
-        if quota := read_quota(backend, choice, zones, REPORT_SECONDS):
+    quotas = overlap(backend.clock, lambda c: read_quota(backend, *c, REPORT_SECONDS), choices)
+    for (choice, zones), quota in zip(choices, quotas, strict=True):
+        if quota:
             findings += [
                 _finding(choice, quota, zone, quota.tightest(zone, others, silent))
                 for zone in zones

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 from collections.abc import Iterable, Iterator
 
 from tpukit._core import registry
@@ -20,11 +21,12 @@ from tpukit.errors import TpukitError
 def rival_rows(backend: Backend, deleted: Iterable[Snapshot]) -> Iterator[list[Row]]:
     """The other requests to delete with these. After the block, warns of any that stay."""
     rows, warnings = list[Row](), list[str]()
+    survey = functools.cache(backend.context.poller.survey)
     for snapshot in (each for each in deleted if labels.RACE in each.labels):
-        drivers = list(registry.kind_of(snapshot.ref.driver).drivers)
+        drivers = tuple(registry.kind_of(snapshot.ref.driver).drivers)
         listed, is_complete = list[Snapshot](), False
         with contextlib.suppress(TpukitError):  # A failed listing must not block the delete.
-            listed, silent = gather(backend.context.poller.survey(drivers))
+            listed, silent = gather(survey(drivers))
             is_complete = not silent
         if not is_complete and snapshot.phase is Phase.WAITING:
             warnings.append(f"Not every zone answered, so {snapshot.ref.name} may remain in one.")

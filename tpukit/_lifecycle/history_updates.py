@@ -12,6 +12,7 @@ from tpukit._lifecycle.ledger import Row
 from tpukit._model import lives
 from tpukit._model.lives import Life, Milestone
 from tpukit._model.snapshots import Snapshot
+from tpukit._overlap import or_error, overlap
 from tpukit.errors import AuthenticationError, CloudError, LedgerError, TpukitError
 
 # Google forgets operations, so older requests are not asked about.
@@ -37,9 +38,12 @@ def catch_up(context: Context) -> None:
         for life in history.file.unsettled(oldest)
         if life.ended is not None or (life.ready_noticed and not life.asked)
     ]
-    for life in vague[-_MOST_ASKED:]:
+
+    def explain(life: Life) -> None:
         found = _milestones(context, life)
         history.change(life.ref, life.uid, functools.partial(Life.explained_by, milestones=found))
+
+    overlap(context.clock, explain, vague[-_MOST_ASKED:])
     if failures:
         raise failures[0]
 
@@ -49,18 +53,18 @@ def _read_again(
 ) -> list[TpukitError]:
     for life in unended:
         context.poller.changed(life.ref)
-    answers, failures, present = context.poller.read([life.ref for life in unended]), [], []
-    for life in unended:
+    answers, present = context.poller.read([life.ref for life in unended]), list[Snapshot]()
+
+    def judge(life: Life) -> None:
         answer = answers[life.ref]
-        try:
-            if isinstance(answer, TpukitError):
-                raise answer
-            if answer and answer.is_same(life.uid, life.google_id):
-                present.append(answer)
-            elif _is_gone(context, life, rows.get(life.uid), answer):
-                context.history.ended(life.ref, life.uid)
-        except TpukitError as error:
-            failures.append(error)
+        if isinstance(answer, TpukitError):
+            raise answer
+        if answer and answer.is_same(life.uid, life.google_id):
+            present.append(answer)
+        elif _is_gone(context, life, rows.get(life.uid), answer):
+            context.history.ended(life.ref, life.uid)
+
+    failures = [each for each in overlap(context.clock, or_error(judge), unended) if each]
     context.history.seen(present, at_once=True)
     return failures
 

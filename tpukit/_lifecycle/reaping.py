@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 
 from tpukit._lifecycle.absence import DOUBT_SECONDS
@@ -20,6 +21,8 @@ from tpukit.errors import TpukitError
 
 LOST_ITS_RACE = "another zone won its race"
 _MAX_PROVISIONING_SECONDS = 6 * 3600
+
+_Lister = Callable[[], Listing | TpukitError]
 
 
 @dataclass(frozen=True)
@@ -43,15 +46,18 @@ def find_leftovers(context: Context, snapshots: Iterable[Snapshot], owner: str) 
             own.append((snapshot, row or context.row_from_labels(snapshot)))
     losers = _abandoned_losers(context, own)
     leftovers = []
+    instances = functools.cache(lambda: context.poller.survey(["instance"])["instance"])
     for snapshot, row in own:
         if row in losers:
             leftovers.append(Leftover(snapshot, row, LOST_ITS_RACE))
-        elif reason := _leftover_reason(context, snapshot, row):
+        elif reason := _leftover_reason(context, snapshot, row, instances):
             leftovers.append(Leftover(snapshot, row, reason))
     return leftovers
 
 
-def _leftover_reason(context: Context, snapshot: Snapshot, row: Row) -> str | None:
+def _leftover_reason(
+    context: Context, snapshot: Snapshot, row: Row, instances: _Lister
+) -> str | None:
     if context.drivers(row.driver).why_undeletable(snapshot):
         return None
     # Until a create ends, its first part looks like a leftover.
@@ -62,17 +68,17 @@ def _leftover_reason(context: Context, snapshot: Snapshot, row: Row) -> str | No
     if context.is_leaving(row):
         dead = row.mode is Mode.SCOPED
         return "the process that held it is dead" if dead else "its delete was not finished"
-    if _has_lost_its_driver_vm(context, snapshot):
+    if _has_lost_its_driver_vm(context, snapshot, instances):
         return "the driver VM of its run is gone"
     return None
 
 
-def _has_lost_its_driver_vm(context: Context, snapshot: Snapshot) -> bool:
+def _has_lost_its_driver_vm(context: Context, snapshot: Snapshot, instances: _Lister) -> bool:
     """Only Google's own answer counts, since the run may be days into its work."""
     if not (zone := snapshot.labels.get(labels.DRIVER_ZONE)):
         return False
     with contextlib.suppress(TpukitError):
-        vms = context.poller.survey(["instance"])["instance"]
+        vms = instances()
         if isinstance(vms, Listing) and zone not in vms.unreachable:
             runs = {each.labels.get(labels.RUN) for each in vms.snapshots}
             name = labels.driver_name(snapshot.ref.name)

@@ -8,10 +8,10 @@ from __future__ import annotations
 
 import contextlib
 import contextvars
+import functools
 import math
 import threading
 from collections.abc import Callable, Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
 
 from tpukit._lifecycle.absence import DOUBT_SECONDS
@@ -21,12 +21,14 @@ from tpukit._lifecycle.ledger import TTL_SECTION, Mode, Row
 from tpukit._lifecycle.poller import FAST, SLOW
 from tpukit._lifecycle.process import Process
 from tpukit._lifecycle.removal import Removal, is_gone
+from tpukit._lifecycle.steps import Steps
 from tpukit._lifecycle.sweeper import log
 from tpukit._lifecycle.tracker import Tracker
 from tpukit._locks import new_event
 from tpukit._model.durations import format_moment, moment
 from tpukit._model.notices import warn
 from tpukit._model.snapshots import DEAD, Phase, Ref, Snapshot, Unenforced
+from tpukit._overlap import overlap
 from tpukit.errors import LedgerError, TpukitError
 
 _CHECK_SECONDS = 60
@@ -37,7 +39,6 @@ _UNVERIFIED_GRACE_SECONDS = 15
 _EXTEND_GRACE_SECONDS = 600
 _ACCOUNT_WAIT_SECONDS = 1
 _LONG_CREATE_SECONDS = 10
-_PARALLEL_READS = 8
 _ENDED_PHASES = (*DEAD, Phase.DELETING, Phase.GONE)
 _GUARD_ENFORCES = (
     "tpukit's guard enforces the ttl instead, but only while this machine is on and online"
@@ -108,8 +109,9 @@ def unenforced(
     with_watchdog = [each for each in snapshots if watchdogs.applies_to(each)]
     max_age = 0 if looks is None else _TRUSTED_CHECK_SECONDS
     stale = [s for s in with_watchdog if s.phase is Phase.READY and watchdogs.age(s) >= max_age]
-    with ThreadPoolExecutor(_PARALLEL_READS) as pool:
-        list(pool.map(watchdogs.refresh, sorted(stale, key=watchdogs.age, reverse=True)[:looks]))
+    overlap(
+        context.clock, watchdogs.refresh, sorted(stale, key=watchdogs.age, reverse=True)[:looks]
+    )
     found = {}
     for each in with_watchdog:
         if each.phase is Phase.STOPPED:
@@ -184,7 +186,7 @@ def _write_ttl_row(context: Context, snapshot: Snapshot, not_before: float = 0) 
     context.ledger.section(TTL_SECTION).put(row, wait_long=False)
 
 
-@dataclass
+@dataclass(eq=False)
 class _WatchedTpu:
     """One TPU whose ttl a guard watches.
 
@@ -204,6 +206,10 @@ class _WatchedTpu:
     released: bool = False
     was_failing: bool = False
 
+    @property
+    def is_gone(self) -> bool:
+        return self.removal is not None and self.removal.gone
+
 
 class TtlKeeper:
     """Runs in the guard and enforces ttls. `notify` sends a warning about a TPU to the user."""
@@ -214,6 +220,7 @@ class TtlKeeper:
         self._notify = notify
         self._ledger = context.ledger.section(TTL_SECTION)
         self._tpus: dict[str, _WatchedTpu] = {}
+        self._steps = Steps[_WatchedTpu, float](context.clock)
         self._owner_is_dead = False
 
     def read(self) -> bool:
@@ -226,7 +233,8 @@ class TtlKeeper:
                 for tpu in self._tpus.values():
                     if tpu.released:
                         self._ledger.remove(tpu.row)
-        return any(not tpu.released for tpu in self._tpus.values())
+        self._steps.stop(lambda tpu: self._tpus.get(tpu.row.uid) is not tpu and not tpu.is_gone)
+        return self._steps.busy or any(not tpu.released for tpu in self._tpus.values())
 
     def restore(self) -> None:
         """Write the remembered rows into a ledger that has been replaced."""
@@ -240,16 +248,19 @@ class TtlKeeper:
             self._owner_is_dead = True
             for tpu in self._tpus.values():
                 tpu.check_at = 0
-        began = clock.monotonic()
-        for tpu in sorted(self._tpus.values(), key=lambda each: each.check_at):
-            if tpu.released or tpu.check_at > began or clock.monotonic() > began + FAST:
-                continue
+        now = clock.monotonic()
+        due = [tpu for tpu in self._tpus.values() if not tpu.released and tpu.check_at <= now]
+        steps = {tpu: functools.partial(self._step, tpu) for tpu in due}
+        for tpu, step in self._steps.take(steps).items():
             try:
-                pause = self._remove(tpu, tpu.removal) if tpu.removal else self._check(tpu)
+                pause = step.result()
             except Exception as error:  # Retry any error: giving up would leave it billing.
                 pause, tpu.removal = SLOW, None
                 self._log_once(tpu, str(error), unexpected=not isinstance(error, TpukitError))
             tpu.check_at = clock.monotonic() + pause
+
+    def _step(self, tpu: _WatchedTpu) -> float:
+        return self._remove(tpu, tpu.removal) if tpu.removal else self._check(tpu)
 
     def _check(self, tpu: _WatchedTpu) -> float:
         """Check one TPU, and delete it if overdue. Returns the seconds until the next check."""

@@ -5,12 +5,14 @@ from __future__ import annotations
 import functools
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass
+from typing import TypeVar
 
 from tpukit._core import buckets, planning, registry
 from tpukit._core.backend import Backend
 from tpukit._core.exporting import rules_for
 from tpukit._core.fleet import gather
 from tpukit._core.resource import Resource
+from tpukit._locks import new_lock
 from tpukit._manifests.results import Plan, Step
 from tpukit._manifests.targets import ManifestTarget, Sources, in_order, specs_in
 from tpukit._model import labels
@@ -18,8 +20,10 @@ from tpukit._model.changes import Change
 from tpukit._model.descriptions import Description
 from tpukit._model.durations import format_duration
 from tpukit._model.snapshots import DEAD, Phase, Snapshot
+from tpukit._overlap import overlap
 from tpukit.errors import ConflictError, ManifestError
 
+T = TypeVar("T")
 _Unclaimed = Callable[[Backend, str], Sequence[Snapshot]]
 
 
@@ -54,8 +58,14 @@ def plan_apply(
     targets = in_order(specs)
     named = _names_to_replace(replace, targets)
 
-    @functools.cache
+    listing = new_lock()
+
     def unclaimed(backend: Backend, kind: str) -> Sequence[Snapshot]:
+        with listing:
+            return list_unclaimed(backend, kind)
+
+    @functools.cache
+    def list_unclaimed(backend: Backend, kind: str) -> Sequence[Snapshot]:
         """The caller's own resources, except those of another manifest or of a `with` block."""
         listed, _ = gather(backend.context.poller.survey(registry.drivers(kind)))
         peers = [each for each in targets if each.backend.project == backend.project]
@@ -63,14 +73,17 @@ def plan_apply(
         own = [each for each in listed if backend.owns(each) and labels.PROCESS not in each.labels]
         return [each for each in own if each.ref[1:] not in claimed]
 
-    return Work([_apply_task(each, each.name in named, unclaimed) for each in targets], notices)
+    def task(target: ManifestTarget) -> Task:
+        return _apply_task(target, target.name in named, unclaimed)
+
+    return Work(_for_each(task, targets), notices)
 
 
 def plan_delete(source: Sources, backend: Backend | None, force: bool) -> Work:
     specs, notices = specs_in(source, backend)
-    tasks = []
-    for target in reversed(in_order(specs)):
-        resources = [target.resource_on(each) for each in target.find()]
+    tasks, targets = [], in_order(specs)[::-1]
+    for target, found in zip(targets, _for_each(ManifestTarget.find, targets), strict=True):
+        resources = [target.resource_on(each) for each in found]
         abandon = target.description.origin.abandon
         if not resources:
             tasks.append(_task("absent", target, None))
@@ -81,6 +94,13 @@ def plan_delete(source: Sources, backend: Backend | None, force: bool) -> Work:
             notes = ["You did not create it with tpukit."] if is_foreign else obstacles
             tasks.append(_task(action, target, resource, (), notes))
     return Work(tasks, notices)
+
+
+def _for_each(work: Callable[[ManifestTarget], T], targets: Sequence[ManifestTarget]) -> list[T]:
+    for target in targets:  # Logins and imports come first, and in one thread.
+        for driver in registry.drivers(target.description.kind):
+            target.backend.context.drivers(driver)
+    return overlap(targets[0].backend.clock, work, targets) if targets else []
 
 
 def changes_of(resource: Resource, wanted: Description) -> list[Change]:

@@ -24,6 +24,7 @@ from tpukit._formats.format import Format
 from tpukit._formats.reader import LARGEST_FILE
 from tpukit._model.descriptions import Description
 from tpukit._model.snapshots import Ref, Snapshot
+from tpukit._overlap import overlap
 from tpukit.errors import ManifestError
 
 AnySpec: TypeAlias = Spec[Any, Any]
@@ -132,7 +133,9 @@ class ManifestTarget:
         backend, drivers = self.backend, registry.drivers(self.description.kind)
         if self.places:
             refs = map(self.ref, self.places)
-            found = [attaching.look(backend, drivers, ref.zone, ref.name) for ref in refs]
+            found = overlap(
+                backend.clock, lambda ref: attaching.look(backend, drivers, *ref[1:]), refs
+            )
         else:
             found = [each for each in list_all(backend, drivers) if self.may_be(each)]
         present = [each for each in found if each]

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
 
 from tpukit._cloud.connection import Connection, Json
 from tpukit._kinds._shared.vm_fields import SCRIPT
@@ -23,6 +22,7 @@ from tpukit._lifecycle.driver import Driver
 from tpukit._model.idleness import Idleness
 from tpukit._model.rules import lets_host_delete
 from tpukit._model.snapshots import Phase, Snapshot
+from tpukit._overlap import overlap
 from tpukit.errors import AuthenticationError, CloudError, TpukitError
 
 _PARALLEL_READS = 8
@@ -119,8 +119,8 @@ class IdleEvidence(WatchdogEvidence):
             except TpukitError:  # There are no guest attributes yet, or they are forbidden.
                 return [{}]
 
-        with ThreadPoolExecutor(_PARALLEL_READS) as pool:
-            entries = [e for found in pool.map(read, names or [snapshot.ref.name]) for e in found]
+        answers = overlap(self._clock, read, names or [snapshot.ref.name], _PARALLEL_READS)
+        entries = [entry for found in answers for entry in found]
         entries += [{}] * (len(snapshot.hosts) - len(entries))
         items = [each.get("queryValue", {}).get("items", ()) for each in entries]
         return [parse_report(each, snapshot.uid) or {} for each in items]

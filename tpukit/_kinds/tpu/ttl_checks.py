@@ -17,6 +17,7 @@ from tpukit._kinds.tpu.driver import TpuDriver
 from tpukit._kinds.tpu.snapshot import TpuSnapshot
 from tpukit._lifecycle.context import WatchdogStatus
 from tpukit._lifecycle.driver import Driver
+from tpukit._locks import new_lock
 from tpukit._model.durations import format_moment, moment
 from tpukit._model.findings import Finding
 from tpukit._model.rules import lets_host_delete
@@ -62,6 +63,7 @@ class WatchdogEvidence:
         self._readings: dict[str, _Reading] = {}
         self._accounts: dict[tuple[str, str], tuple[float, Finding]] = {}
         self._default_account = ""
+        self._asking = new_lock()
 
     def applies_to(self, snapshot: Snapshot) -> bool:
         is_tpu = snapshot.ref.driver in SERVICES
@@ -90,7 +92,11 @@ class WatchdogEvidence:
             self._check_roles(snapshot, max_age)
 
     def _check_roles(self, snapshot: Snapshot, max_age: float) -> None:
-        with contextlib.suppress(TpukitError):
+        # The TPUs of a fleet are checked at once, and share one answer.
+        with (
+            contextlib.suppress(TpukitError),
+            self._asking if max_age else contextlib.nullcontext(),
+        ):
             if not self._account(snapshot):
                 self._default_account = project.default_service_account(
                     self._connection, retry=False

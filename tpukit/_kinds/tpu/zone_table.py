@@ -5,7 +5,6 @@ from __future__ import annotations
 import contextlib
 import math
 from collections.abc import Sequence
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from datetime import timedelta
 from typing import TYPE_CHECKING, Any
@@ -24,6 +23,7 @@ from tpukit._model import cost
 from tpukit._model.notices import warn
 from tpukit._model.snapshots import Snapshot
 from tpukit._model.tiers import FLEX_START, ON_DEMAND, SPOT
+from tpukit._overlap import Call, overlap
 from tpukit._render import frames
 from tpukit._render.progress import say
 from tpukit.errors import AuthenticationError, NotFoundError, TpukitError
@@ -58,7 +58,8 @@ def zone_rows(backend: Backend, type: str, via: str | None) -> list[dict[str, An
     if tpu.accelerator.generation:
         tpu.validate()
     defaults.require_running(backend)
-    fleet, silent = _fleet(backend, tpu)
+    backend.context.drivers(tpu.driver)  # Both threads would import it.
+    listing = Call(backend.clock, lambda: _fleet(backend, tpu)).begin()
     offered = _offered(backend, tpu)
     tiers = [replace(tpu, tiers=frozenset({tier})) for tier in (ON_DEMAND, SPOT, FLEX_START)]
 
@@ -66,8 +67,8 @@ def zone_rows(backend: Backend, type: str, via: str | None) -> list[dict[str, An
         zones = each.known_zones if each.tier == FLEX_START else offered
         return TpuQuota(backend, each, [z for z in offered if z in zones], REPORT_SECONDS)
 
-    with ThreadPoolExecutor() as pool:
-        quotas = list(pool.map(read, tiers))
+    quotas = overlap(backend.clock, read, tiers)
+    fleet, silent = listing.result()
     if refusals := [q.why_unknown for q in quotas if not isinstance(q.why_unknown, NotFoundError)]:
         say(f"Google's quotas are unknown. {refusals[0]}")
     rows = []

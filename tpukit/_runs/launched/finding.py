@@ -9,7 +9,6 @@ from __future__ import annotations
 import contextlib
 import hashlib
 from collections.abc import Callable, Iterable
-from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import TypeVar
 
@@ -20,6 +19,7 @@ from tpukit._core.fleet import gather
 from tpukit._model import labels
 from tpukit._model.buckets import OWN_FOLDER, StoragePath
 from tpukit._model.notices import warn
+from tpukit._overlap import Call, overlap
 from tpukit._runs.launched import records
 from tpukit._runs.launched.records import Record
 from tpukit.errors import AuthenticationError, CloudError, NotFoundError, TpukitError
@@ -30,7 +30,6 @@ T = TypeVar("T")
 DESCRIPTION = "tpukit's driver of a run in "
 _INDEX = f"{OWN_FOLDER}/run-folders"
 _MARK = "has-runs"
-_THREADS = 16
 _CLOSED = (*ACCESS_ERRORS, NotFoundError)
 
 
@@ -83,7 +82,7 @@ def find(
         below = [e for e in _indexed(backend, given.bucket) if f"{e}/".startswith(f"{given}/")]
     folders = dict.fromkeys([given, *below] if given else _folders(backend))
     runs = []
-    for each in _together(read, _together(urls_in, folders)):
+    for each in _together(backend, read, _together(backend, urls_in, folders)):
         if isinstance(each, str):
             warn(each)
         else:
@@ -97,13 +96,18 @@ def _folders(backend: Backend) -> list[StoragePath]:
     texts, names = [], []
     with contextlib.suppress(OSError):
         texts += [each.read_text(encoding="utf-8") for each in _notes(backend).iterdir()]
-    with contextlib.suppress(*_CLOSED):
-        vms, _ = gather(backend.context.poller.survey(["instance"]))
-        described = (each.raw.get("description", "") for each in vms if labels.RUN in each.labels)
-        texts += [each.removeprefix(DESCRIPTION) for each in described]
+
+    def of_driver_vms() -> None:
+        with contextlib.suppress(*_CLOSED):
+            vms, _ = gather(backend.context.poller.survey(["instance"]))
+            described = (vm.raw.get("description", "") for vm in vms if labels.RUN in vm.labels)
+            texts.extend(each.removeprefix(DESCRIPTION) for each in described)
+
+    listing = Call(backend.clock, of_driver_vms).begin()
     with contextlib.suppress(*_CLOSED):
         names = storage.bucket_names(backend.connection)
-    folders = _together(lambda bucket: _indexed(backend, bucket), names)
+    folders = _together(backend, lambda bucket: _indexed(backend, bucket), names)
+    listing.result()
     for text in texts:
         with contextlib.suppress(ValueError):
             folders.append(StoragePath.parse(text))
@@ -121,9 +125,8 @@ def _indexed(backend: Backend, bucket: str) -> list[StoragePath]:
     return [StoragePath(bucket, each.strip("/")) for each in paths]
 
 
-def _together(function: Callable[[A], list[T]], items: Iterable[A]) -> list[T]:
-    with ThreadPoolExecutor(_THREADS, "tpukit-runs") as pool:
-        return [each for found in pool.map(function, items) for each in found]
+def _together(backend: Backend, function: Callable[[A], list[T]], items: Iterable[A]) -> list[T]:
+    return [each for found in overlap(backend.clock, function, items) for each in found]
 
 
 def _notes(backend: Backend) -> Path:

@@ -7,7 +7,6 @@ import itertools
 import shlex
 from abc import abstractmethod
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from datetime import datetime
 from functools import partial
@@ -45,7 +44,6 @@ from tpukit._overlap import overlap
 from tpukit.errors import TpukitError
 
 _OVERLAP_SECONDS = 120
-_PARALLEL_READS = 8
 _SWITCHES = {"stop": ("STOPPING", "STOPPED"), "start": ("STARTING", "READY")}
 
 
@@ -115,8 +113,7 @@ class TpuApiDriver(TpuDriver):
         if tpu.tier == FLEX_START:  # Google's listing does not say which zones have flex-start.
             return ()
         zones = [z for z in fnmatch.filter(self.api.zones(), pattern) if z not in tpu.known_zones]
-        with ThreadPoolExecutor(_PARALLEL_READS) as pool:
-            return list(itertools.compress(zones, pool.map(offers, zones)))
+        return list(itertools.compress(zones, overlap(self._clock, offers, zones)))
 
     def findings(self, order: Order) -> Iterable[Finding]:
         return checks.findings(self.api, TpuDescription.of(order.description), order.ref.zone)

@@ -38,6 +38,7 @@ from tpukit._model.lives import IDLE, Milestone
 from tpukit._model.orders import Order
 from tpukit._model.snapshots import Listing, Phase, Ref, Snapshot
 from tpukit._model.tiers import FLEX_START, RESERVED
+from tpukit._overlap import overlap
 from tpukit.errors import CloudError, ConflictError, InvalidSpecError, TpukitError
 
 # In the order of deletion: each is in use until the one before has gone.
@@ -134,7 +135,11 @@ class TpuVmDriver(ComputeTpuDriver):
 
     def survey(self, zone: str | None, listing_of: Callable[[str], Listing]) -> Listing:
         vms, unreachable = self.api.list(INSTANCES, zone, machineType=f".*/{TPU_MACHINE_TYPES}")
-        return Listing(tuple(self._snapshot(vm) for vm in vms if _is_tpu_vm(vm)), unreachable)
+        tpus = [vm for vm in vms if _is_tpu_vm(vm)]
+        down = overlap(self._clock, self._snapshot, filter(is_down, tpus))  # Each takes a request.
+        return Listing(
+            (*(self._snapshot(vm) for vm in tpus if not is_down(vm)), *down), unreachable
+        )
 
     def asked_json(self, snapshot: Snapshot) -> Json:
         return dict(snapshot.raw)
@@ -200,8 +205,11 @@ class SliceDriver(ComputeTpuDriver):
 
     def _parts(self, ref: Ref) -> Parts:
         # The group is read last, so that an unfinished create is seldom seen as a group alone.
-        template = self.api.get(TEMPLATES, ref.zone, part_name(ref))
-        policy = self.api.get(POLICIES, ref.zone, part_name(ref))
+        template, policy = overlap(
+            self._clock,
+            lambda each: self.api.get(each, ref.zone, part_name(ref)),
+            (TEMPLATES, POLICIES),
+        )
         return Parts(template, policy, self.api.get(GROUPS, ref.zone, ref.name))
 
     def _lacks_new_template(self, ref: Ref, found: Parts) -> bool:
@@ -214,8 +222,9 @@ class SliceDriver(ComputeTpuDriver):
     def survey(self, zone: str | None, listing_of: Callable[[str], Listing]) -> Listing:
         found: defaultdict[Ref, dict[str, Json]] = defaultdict(dict)
         silent: set[str] = set()
-        for key, collection in reversed(_COLLECTIONS.items()):
-            parts, unreachable = self.api.list(collection, zone)
+        keys = list(reversed(_COLLECTIONS))
+        listings = overlap(self._clock, lambda key: self.api.list(_COLLECTIONS[key], zone), keys)
+        for key, (parts, unreachable) in zip(keys, listings, strict=True):
             silent.update(unreachable if key == "group" else ())
             for part in parts:
                 named = "zone" in part and Ref("slice", short(part["zone"]), part["name"])
@@ -228,14 +237,13 @@ class SliceDriver(ComputeTpuDriver):
                 dict(vm.raw) for vm in listing_of("vm").snapshots if vm.part_of == ref
             ]
 
-        listed = [
-            # A listing can lag, so only a get proves that a part is missing.
-            self._snapshot(ref, Parts(**parts), vms_in(ref))
-            if len(parts) == len(_COLLECTIONS) or not marks_of(Parts(**parts).first)
-            else self.observe(ref)
-            for ref, parts in found.items()
-            if ref.zone not in silent
-        ]
+        def snapshot_of(ref: Ref) -> Snapshot | None:
+            parts = Parts(**found[ref])
+            if len(found[ref]) == len(_COLLECTIONS) or not marks_of(parts.first):
+                return self._snapshot(ref, parts, vms_in(ref))
+            return self.observe(ref)  # A listing can lag, so only a get proves a part missing.
+
+        listed = overlap(self._clock, snapshot_of, [ref for ref in found if ref.zone not in silent])
         return Listing(tuple(filter(None, listed)), tuple(sorted(silent)))
 
     def delete(self, snapshot: Snapshot) -> str:
