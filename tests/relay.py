@@ -21,14 +21,18 @@ def relay(cloud):
                 url, headers = cloud.endpoint + self.path, dict(self.headers)
                 reply = requests.request(self.command, url, data=body, headers=headers, timeout=30)
                 answer, date = (reply.status_code, reply.content), reply.headers["Date"]
-            self.send_response_only(answer[0])
-            self.send_header("Date", date or "Thu, 01 Jan 2015 00:00:00 GMT")
-            self.end_headers()
-            self.wfile.write(answer[1])
+            with contextlib.suppress(ConnectionError):  # The caller may have given up.
+                self.send_response_only(answer[0])
+                self.send_header("Date", date or "Thu, 01 Jan 2015 00:00:00 GMT")
+                self.end_headers()
+                self.wfile.write(answer[1])
 
         do_POST = do_PATCH = do_DELETE = do_GET
 
-    with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
+    class Server(ThreadingHTTPServer):
+        request_queue_size = 128
+
+    with Server(("127.0.0.1", 0), Handler) as server:
         server.url, server.hook = f"http://127.0.0.1:{server.server_port}", lambda *_: None
         threading.Thread(target=server.serve_forever, args=(0.01,)).start()
         try:

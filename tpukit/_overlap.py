@@ -41,6 +41,7 @@ class _Limit:
     clock: Clock
     until: float
     outer: _Limit | None
+    asked_at: float | None = None
 
     def left(self) -> float:
         own = self.until - self.clock.monotonic()
@@ -50,6 +51,7 @@ class _Limit:
 class _Local(threading.local):
     # Not a context variable: watchers and users' callbacks copy the context, and have no deadline.
     limit: _Limit | None = None
+    call: _Limit | None = None
 
 
 _local = _Local()
@@ -80,6 +82,18 @@ def _under(limit: _Limit | None) -> Iterator[None]:
         _local.limit = before
 
 
+@contextlib.contextmanager
+def awaiting_reply() -> Iterator[None]:
+    """Around one request, so that `Call.silent_for` can tell a hang from a pause between tries."""
+    if call := _local.call:
+        call.asked_at = call.clock.monotonic()
+    try:
+        yield
+    finally:
+        if call:
+            call.asked_at = None
+
+
 class Call(Generic[T]):
     """Work that goes on while the caller does something else, with its context and deadline."""
 
@@ -108,6 +122,12 @@ class Call(Generic[T]):
         """Whether it will never be done here, in a fork of the process that runs it."""
         return self._pid != os.getpid() and not self.done
 
+    @property
+    def silent_for(self) -> float:
+        """For how many seconds its present request has had no reply."""
+        asked_at = self._limit.asked_at
+        return 0 if asked_at is None else self._clock.monotonic() - asked_at
+
     def stop(self) -> None:
         """Let it send no further request. One that has left may still take effect."""
         self._limit.until = -math.inf
@@ -132,12 +152,14 @@ class Call(Generic[T]):
 
     def _run(self) -> None:
         notices.postponed.set((threading.current_thread(), self._warnings))
+        before, _local.call = _local.call, self._limit
         try:
             with _under(self._limit):
                 self._value = self._work()
         except BaseException as error:
             self._error = error
         finally:
+            _local.call = before
             self._ended.set()
 
 
@@ -145,6 +167,19 @@ def wait_for(calls: Iterable[Call[T]], seconds: float) -> bool:
     """Wait at most that long in all, and not past the deadline. Returns whether all are done."""
     until = time.monotonic() + min(seconds, seconds_left())
     return all([call.wait(until - time.monotonic()) for call in calls])  # noqa: C419
+
+
+def in_time(clock: Clock, work: Callable[[], T]) -> T:
+    """Do the work, but raise at the deadline even if it waits for a lock or a trickling reply."""
+    if seconds_left() == math.inf:
+        return work()
+    call = Call(clock, work)
+    try:
+        if wait_for([call.begin()], math.inf):
+            return call.result()
+    finally:
+        call.stop()
+    raise OutOfTimeError("Google did not answer in time.", hint="Try again.", transient=True)
 
 
 def overlap(

@@ -1,4 +1,4 @@
-"""Twelve creates of 20 to 120 s at once, by tpukit, Google's client and gcloud, in real time."""
+"""Twelve creates at once, by tpukit, Google's client and gcloud, with 150 ms on every reply."""
 
 import json
 import os
@@ -6,11 +6,13 @@ import statistics
 import subprocess
 import sys
 import tempfile
+from concurrent.futures import ThreadPoolExecutor
 
 import tpukit
 from tests import outside
 from tests.benchmarks.peers import BARE_CLIENT
 from tests.benchmarks.reporting import against
+from tests.trips import LATENCY
 
 ZONES = [f"us-west{number}-z" for number in range(11, 23)]
 THREADS = f"""
@@ -27,7 +29,7 @@ PROGRAMS = {
 import tpukit, warnings
 warnings.simplefilter("ignore")
 tpukit.configure(progress=False)
-wait_for = lambda zone: tpukit.tpu("v6e-4").zones(zone).create()
+wait_for = lambda zone: named(tpukit.tpu("v6e-4").zones(zone), zone).create()
 """,
     "client": BARE_CLIENT
     + "shared = client()\nwait_for = lambda z: create(shared, z, 'n').result()\n",
@@ -36,10 +38,32 @@ GCLOUD = "compute tpus tpu-vm create n --accelerator-type=v6e-4 --version=v2-alp
 
 
 def main():
+    if not (gcloud := outside.program("gcloud")):
+        print("gcloud is not installed, so the delay is beside Google's client alone.")
+    with ThreadPoolExecutor() as pool:  # Both mostly wait, so they can share the time.
+        runs = {
+            "12 creates of 20 to 120 s": pool.submit(measure, 120, "spec", gcloud),
+            "12 named creates of 20 to 30 s": pool.submit(measure, 30, "spec.name(f'n-{zone}')"),
+        }
+    for what, run in runs.items():
+        delays, reads = run.result()
+        best = min(delay for name, delay in delays.items() if name != "tpukit")
+        means = ", ".join(f"{name} {delay:.2f} s" for name, delay in delays.items())
+        delay = delays["tpukit"] / delays["client"]
+        against(f"Delay in noticing READY beside Google's client, {what}", delay, 0.1, means)
+        if "gcloud" in delays:
+            against("The same beside the quicker peer", delays["tpukit"] / best, 0.2)
+        against(f"Reads for {what}", reads["tpukit"] / reads["client"], 0.6, str(reads))
+
+
+def measure(longest, named, gcloud=None):
+    """Each program's mean delay and number of reads."""
+    naming = f"named = lambda spec, zone: {named}\n"
     with tempfile.TemporaryDirectory() as home, tpukit.emulator.Emulator() as cloud:
         for index, zone in enumerate(ZONES):
             cloud.offer(zone, "v6e-4")
-            cloud.delay(create=20 + index * 100 / 11, zone=zone)
+            cloud.delay(create=20 + index * (longest - 20) / 11, zone=zone)
+        cloud.latency(LATENCY)
         environment = (
             os.environ | cloud.environment() | {"TPUKIT_HOME": home, "CLOUDSDK_CONFIG": home}
         )
@@ -50,11 +74,11 @@ def main():
                 stderr=subprocess.DEVNULL,
             )
             for zone in ZONES
-            if (gcloud := outside.program("gcloud"))
+            if gcloud
         ]
         peers = {
             name: subprocess.Popen(
-                [sys.executable, "-c", program + THREADS],
+                [sys.executable, "-c", naming + program + THREADS],
                 env=environment | {"GOOGLE_CLOUD_PROJECT": name},
                 stdout=subprocess.PIPE,
             )
@@ -75,12 +99,7 @@ def main():
         name: statistics.mean(t - ready[name, z] for z, t in times.items())
         for name, times in knew.items()
     }
-    if not gclouds:
-        print("gcloud is not installed, so the delay is beside Google's client alone.")
-    best = min(delay for name, delay in delays.items() if name != "tpukit")
-    means = ", ".join(f"{name} {delay:.2f} s" for name, delay in delays.items())
-    against("Mean delay from READY until the caller knows", delays["tpukit"] / best, 0.2, means)
     reads = {
         name: sum(c.method == "GET" and f"/{name}/" in c.path for c in calls) for name in PROGRAMS
     }
-    against("Reads for 12 creates at once", reads["tpukit"] / reads["client"], 0.6, str(reads))
+    return delays, reads

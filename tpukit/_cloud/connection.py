@@ -30,7 +30,7 @@ from tpukit._cloud.retries import Throttle, retrying
 from tpukit._cloud.target import Target, is_loopback
 from tpukit._locks import machine_lock, new_lock
 from tpukit._model import rules
-from tpukit._overlap import AT_ONCE, OutOfTimeError, seconds_left
+from tpukit._overlap import AT_ONCE, OutOfTimeError, awaiting_reply, seconds_left
 from tpukit._render.progress import say
 from tpukit.errors import AuthenticationError, CloudError, InvalidSpecError, TpukitError
 
@@ -320,7 +320,8 @@ class Connection:
         self._last_replies.reply = self._last_replies.login = None
         sent = self.clock.monotonic()
         try:
-            send()
+            with awaiting_reply():
+                send()
         except Exception as error:
             reply, login = self._last_replies.reply, self._last_replies.login
             # Google's libraries raise all kinds of errors for a body that they do not expect.

@@ -17,6 +17,7 @@ from tpukit._lifecycle.supervisor_leases import active_leases, cancel_supervisor
 from tpukit._lifecycle.teardown import tear_down
 from tpukit._model import labels, rules
 from tpukit._model.snapshots import DEAD, Phase, Ref, Snapshot
+from tpukit._overlap import Call
 from tpukit._render.progress import say
 from tpukit.errors import (
     ApiDisabledError,
@@ -163,12 +164,22 @@ def _find(
     )
 
 
-def look(backend: Backend, drivers: Sequence[str], zone: str, name: str) -> Snapshot | None:
-    """The resource of that name in that zone. For a part, the whole that it belongs to."""
+def look(
+    backend: Backend, drivers: Sequence[str], zone: str, name: str, *, is_likely_free: bool = False
+) -> Snapshot | None:
+    """The resource of that name in that zone. For a part, the whole that it belongs to.
+
+    With `is_likely_free`, every driver will probably have to be asked, so all are asked at once.
+    """
     poller, refusals = backend.context.poller, []
-    for driver in drivers:
+    reads: list[Callable[[], Snapshot | None]] = [
+        functools.partial(poller.refresh, Ref(driver, zone, name)) for driver in drivers
+    ]
+    if is_likely_free:
+        reads[1:] = [Call(backend.context.clock, read).begin().result for read in reads[1:]]
+    for read in reads:
         try:
-            found = poller.refresh(Ref(driver, zone, name))
+            found = read()
         except (ApiDisabledError, PermissionDeniedError) as error:
             refusals.append(error)
             continue

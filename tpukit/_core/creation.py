@@ -16,14 +16,17 @@ from tpukit._core import (
 )
 from tpukit._core.backend import Backend
 from tpukit._core.handle import Handle, handle_on
+from tpukit._core.resource import Resource
 from tpukit._core.zone_choice import choose_zones
 from tpukit._lifecycle.acquisition import Acquisition, Found
 from tpukit._lifecycle.guard import ephemeral_environment
 from tpukit._lifecycle.process import Process
+from tpukit._lifecycle.waiting import timing_out
 from tpukit._model import labels
 from tpukit._model.descriptions import Description
 from tpukit._model.notices import warn
 from tpukit._model.orders import Order, Waves
+from tpukit._overlap import OutOfTimeError, seconds_left
 from tpukit._render.progress import say
 
 
@@ -65,6 +68,28 @@ def create(
     if leaves_emulator := defaults.leaves_emulator(backend):
         bills = "" if backend.target.endpoint else " on Google Cloud, where it bills"
         say(f"This is not the emulator: the {description.title} goes to {backend.place}{bills}.")
+    began = backend.clock.monotonic()
+    with timing_out(backend.clock, timeout, f"Planning the {description.title}"):
+        resource = _plan(backend, description, scoped, wait, timeout, retry)
+    if leaves_emulator:  # Only now, so that a create that follows a failed login says it again.
+        defaults.note_left_emulator()
+    spent = backend.clock.monotonic() - began
+    resource.begin(scoped=scoped, wait=wait, timeout=timeout, spent=spent, prepare=prepare)
+    if not resource.created:
+        with timing_out(backend.clock, timeout, f"The update of {resource.snapshot.ref}"):
+            resource.reconcile()
+    return handle_on(resource)
+
+
+def _plan(
+    backend: Backend,
+    description: Description,
+    scoped: bool,
+    wait: bool,
+    timeout: float | None,
+    retry: RetryContext,
+) -> Resource:
+    """Choose the zones and settle the name. No create is sent yet."""
     if backend.profile.grant_ends:
         backend.connection.require_time()
     choices = planning.choose(backend, description, ask_google=True)
@@ -94,6 +119,8 @@ def create(
     claim = name_conflicts.claim_for(backend, waves, scoped) if is_shared else None
     waves = buckets.narrowed(waves, [order for order, _ in found], retry.said)
     waves = zone_choice.narrowed(waves, found)
+    if not seconds_left():  # A read that was cut short may have hidden a resource of that name.
+        raise OutOfTimeError("Nothing was created.")
     acquisition = Acquisition(
         context, waves, scoped=scoped, found=found, check=retry.check, claim=claim
     )
@@ -108,12 +135,7 @@ def create(
         claim.on_join = lambda: setattr(resource, "created", False)
     if not (scoped or description.name):
         reruns.note_unnamed(resource)
-    if leaves_emulator:  # Only now, so that a create that follows a failed login says it again.
-        defaults.note_left_emulator()
-    resource.begin(scoped=scoped, wait=wait, timeout=timeout, prepare=prepare)
-    if not resource.created:
-        resource.reconcile()
-    return handle_on(resource)
+    return resource
 
 
 def _valid_until(

@@ -3,16 +3,17 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from concurrent.futures import ThreadPoolExecutor
 
 from tpukit._core.backend import Backend
 from tpukit._model.descriptions import Description
 from tpukit._model.fields import Json
 from tpukit._model.mounts import require_apart, require_outputs_apart
+from tpukit._overlap import deadline, overlap
 from tpukit._render.progress import say
 from tpukit.errors import InvalidSpecError, NotFoundError, TpukitError
 
-_PARALLEL_READS = 8
+# A zone that hangs may delay the others this long.
+_READ_SECONDS = 10
 # How the names of the disk types start that each generation takes. Google recommends pd-balanced
 # among the Persistent Disks, and does not say that the others are refused.
 _PERSISTENT, _HYPERDISKS = ("pd-",), ("hyperdisk-balanced", "hyperdisk-ml")
@@ -46,9 +47,9 @@ def usable_zones(
             return error
         return None
 
-    with ThreadPoolExecutor(_PARALLEL_READS) as pool:
-        found = zip(zones, pool.map(problem_in, zones), strict=True)
-        problems = {zone: problem for zone, problem in found if problem}
+    with deadline(backend.clock, _READ_SECONDS if len(zones) > 1 else None):
+        found = zip(zones, overlap(backend.clock, problem_in, zones), strict=True)
+    problems = {zone: problem for zone, problem in found if problem}
     if len(problems) == len(zones):
         # A disk that exists and does not fit says more than the zones that lack it.
         cause = min(problems.values(), key=lambda each: isinstance(each, NotFoundError))

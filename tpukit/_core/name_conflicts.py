@@ -6,7 +6,7 @@ import contextlib
 import math
 from collections.abc import Sequence
 
-from tpukit._core import attaching, registry
+from tpukit._core import attaching, name_lookups, registry
 from tpukit._core.backend import Backend
 from tpukit._core.fleet import gather
 from tpukit._core.planning import Choices
@@ -20,7 +20,7 @@ from tpukit._model.durations import format_moment, moment
 from tpukit._model.orders import Order, Waves
 from tpukit._model.snapshots import DEAD, Phase, Snapshot
 from tpukit._render.progress import say
-from tpukit.errors import CloudError, ConflictError, TpukitError, ZoneUnavailableError
+from tpukit.errors import CloudError, ConflictError, TpukitError
 
 
 def zone_of_own(backend: Backend, description: Description, choices: Choices) -> str | None:
@@ -41,7 +41,7 @@ def zone_of_own(backend: Backend, description: Description, choices: Choices) ->
             listed, _ = gather(context.poller.survey(drivers))
             known |= {each.ref.zone for each in listed if each.ref.name == name}
     for zone in sorted(known - planned):
-        found = _look(backend, drivers, zone, name)
+        found = name_lookups.look(backend, drivers, zone, name)
         if not found or not backend.owns(found) or found.phase in (*DEAD, Phase.DELETING):
             continue
         if context.is_leaving(context.row_for(found)):
@@ -57,7 +57,9 @@ def find_existing(backend: Backend, waves: Waves, scoped: bool) -> Found:
     orders = [order for wave in waves for order in wave]
     context = backend.context
     live, dead, leaving = list[Snapshot](), list[Snapshot](), list[Snapshot]()
-    for snapshot in _with_that_name(backend, orders):
+    drivers = registry.drivers(orders[0].description.kind)
+    zones = list(dict.fromkeys(order.ref.zone for order in orders))
+    for snapshot in name_lookups.with_name(backend, drivers, zones, orders[0].ref.name):
         row, mine = context.row_for(snapshot), backend.owns(snapshot)
         expired = (snapshot.expires or math.inf) <= context.clock.now()
         if snapshot.phase is Phase.DELETING or (mine and (expired or context.is_leaving(row))):
@@ -119,45 +121,12 @@ def claim_for(backend: Backend, waves: Waves, scoped: bool) -> NameClaim:
     return NameClaim(context, name, drivers, None if anywhere else zones, match, may_clear)
 
 
-def _look(backend: Backend, drivers: Sequence[str], zone: str, name: str) -> Snapshot | None:
-    """Also returns None if only that zone refuses. The create then reports each zone's refusal."""
-    try:
-        return attaching.look(backend, drivers, zone, name)
-    except ZoneUnavailableError:
-        return None
-    except TpukitError as error:
-        is_refusal = error.google_message and not isinstance(error, CloudError)
-        # If the resource does exist, continuing would create a second one.
-        if error.ends_search or not is_refusal or _has_row(backend, zone, name):
-            raise
-        return None
-
-
-def _has_row(backend: Backend, zone: str, name: str) -> bool:
-    return any((row.name, row.zone) == (name, zone) for row in backend.context.ledger.rows())
-
-
 def _create_still_runs(backend: Backend, row: Row) -> bool:
     """Whether the create operation still runs. A delete now would hide why it failed."""
     with contextlib.suppress(TpukitError):
         driver = backend.context.drivers(row.driver)
         return bool(row.operation) and not driver.outcome(row.ref, row.operation, "create").done
     return False
-
-
-def _with_that_name(backend: Backend, orders: Sequence[Order]) -> list[Snapshot]:
-    name = orders[0].ref.name
-    drivers = registry.drivers(orders[0].description.kind)
-    found: list[Snapshot] = []
-    for zone in dict.fromkeys(order.ref.zone for order in orders):
-        try:
-            if snapshot := _look(backend, drivers, zone, name):
-                found.append(snapshot)
-        except CloudError:
-            if _has_row(backend, zone, name):
-                raise
-            say(f"{zone} did not answer, so tpukit cannot tell whether {name} exists there.")
-    return found
 
 
 def _name_conflict(backend: Backend, snapshot: Snapshot) -> ConflictError:

@@ -20,14 +20,15 @@ from tpukit._lifecycle.ledger import GUARDED, Row
 from tpukit._lifecycle.poller import deleted_snapshot
 from tpukit._lifecycle.process import Process
 from tpukit._lifecycle.supervisor_leases import cancel_supervisors
-from tpukit._lifecycle.teardown import finishing_command, tear_down
+from tpukit._lifecycle.teardown import finishing_command, hand_over, tear_down
 from tpukit._lifecycle.tracker import Tracker
-from tpukit._lifecycle.waiting import wait_until_ready
+from tpukit._lifecycle.waiting import timing_out, wait_until_ready
 from tpukit._model import cost, labels, lives
 from tpukit._model.descriptions import Description
 from tpukit._model.durations import format_moment, moment
 from tpukit._model.notices import warn
 from tpukit._model.snapshots import Phase, Snapshot
+from tpukit._overlap import OutOfTimeError, no_deadline, seconds_left
 from tpukit._render.progress import say
 from tpukit.errors import AuthenticationError, TeardownError, TpukitError, WaitTimeoutError
 
@@ -62,6 +63,7 @@ class Resource:
         self.created = created
         self.prepared = False
         self._pid = os.getpid()
+        self._spent = 0.0
 
     @property
     def snapshot(self) -> Snapshot:
@@ -197,9 +199,15 @@ class Resource:
             raise not_ready_error(self.snapshot)
         return self.snapshot
 
-    def begin(self, *, scoped: bool, wait: bool, timeout: float | None, prepare: bool) -> None:
-        """Send the create. If that fails or is interrupted, withdraw what was sent."""
+    def begin(
+        self, *, scoped: bool, wait: bool, timeout: float | None, spent: float, prepare: bool
+    ) -> None:
+        """Send the create. If that fails or is interrupted, withdraw what was sent.
+
+        `spent` is the part of the timeout that planning has taken.
+        """
         assert self.acquisition
+        self._spent = spent
         try:
             with ttls.checking_account(self.context, self.tracker):
                 if wait and prepare:
@@ -207,10 +215,10 @@ class Resource:
                 elif wait:
                     self._await_ready(timeout)
                 else:
-                    self.acquisition.step()
-                    self.acquisition.drive_in_background()
+                    self._send_only(self.acquisition, timeout)
             if not self.created:
-                self.review_ttl()
+                with timing_out(self.context.clock, timeout, "Attaching"):
+                    self.review_ttl()
         except BaseException as error:
             if isinstance(error, AuthenticationError) and not (scoped or self.acquisition.failed):
                 raise  # The request stays queued, and after a login the same cell attaches.
@@ -221,6 +229,8 @@ class Resource:
                 for row in rows if isinstance(error, WaitTimeoutError) else ():
                     reason = "It was not ready before the timeout."
                     self.context.history.decide(row.ref, row.uid, lives.TIMEOUT, reason)
+                if isinstance(error, WaitTimeoutError):
+                    rows = self._hand_over_silent(self.acquisition, rows, error)
                 self._clean_up(rows, error)
             raise
 
@@ -254,11 +264,35 @@ class Resource:
                 "until it is started, deleted or reaped."
             )
 
+    def _send_only(self, acquisition: Acquisition, timeout: float | None) -> None:
+        spent, self._spent = self._spent, 0
+        with timing_out(self.context.clock, timeout, f"The create of {self.snapshot.ref}", spent):
+            acquisition.step()
+            acquisition.drive_in_background()
+            if not (seconds_left() or acquisition.is_placed):
+                raise OutOfTimeError("No zone had accepted it.")
+
+    def _hand_over_silent(
+        self, acquisition: Acquisition, rows: Sequence[Row], error: BaseException
+    ) -> list[Row]:
+        """Leave to the guard what Google does not answer for. Returns the rows to delete here."""
+        silent = [row for row in rows if row.ref in acquisition.silent]
+        if not silent or hand_over(self.context, silent):
+            return list(rows)
+        for row in silent:
+            _add_notice(
+                error,
+                f"Google did not answer for {row.ref}, which may exist. tpukit's guard deletes it, "
+                "and needs this machine to stay on. To make sure, run this later: "
+                + finishing_command(self.context, row),
+            )
+        return [row for row in rows if row not in silent]
+
     def _await_ready(self, timeout: float | None) -> None:
-        acquisition = self.acquisition
+        acquisition, spent, self._spent = self.acquisition, self._spent, 0
         try:
             with self.backend.progress() as report:
-                wait_until_ready(self.context, self.tracker, acquisition, timeout, report)
+                wait_until_ready(self.context, self.tracker, acquisition, timeout, report, spent)
         except TpukitError as error:
             if acquisition and acquisition.failed:
                 self._clean_up(acquisition.cancel(), error)
@@ -289,7 +323,8 @@ class Resource:
 
     def _clean_up(self, rows: Sequence[Row], error: BaseException) -> None:
         try:
-            notices = self._tear_down(rows)
+            with no_deadline():
+                notices = self._tear_down(rows)
         except TeardownError as failure:
             notices = [str(failure)]
         except Exception as failure:

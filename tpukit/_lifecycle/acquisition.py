@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import contextvars
+import math
 import threading
 from collections import deque
 from collections.abc import Callable, Sequence
@@ -13,12 +14,14 @@ from tpukit._lifecycle import ttls
 from tpukit._lifecycle.attempt import Attempt, deleted_early, rank
 from tpukit._lifecycle.claims import NameClaim, is_name_taken
 from tpukit._lifecycle.context import Context, Report
+from tpukit._lifecycle.exchanges import Exchanges
 from tpukit._lifecycle.expiry import start_ttl
 from tpukit._lifecycle.failures import Failures
 from tpukit._lifecycle.ledger import DISMISSED, LEAVING, Mode, Row
 from tpukit._lifecycle.poller import FAST, SLOW, STEADY, deleted_snapshot
 from tpukit._lifecycle.process import Process
 from tpukit._lifecycle.removal import Removal
+from tpukit._lifecycle.steps import Steps
 from tpukit._lifecycle.teardown import hand_over
 from tpukit._lifecycle.tracker import Tracker
 from tpukit._locks import new_event, new_lock
@@ -27,6 +30,7 @@ from tpukit._model.events import Progress
 from tpukit._model.notices import warn
 from tpukit._model.orders import Order, Race, Waves
 from tpukit._model.snapshots import DELETED, GRANTED, Phase, Ref, Snapshot
+from tpukit._overlap import OutOfTimeError, deadline, or_error, overlap, seconds_left
 from tpukit._render.progress import say
 from tpukit.errors import (
     AuthenticationError,
@@ -38,6 +42,7 @@ from tpukit.errors import (
 
 _FAST_POLL_SECONDS = 5
 _LONG_QUEUE_SECONDS = 60
+_RESUMING_SECONDS = 10
 _UNRELIABLE_GUARD = "If this process is killed, tpukit may not clean up after it: "
 
 Found = Sequence[tuple[Order | None, Snapshot]]
@@ -46,7 +51,7 @@ Found = Sequence[tuple[Order | None, Snapshot]]
 class Acquisition:
     """One create across all its candidate zones and alternatives.
 
-    `step` does the work and never sleeps, so a waiter, a thread or the guard can call it.
+    `step` never waits for the resource, so a waiter, a thread or the guard can call it.
 
     Attributes:
         tracker: Follows the candidate that is closest to ready.
@@ -81,6 +86,8 @@ class Acquisition:
         self._unsent: list[Order] = []
         self._live: list[Attempt] = []
         self._removals: list[Removal] = []
+        self._removal_steps = Steps[Removal, None](context.clock)
+        self._exchanges = Exchanges(context)
         self._failures = Failures()
         self._has_candidate = bool(found)
         self._waiting_for_name = False
@@ -88,7 +95,7 @@ class Acquisition:
         self._read_error: TpukitError | None = None
         self._guard_armed = self._guard_checked = False
         self._has_several = max(sum(map(len, waves)), len(found)) > 1
-        self._unpublished: list[Progress | str] = []
+        self._unpublished: deque[Progress | str] = deque()
         self.standings: dict[Ref, Progress] = {}
         self.leading_order = found[0][0] if found else waves[0][0]
         self.finished = False
@@ -105,9 +112,14 @@ class Acquisition:
         """Continue a race whose owner has died, from the race's rows in the ledger."""
         orders = {order.ref: order for wave in reversed(waves) for order in wave}
         found = []
-        for row in rows:
-            order, snapshot = orders.get(row.ref), context.poller.look(row.ref)
-            if snapshot and snapshot.is_same(row.uid, row.google_id):
+        with deadline(context.clock, _RESUMING_SECONDS):
+            answers = overlap(context.clock, or_error(context.poller.look), [r.ref for r in rows])
+        for row, snapshot in zip(rows, answers, strict=True):
+            order = orders.get(row.ref)
+            is_only_silent = order and isinstance(snapshot, CloudError)
+            if isinstance(snapshot, TpukitError) and not is_only_silent:
+                raise snapshot
+            if isinstance(snapshot, Snapshot) and snapshot.is_same(row.uid, row.google_id):
                 found.append((order, snapshot))
             elif order:  # The read may lag, so keep the candidate and check it like any other.
                 expected = context.drivers(row.driver).expected(replace(order, uid=row.uid))
@@ -131,36 +143,52 @@ class Acquisition:
     def failed(self) -> bool:
         return self._error is not None
 
+    @property
+    def is_placed(self) -> bool:
+        """Whether Google has accepted a create, or there was a resource to attach to."""
+        return self._has_candidate
+
+    @property
+    def silent(self) -> frozenset[Ref]:
+        """The candidates whose latest create or read has had no answer."""
+        return frozenset(self._exchanges.silent)
+
     def step(self, report: Report | None = None) -> bool:
         """Returns whether the resource is ready. If all candidates failed, every call raises."""
+        # Another thread's step may be waiting for Google, with a later deadline or none.
+        left = seconds_left()
+        if not self._lock.acquire(timeout=-1 if left == math.inf else left):
+            return False
         try:
-            return self._step()
+            try:
+                return self._step()
+            finally:
+                self._lock.release()
         finally:
             self._publish(report or _report_alarms)
 
     def _step(self) -> bool:
-        with self._lock:
-            if self._error:
-                raise self._error
-            if self.finished:
-                return self.tracker.snapshot.phase is Phase.READY
-            try:
-                while self._advance():
-                    pass
-            except TpukitError as error:
-                # A candidate that cannot be read may be fine, so a later wait can continue.
-                unreadable = error is self._read_error or isinstance(error, AuthenticationError)
-                if not (unreadable and self._live):
-                    self._error = error
-                elif not (self._scoped or hasattr(error, "__notes__")):
-                    refs = ", ".join(str(attempt.row.ref) for attempt in self._live)
-                    error.add_note(f"Still in place, and billing once granted: {refs}.")
-                raise
-            return self.finished
+        if self._error:
+            raise self._error
+        if self.finished:
+            return self.tracker.snapshot.phase is Phase.READY
+        try:
+            while seconds_left() and self._advance():
+                pass
+        except TpukitError as error:
+            # A candidate that cannot be read may be fine, so a later wait can continue.
+            unreadable = error is self._read_error or isinstance(error, AuthenticationError)
+            if not (unreadable and self._live):
+                self._error = error
+            elif not (self._scoped or hasattr(error, "__notes__")):
+                refs = ", ".join(str(attempt.row.ref) for attempt in self._live)
+                error.add_note(f"Still in place, and billing once granted: {refs}.")
+            raise
+        return self.finished
 
     def drive_in_background(self) -> None:
         """Continue in a thread, for a caller that does not wait. One candidate needs no thread."""
-        while self._waiting_for_name and not (self._live or self.finished):
+        while self._is_still_placing() and seconds_left():
             self._context.clock.sleep(FAST)
             self.step()
         if self._has_several and not self.finished:
@@ -185,12 +213,21 @@ class Acquisition:
         self._stop.set()
         with self._lock:
             self.finished, self.tracker.choosing = True, False
+            self._removal_steps.stop()
+            for attempt in self._live:
+                self._exchanges.stop(attempt)
             rows = [attempt.row for attempt in self._live if attempt.sent or everything]
             for ref in self.standings.keys() & {row.ref for row in rows}:
                 self.standings[ref] = Progress(ref, "WITHDRAWN")
             rows += [removal.row for removal in self._removals if not removal.finished]
             self._live, self._removals = [], []
             return rows
+
+    def _is_still_placing(self) -> bool:
+        """Whether creates would be lost if the process ended now."""
+        with self._lock:
+            awaits_name = self._waiting_for_name and not self._live
+            return not self.finished and (awaits_name or self._exchanges.is_getting_on)
 
     def _step_until_done(self) -> None:
         clock, poller = self._context.clock, self._context.poller
@@ -209,9 +246,11 @@ class Acquisition:
 
     def _publish(self, report: Report) -> None:
         """Send progress and warnings. They run users' code, so the lock is not held meanwhile."""
-        with self._lock:
-            unpublished, self._unpublished = self._unpublished, []
-        for each in unpublished:
+        while True:
+            try:
+                each = self._unpublished.popleft()
+            except IndexError:
+                return
             if isinstance(each, str):
                 warn(each)
             else:
@@ -259,6 +298,7 @@ class Acquisition:
         """Run one round. Returns True if another round should follow at once."""
         self._check()
         self._step_removals()
+        self._take_in_sends()
         if not self._live:
             self._submit_next()
         elif self._waiting_for_name or any(each.row.race and not each.sent for each in self._live):
@@ -273,17 +313,25 @@ class Acquisition:
         return False
 
     def _check_candidates(self) -> None:
-        answers = self._context.poller.read([a.row.ref for a in self._live], self.interval)
-        refused = []
+        exchanges, refused = self._exchanges, []
+        checks = exchanges.checks(self._live, self.interval, has_several=self._has_several)
         for attempt in list(self._live):
             ref = attempt.row.ref
+            no_answer = Progress(ref, attempt.snapshot.state, "no answer from Google")
+            if attempt not in checks:
+                exchanges.silent.add(ref)
+                self._add_progress(no_answer)
+                continue
             try:
-                failure = attempt.check_reading(answers[ref])
+                failure = checks[attempt]()
             except TpukitError as error:
-                self._add_progress(Progress(ref, attempt.snapshot.state, "no answer from Google"))
-                if not isinstance(error, CloudError):
+                self._add_progress(no_answer)
+                if isinstance(error, CloudError):
+                    exchanges.silent.add(ref)
+                else:
                     refused.append(error)
                 continue
+            exchanges.silent.discard(ref)
             if failure:
                 self._fail(attempt, failure)
             else:
@@ -304,6 +352,7 @@ class Acquisition:
             self._unsent = self._waves.popleft()
         racing = len(self._unsent) + len(self._live) > 1
         taken = {removal.row.ref for removal in self._removals if not removal.gone}
+        sent: list[Attempt] = []
         for order in [order for order in self._unsent if order.ref not in taken]:
             mode = Mode.SCOPED if self._scoped else Mode.RACING if racing else Mode.KEPT
             new = order.again()
@@ -312,27 +361,48 @@ class Acquisition:
                 self._context.ledger.put(attempt.row)
             elif not self._claim.write(attempt.row):
                 self._waiting_for_name = True
-                return
+                break
             self._unsent.remove(order)
-            self._submit(new, attempt)
+            # Arming again would wait for the guard to start. It stays while it has such a row.
+            self._submit(new, attempt, is_guarded=any(each in self._live for each in sent))
+            sent.append(attempt)
+            if not self._exchanges.is_sending:
+                self._take_in_sends()
+        if sent:
+            self._exchanges.await_sends(self._stop, has_next=bool(self._waves) and not live_before)
+            self._take_in_sends()
 
-    def _submit(self, order: Order, attempt: Attempt) -> None:
+    def _submit(self, order: Order, attempt: Attempt, *, is_guarded: bool) -> None:
         try:
             self._context.history.requested(order, attempt.snapshot)
             has_ttl = ttls.watch(self._context, attempt.snapshot)
-            if attempt.row.mode is not Mode.KEPT:
+            if attempt.row.mode is not Mode.KEPT and not is_guarded:
                 self._arm_guard(attempt.row)
-            elif has_ttl:
+            elif has_ttl and not is_guarded:
                 self._context.guard.arm()
         except BaseException:
             self._context.remove_row(attempt.row)
             raise
         self._live.append(attempt)
-        try:
-            attempt.submit(order)
-            self._has_candidate = True
-        except TpukitError as error:
-            self._fail(attempt, error, refused=True)
+        self._exchanges.send(attempt, order)
+
+    def _take_in_sends(self) -> None:
+        """Judge every create that has ended, even if an earlier one ends the search."""
+        exchanges, fatal = self._exchanges, []
+        give_up = bool(self._waves) and all(map(exchanges.has_unanswered_create, self._live))
+        for attempt, error in exchanges.ended_sends(give_up=give_up):
+            if error is None:
+                self._has_candidate = True
+            elif isinstance(error, OutOfTimeError) and attempt.order:
+                self._drop(attempt, refused=True)  # Not the zone's fault: a later wait tries again.
+                self._unsent.append(attempt.order)
+            else:
+                try:
+                    self._fail(attempt, error, refused=True)
+                except TpukitError as failure:
+                    fatal.append(failure)
+        if fatal:
+            raise fatal[0]
 
     def _arm_guard(self, row: Row) -> None:
         needs_race = not (self._scoped or self._guard_armed)
@@ -351,7 +421,6 @@ class Acquisition:
         order, ref = attempt.order, attempt.row.ref
         if attempt.stalled:
             raise error
-        self._live.remove(attempt)
         row = self._context.row_for(attempt.snapshot)
         dismissed = row.race == DISMISSED
         if not refused and row.mode in LEAVING and not dismissed:
@@ -359,10 +428,7 @@ class Acquisition:
         if refused or error.google_message or not isinstance(error, NotFoundError):
             cause = lives.cause_of(error, refused=refused)
             self._context.history.decide(ref, attempt.row.uid, *cause)
-        if refused and not attempt.row.doubt_until:
-            self._context.remove_row(attempt.row)
-        else:
-            self._discard(attempt)
+        self._drop(attempt, refused=refused)
         if order:
             with contextlib.suppress(TpukitError):
                 error = self._context.drivers(ref.driver).explain(error, order)
@@ -384,7 +450,17 @@ class Acquisition:
         if self._failures.add(ref, order, error) and order and not refused:
             self._unsent.append(order)
 
+    def _drop(self, attempt: Attempt, *, refused: bool) -> None:
+        self._live.remove(attempt)
+        if refused and not attempt.row.doubt_until:
+            self._context.remove_row(attempt.row)
+            return
+        self._discard(attempt)
+        if refused:  # The create may still take effect, and this process may be killed meanwhile.
+            self._context.guard.arm()
+
     def _discard(self, attempt: Attempt) -> None:
+        self._exchanges.stop(attempt)
         attempt.update_row(mode=Mode.CLOSING, race=DISMISSED, process=str(Process.current()))
         self._removals.append(Removal(self._context, attempt.row, was_used=False))
 
@@ -425,9 +501,10 @@ class Acquisition:
             return True
 
     def _step_removals(self) -> None:
-        for removal in self._removals:
+        steps = {removal: removal.step for removal in self._removals}
+        for step in self._removal_steps.take(steps, patient=False).values():
             try:
-                removal.step()
+                step.result()
             except TpukitError:
                 if not self._live:  # Otherwise the guard gets this delete in `_finish`.
                     raise
@@ -440,7 +517,8 @@ class Acquisition:
         if on_ready := self.on_ready:
             on_ready()
         start_ttl(self._context, self.tracker)
-        leftovers, self._removals = [removal.row for removal in self._removals], []
+        leftovers = [removal.row for removal in self._removals if not removal.finished]
+        self._removals = []
         if leftovers and (unreliable_reason := hand_over(self._context, leftovers)):
             refs = ", ".join(str(row.ref) for row in leftovers)
             note = f"run `tpukit reap` for {refs}: {unreliable_reason}"

@@ -11,6 +11,7 @@ from tpukit._lifecycle.ledger import Mode, Row
 from tpukit._lifecycle.poller import Answer
 from tpukit._lifecycle.process import Process
 from tpukit._lifecycle.removal import is_gone
+from tpukit._locks import new_lock
 from tpukit._model import labels
 from tpukit._model.durations import format_duration
 from tpukit._model.orders import Order, Outcome
@@ -46,6 +47,7 @@ class Attempt:
         self._stopped_at: float | None = None
         self._partial_since: float | None = None
         self._unconfirmed_tries = 0
+        self._row_lock = new_lock()
         self.order = order
         self.snapshot = snapshot
         self.row = row
@@ -132,7 +134,8 @@ class Attempt:
 
     def update_row(self, **changes: object) -> None:
         if changes:
-            self.row = replace(self.row, **changes)  # type: ignore[arg-type]
+            with self._row_lock:
+                self.row = replace(self.row, **changes)  # type: ignore[arg-type]
             self._context.update_row(self.row, **changes)
 
     def _on_unconfirmed(self) -> None:

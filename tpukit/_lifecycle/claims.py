@@ -21,6 +21,7 @@ from tpukit._lifecycle.teardown import hand_over
 from tpukit._locks import machine_lock
 from tpukit._model.orders import Order
 from tpukit._model.snapshots import DEAD, Phase, Ref, Snapshot
+from tpukit._overlap import or_error, overlap
 from tpukit.errors import CloudError, ConflictError, LedgerError, TpukitError
 
 _EXISTS_WITHOUT_NAME = re.compile(r"(^|entity |resource |node |instance |pool )already exists")
@@ -75,9 +76,13 @@ class NameClaim:
             rows = self._unchecked_rows()
         holders: dict[Ref, Snapshot] = {}
         more_may_appear = False
-        for ref in dict.fromkeys([*self._taken, *(row.ref for row in rows)]):
+        refs = list(dict.fromkeys([*self._taken, *(row.ref for row in rows)]))
+        answers = overlap(self.context.clock, or_error(self.context.poller.look), refs)
+        for ref, answer in zip(refs, answers, strict=True):
             try:
-                holder = self.context.poller.look(ref)
+                if isinstance(answer, TpukitError):
+                    raise answer
+                holder = answer
                 if holder and self.context.was_deleted(holder):
                     holder = None
                 if holder and is_being_assembled(self.context, holder):

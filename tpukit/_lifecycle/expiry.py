@@ -15,6 +15,7 @@ from tpukit._lifecycle.tracker import Tracker
 from tpukit._locks import machine_lock, new_event, new_lock
 from tpukit._model import labels
 from tpukit._model.snapshots import Phase, Snapshot
+from tpukit._overlap import in_time
 from tpukit.errors import ConflictError, InvalidSpecError, TpukitError
 
 # Check this often, because a wait pauses while this machine sleeps but a deadline does not.
@@ -28,15 +29,19 @@ def start_ttl(context: Context, tracker: Tracker) -> None:
         expires = math.ceil(context.clock.now() + snapshot.ttl)
         try:
             expires = math.ceil(context.drivers(snapshot.ref.driver).deadline(snapshot) or expires)
-            with _changing_deadline(context, snapshot) as latest:
-                if latest.expires is None:
-                    _relabel(context, latest, {labels.EXPIRES: str(expires)})
+            in_time(context.clock, lambda: _label_once(context, snapshot, expires))
         except TpukitError:
             # The enforcer counts the ttl by itself too, so a failed label does not fail the create.
             with_deadline = {**snapshot.labels, labels.EXPIRES: str(expires)}
             tracker.set_snapshot(replace(snapshot, labels=with_deadline))
     if tracker.snapshot.expires:
         context.update_row(context.row_for(snapshot), expires=tracker.snapshot.expires)
+
+
+def _label_once(context: Context, snapshot: Snapshot, expires: int) -> None:
+    with _changing_deadline(context, snapshot) as latest:
+        if latest.expires is None:
+            _relabel(context, latest, {labels.EXPIRES: str(expires)})
 
 
 def deadline_of(context: Context, snapshot: Snapshot) -> float | None:

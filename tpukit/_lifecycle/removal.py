@@ -93,7 +93,7 @@ class Removal:
             if not self._last_copy_is_over(snapshot):
                 return
             self._send_delete(snapshot)
-            snapshot = snapshot if batched else self._read(fresh=False)
+            snapshot = snapshot if batched else self._read(fresh=True)
         if snapshot is None:
             self._on_missing()
         else:

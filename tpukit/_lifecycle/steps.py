@@ -27,8 +27,13 @@ class Steps(Generic[Key, T]):
     def busy(self) -> bool:
         return bool(self._calls)
 
-    def take(self, steps: Mapping[Key, Callable[[], T]]) -> dict[Key, Call[T]]:
-        """Begin the steps whose last is over, and wait briefly. Returns all that have ended."""
+    def take(
+        self, steps: Mapping[Key, Callable[[], T]], *, patient: bool = True
+    ) -> dict[Key, Call[T]]:
+        """Begin the steps whose last is over, and wait briefly. Returns all that have ended.
+
+        A caller with other work is not `patient`: it waits only for the steps that begin now.
+        """
         begun = []
         for key, step in steps.items():
             if key not in self._calls or self._calls[key].orphaned:
@@ -36,7 +41,7 @@ class Steps(Generic[Key, T]):
                     time.sleep(_SLOT_SECONDS)
                 self._calls[key] = call = Call(self._clock, step)
                 begun.append(call.begin())
-        wait_for(begun or self._calls.values(), FAST)
+        wait_for(self._calls.values() if patient and not begun else begun, FAST)
         return {key: self._calls.pop(key) for key, call in list(self._calls.items()) if call.done}
 
     def stop(self, unwanted: Callable[[Key], bool] = lambda _: True) -> None:

@@ -2,8 +2,11 @@
 
 from __future__ import annotations
 
+import contextlib
 import math
+from collections.abc import Iterator
 
+from tpukit._clock import Clock
 from tpukit._lifecycle.absence import create_error
 from tpukit._lifecycle.acquisition import Acquisition
 from tpukit._lifecycle.attempt import is_stalled, not_ready_error
@@ -14,7 +17,31 @@ from tpukit._lifecycle.tracker import Tracker
 from tpukit._model.durations import format_duration
 from tpukit._model.events import Progress
 from tpukit._model.snapshots import DEAD, Phase
-from tpukit.errors import CloudError, TpukitError, WaitTimeoutError
+from tpukit._overlap import OutOfTimeError, deadline, in_time, seconds_left
+from tpukit.errors import CloudError, TeardownError, TpukitError, WaitTimeoutError
+
+# The last read is sent as the timeout passes, and has this long.
+GRACE_SECONDS = 2
+_SLOW_HINT = "Check the network, or allow a longer timeout."
+
+
+@contextlib.contextmanager
+def timing_out(clock: Clock, timeout: float | None, what: str, spent: float = 0) -> Iterator[None]:
+    """Make a timeout hold for the block's calls to Google. `what` is the subject of the error.
+
+    `spent` is the part of the timeout that has passed already.
+    """
+    seconds = None if timeout is None else max(timeout - spent, 0) + GRACE_SECONDS
+    with deadline(clock, seconds):
+        try:
+            yield
+        except (CloudError, TeardownError) as error:
+            if seconds_left():
+                raise
+            raise WaitTimeoutError(
+                f"{what} had not ended after {format_duration(timeout or 0)}. {error.message}",
+                hint=error.hint if isinstance(error, TeardownError) else _SLOW_HINT,
+            ) from error
 
 
 def wait_until_ready(
@@ -23,10 +50,28 @@ def wait_until_ready(
     acquisition: Acquisition | None,
     timeout: float | None,
     report: Report,
+    spent: float = 0,
 ) -> None:
     """Keeps waiting through outages: only an answer from Google or the timeout ends the wait."""
+    until = math.inf if timeout is None else context.clock.monotonic() + timeout - spent
+    with timing_out(context.clock, timeout, f"The wait for {tracker.snapshot.ref}", spent):
+        if _becomes_ready(context, tracker, acquisition, until, report):
+            return
+    snapshot = tracker.snapshot
+    raise WaitTimeoutError(
+        f"{snapshot.ref} was still {snapshot.state} after {format_duration(timeout or 0)}.",
+        hint="Allow a longer timeout, or give more zones.",
+    )
+
+
+def _becomes_ready(
+    context: Context,
+    tracker: Tracker,
+    acquisition: Acquisition | None,
+    until: float,
+    report: Report,
+) -> bool:
     clock = context.clock
-    deadline = math.inf if timeout is None else clock.monotonic() + timeout
     is_acquiring = acquisition and (acquisition.failed or not acquisition.finished)
     acquiring = acquisition if is_acquiring else None
     if acquiring is None:
@@ -39,20 +84,17 @@ def wait_until_ready(
         else:
             interval = SLOW if tracker.snapshot.phase is Phase.WAITING else FAST
             ready = _is_ready(context, tracker, interval, report)
-        if ready:
-            return
-        if clock.monotonic() >= deadline:
-            snapshot = tracker.snapshot
-            raise WaitTimeoutError(
-                f"{snapshot.ref} was still {snapshot.state} after {format_duration(timeout or 0)}.",
-                hint="Allow a longer timeout, or give more zones.",
-            )
-        clock.sleep(min(context.poller.until_tick(interval), deadline - clock.monotonic()))
+        if ready or clock.monotonic() >= until:
+            return ready
+        clock.sleep(min(context.poller.until_tick(interval), until - clock.monotonic()))
 
 
 def _is_ready(context: Context, tracker: Tracker, interval: float, report: Report) -> bool:
     ref = tracker.snapshot.ref
-    answer = context.poller.read([ref], interval)[ref]
+    try:
+        answer = in_time(context.clock, lambda: context.poller.read([ref], interval))[ref]
+    except OutOfTimeError as error:
+        answer = error
     if isinstance(answer, CloudError):
         report(Progress(ref, tracker.snapshot.state, "no answer from Google"))
         return False

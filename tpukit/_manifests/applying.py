@@ -9,6 +9,7 @@ from tpukit._core.handle import Handle, handle_on
 from tpukit._core.resource import Resource
 from tpukit._lifecycle.ledger import Mode
 from tpukit._lifecycle.poller import SLOW
+from tpukit._lifecycle.waiting import timing_out
 from tpukit._manifests.planner import Task, Work, changes_of
 from tpukit._manifests.results import Result, Results
 from tpukit._model.snapshots import Phase
@@ -72,8 +73,9 @@ def _wait_until_deletable(leaving: Resource, timeout: float | None) -> None:
     """Google cannot delete during a create, so an interrupted create can still hold the name."""
     clock = leaving.context.clock
     until = clock.monotonic() + (_DEFAULT_WAIT_SECONDS if timeout is None else timeout)
-    while leaving.refresh().snapshot.phase is Phase.PROVISIONING and clock.monotonic() < until:
-        clock.sleep(SLOW)
+    with timing_out(clock, timeout, f"The wait for {leaving.snapshot.ref}"):
+        while leaving.refresh().snapshot.phase is Phase.PROVISIONING and clock.monotonic() < until:
+            clock.sleep(min(SLOW, until - clock.monotonic()))
 
 
 def _wait_until_ready_or_stopped(resource: Resource, timeout: float | None) -> None:

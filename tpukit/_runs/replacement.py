@@ -7,6 +7,7 @@ import math
 from collections.abc import Callable
 from dataclasses import replace
 
+from tpukit import _overlap
 from tpukit._core import planning
 from tpukit._core.backend import Backend
 from tpukit._core.creation import RetryContext, create
@@ -19,6 +20,7 @@ from tpukit._lifecycle.ledger import LEAVING, Row
 from tpukit._lifecycle.poller import SLOW
 from tpukit._lifecycle.removal import Removal
 from tpukit._lifecycle.supervisor_leases import SupervisorLease, Waiting
+from tpukit._lifecycle.waiting import GRACE_SECONDS
 from tpukit._model.tiers import FLEX_START
 from tpukit._render.progress import Story
 from tpukit._runs.kept_bucket import KeptBucket
@@ -157,8 +159,9 @@ class Replacements:
                     rows[row.uid] = row
         pending, announced = [Removal(self._context, row) for row in rows.values()], False
         while True:
-            for removal in pending:
-                removal.step()
+            with _overlap.deadline(self._clock, give_up - self._clock.now() + GRACE_SECONDS):
+                for removal in pending:
+                    removal.step()
             if not (pending := [removal for removal in pending if not removal.gone]):
                 return
             ref = pending[0].row.ref

@@ -7,10 +7,9 @@ import fnmatch
 import shlex
 from abc import abstractmethod
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from datetime import datetime
-from typing import ClassVar, TypeVar
+from typing import ClassVar
 
 from tpukit import errors
 from tpukit._cloud import iap
@@ -37,9 +36,9 @@ from tpukit._model.hosts import Login
 from tpukit._model.lives import Milestone
 from tpukit._model.orders import Order, Outcome
 from tpukit._model.snapshots import Ref, Snapshot
+from tpukit._overlap import overlap
 from tpukit.errors import TpukitError
 
-T = TypeVar("T")
 Edit = Callable[[Json], Json | None]
 """Makes a call's body from a VM's JSON. Returns None if there is nothing to change."""
 
@@ -174,7 +173,7 @@ class VmDriver(ComputeDriver):
                 f"{snapshot.ref} is {snapshot.state}, and has no VM to change.",
                 hint="Try again once it is ready.",
             )
-        _each(lambda vm: self._edit_vm(vm, verb, edit), vms)
+        overlap(self._clock, lambda vm: self._edit_vm(vm, verb, edit), vms, _PARALLEL_CALLS)
 
     def deadline(self, snapshot: Snapshot) -> float | None:
         vm = next(iter(self.vms(snapshot)), {})
@@ -231,7 +230,7 @@ class VmDriver(ComputeDriver):
         let_in = all(ssh_keys.with_key(m, public_key) == m for m in map(metadata_of, vms))
         if user is None and not let_in:
             self._edit_metadata(snapshot, lambda old: ssh_keys.with_key(old, public_key))
-        attributes = _each(lambda vm: list(self._guest_attributes(vm)), vms)
+        attributes = overlap(self._clock, lambda vm: list(self._guest_attributes(vm)), vms)
         targets = [iap.target(self.api.connection, short(vm["zone"]), vm["name"]) for vm in vms]
         each_host = zip(snapshot.hosts, vms, attributes, targets, strict=True)
         return [
@@ -287,10 +286,3 @@ class VmDriver(ComputeDriver):
 def _devices(vm: Json) -> tuple[tuple[str, str], ...]:
     named = (disk for disk in vm.get("disks", ()) if disk.keys() >= {"source", "deviceName"})
     return tuple((short(disk["source"]), disk["deviceName"]) for disk in named)
-
-
-def _each(work: Callable[[Json], T], vms: Sequence[Json]) -> list[T]:
-    if len(vms) == 1:
-        return [work(vms[0])]
-    with ThreadPoolExecutor(_PARALLEL_CALLS) as pool:
-        return list(pool.map(work, vms))

@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING, Self
 
 from tpukit._core import defaults
 from tpukit._core.backend import Backend
+from tpukit._lifecycle.waiting import GRACE_SECONDS
 from tpukit._model import cost, rules
 from tpukit._model.buckets import StoragePath
 from tpukit._model.durations import Duration, format_moment, moment, parse_timeout
@@ -19,6 +20,7 @@ from tpukit._model.masking import Mask
 from tpukit._model.results import Lines, html_table
 from tpukit._model.screen import plain_text
 from tpukit._model.spelling import SuggestsMembers
+from tpukit._overlap import deadline, in_time
 from tpukit._render import frames
 from tpukit._render.output import Console
 from tpukit._render.progress import say
@@ -160,7 +162,7 @@ class Run(SuggestsMembers):
         """
         clock, seconds = self._backend.clock, parse_timeout(timeout)
         until = clock.monotonic() + (math.inf if seconds is None else seconds)
-        while not ((record := self._try_to_read()) and record.ended):
+        while not ((record := self._try_to_read(until)) and record.ended):
             if clock.monotonic() >= until:
                 raise WaitTimeoutError(
                     f"Run {self.name!r} has not ended after {seconds:g} s, and goes on."
@@ -223,9 +225,11 @@ class Run(SuggestsMembers):
         defaults.require_running(self._backend)
         return judged(self._backend, self._file, self._file.read())
 
-    def _try_to_read(self) -> Record | None:
-        with contextlib.suppress(CloudError):
-            return self._read()
+    def _try_to_read(self, until: float) -> Record | None:
+        clock = self._backend.clock
+        seconds = until - clock.monotonic() + GRACE_SECONDS
+        with contextlib.suppress(CloudError), deadline(clock, seconds):
+            return in_time(clock, self._read)
         return None
 
     def _follow(self) -> None:

@@ -1,0 +1,210 @@
+"""Requests overlap, a zone that hangs delays no other, and a timeout holds."""
+
+import contextlib
+import signal
+import threading
+import time
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+
+import tpukit
+from tests.relay import relay, session_through
+from tpukit._core import name_lookups
+from tpukit._lifecycle import exchanges
+from tpukit._lifecycle.waiting import GRACE_SECONDS
+
+A, B = "us-east5-a", "us-east5-b"
+ZONES = [f"us-west{number}-z" for number in range(11, 23)]
+
+pytestmark = pytest.mark.filterwarnings("ignore::tpukit.TpukitWarning")
+
+
+def until(condition):
+    end = time.monotonic() + 60
+    while not condition():
+        assert time.monotonic() < end
+        time.sleep(0.02)
+
+
+class Network:
+    """Holds back the requests that `hangs` picks, until `heal`. They then take effect."""
+
+    def __init__(self, proxy, session):
+        self.proxy, self.session, self.held = proxy, session, []
+        self.hangs, self._healed = lambda method, path: False, threading.Event()
+        self.heal = self._healed.set
+        proxy.hook = self._hook
+
+    def _hook(self, method, path):
+        if self.hangs(method, path):
+            self.held.append((method, path))
+            self._healed.wait(120)
+
+    def tpu(self, *zones):
+        return self.session.tpu("v6e-4").zones(*zones)
+
+
+@pytest.fixture
+def network(cloud, monkeypatch):
+    monkeypatch.setattr(name_lookups, "_STRAGGLER_SECONDS", 0.3)
+    monkeypatch.setattr(exchanges, "_STRAGGLER_SECONDS", 0.3)
+    monkeypatch.setattr(exchanges, "_HANGING_SECONDS", 0.3)
+    with relay(cloud) as proxy, session_through(proxy, cloud) as session:
+        network = Network(proxy, session)
+        try:
+            yield network
+        finally:
+            network.heal()
+
+
+def zones_of(resources):
+    return sorted(each["name"].split("/")[3] for each in resources)
+
+
+def creates_in(cloud, zone):
+    return [c for c in cloud.calls if c.method == "POST" and f"/{zone}/" in c.path]
+
+
+def test_a_named_race_asks_all_zones_at_once_and_withdraws_its_losers_at_once(cloud, network):
+    for zone in ZONES:
+        cloud.offer(zone, "v6e-4")
+    cloud.stockout()
+    meetings = {
+        "POST": threading.Barrier(12, timeout=25),
+        "DELETE": threading.Barrier(11, timeout=25),
+    }
+
+    def meet(method, path):
+        if method in meetings and "/queuedResources" in path:
+            meetings[method].wait()
+
+    network.proxy.hook = meet
+    tpu = network.tpu(*ZONES).name("train").queued().create(wait=False)
+    until(lambda: len(cloud.queued_resources()) == 12)
+    first = min(call.time for call in cloud.calls if call.method == "POST")
+    assert sum(call.time < first for call in cloud.calls) <= 8  # It was six for each zone.
+    cloud.restock(ZONES[5])
+    assert tpu.wait().zone == ZONES[5]
+    until(lambda: zones_of(cloud.queued_resources()) == [ZONES[5]])
+    assert not any(meeting.broken for meeting in meetings.values())
+
+
+def test_named_creates_at_once_share_their_look_ups_and_still_find_a_taken_name(cloud, network):
+    for zone in ZONES:
+        cloud.offer(zone, "v6e-4")
+    network.tpu(ZONES[11]).name("taken").create(wait=False)
+    network.session._backend.context.ledger.path.unlink()  # As if another machine had made it.
+    before = len(cloud.calls)
+    names = [*(f"n{index}" for index in range(11)), "taken"]
+    shared = name_lookups._shared
+
+    def create(name, zone):
+        with contextlib.suppress(tpukit.ConflictError):
+            return network.tpu(zone).name(name).spot().create(wait=False).name
+
+    network.hangs = lambda method, path: not path.endswith("/locations")
+    poller = network.session._backend.context.poller
+    with ThreadPoolExecutor(12) as pool:
+        made = pool.map(create, names, ZONES)
+        until(lambda: poller in shared and shared[poller].lookups == 12)
+        network.heal()
+        assert list(made) == [*names[:11], None]
+    assert sum("/instances/" in call.path for call in cloud.calls[before:]) <= 2
+    assert len(creates_in(cloud, ZONES[11])) == 1
+
+
+@pytest.mark.parametrize("queued", [True, False])
+def test_a_zone_that_hangs_delays_no_other_and_its_late_create_is_deleted(
+    cloud, network, monkeypatch, queued
+):
+    monkeypatch.setattr(exchanges, "_SILENT_CREATE_SECONDS", 0.3)
+    network.hangs = lambda method, path: f"/{A}/" in path
+    spec = network.tpu(A, B).name("train")
+    assert (spec.queued() if queued else spec).create(timeout=25).zone == B
+    assert [method for method, _ in network.held].count("POST") == 1
+    network.heal()
+    until(lambda: [call for call in creates_in(cloud, A) if call.status == 200])
+    until(lambda: zones_of(cloud.nodes()) == [B])
+    until(lambda: A not in zones_of(cloud.queued_resources()))
+
+
+def test_a_race_is_won_although_listings_and_one_zone_begin_to_hang(cloud, network, monkeypatch):
+    monkeypatch.setattr(exchanges, "_SHARED_READ_SECONDS", 0.5)
+    cloud.stockout()
+    tpu = network.tpu(A, B).queued().create(wait=False)
+    until(lambda: len(cloud.queued_resources()) == 2)
+    network.hangs = lambda method, path: f"/{A}/" in path or "/-/" in path
+    until(lambda: network.held)
+    cloud.restock(B)
+    assert tpu.wait(25).zone == B
+    network.heal()
+    until(lambda: zones_of(cloud.queued_resources()) == [B])
+
+
+@pytest.mark.parametrize("ending", [tpukit.WaitTimeoutError, KeyboardInterrupt])
+def test_a_create_that_is_on_its_way_when_the_caller_gives_up_is_deleted(cloud, network, ending):
+    def hangs(method, path):
+        if method == "POST" and ending is KeyboardInterrupt:
+            signal.pthread_kill(threading.main_thread().ident, signal.SIGINT)
+        return method == "POST"
+
+    network.session.fleet()
+    network.hangs = hangs
+    with pytest.raises(ending) as caught:
+        network.tpu(A).create(timeout=1 if ending is tpukit.WaitTimeoutError else None)
+    assert "guard" in caught.value.__notes__[0]
+    assert len(network.held) == 1
+    network.heal()
+    until(lambda: creates_in(cloud, A))
+    until(lambda: not cloud.nodes())
+
+
+def test_a_wait_ends_although_another_threads_read_hangs(cloud, network):
+    cloud.stockout()
+    tpu = network.tpu(A).queued().create(wait=False)
+    network.hangs = lambda method, path: True
+    with ThreadPoolExecutor(1) as pool:
+        patient = pool.submit(tpu.wait)
+        until(lambda: network.held)
+        with pytest.raises(tpukit.WaitTimeoutError):
+            tpu.wait(0.1)
+        assert len(network.held) == 1  # That read has not even been given up yet.
+        cloud.restock()
+        network.heal()
+        patient.result()
+
+
+@contextlib.contextmanager
+def within(sim, timeout):
+    began = sim.clock.now()
+    yield
+    assert sim.clock.now() - began <= timeout + GRACE_SECONDS + 0.01
+
+
+@pytest.mark.parametrize("named", [False, True])
+@pytest.mark.parametrize("wait", [False, True])
+def test_a_creates_timeout_holds_through_a_rate_limit(sim, named, wait):
+    spec = tpukit.tpu("v6e-4").zones(A)
+    sim.fail(
+        429,
+        "Quota exceeded for quota metric 'Requests' and limit 'Requests per minute'",
+        times=None,
+    )
+    with within(sim, 10), pytest.raises(tpukit.WaitTimeoutError, match="10"):
+        (spec.name("train") if named else spec).create(wait=wait, timeout=10)
+    assert not sim.nodes()
+
+
+def test_a_waits_timeout_holds_through_retries_and_the_deadlines_label(sim):
+    sim.delay(create=60)
+    tpu = tpukit.tpu("v6e-4").zones(A).ttl("1h").create(wait=False)
+    limit = "Quota exceeded for quota metric 'Requests' and limit 'Requests per minute'"
+    sim.fail(429, limit, times=None)
+    with within(sim, 10), pytest.raises(tpukit.WaitTimeoutError):
+        tpu.wait(10)
+    sim.heal()
+    sim.clock.advance(60)
+    sim.fail(429, limit, method="PATCH", times=None)
+    with within(sim, 10):
+        assert tpu.wait(10).expires_at
