@@ -91,6 +91,7 @@ tests/teardown/test_history_processes.py
 tests/teardown/test_kills.py
 tests/teardown/test_lagging_reads.py
 tests/teardown/test_state_machine.py
+tests/teardown/test_together.py
 tests/teardown/test_ttl.py
 tests/teardown/test_ttl_fallback.py
 """

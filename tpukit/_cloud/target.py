@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import configparser
 import ipaddress
 import os
 from dataclasses import dataclass, field
@@ -10,6 +9,7 @@ from pathlib import Path
 from typing import Any
 from urllib.parse import urlsplit
 
+from tpukit._locks import delaying_forks
 from tpukit._model import rules
 from tpukit.errors import InvalidSpecError
 
@@ -89,6 +89,9 @@ def _gcloud_project() -> str | None:
         return project
     parent = Path(os.environ.get("APPDATA", "")) if os.name == "nt" else Path.home() / ".config"
     folder = Path(os.environ.get("CLOUDSDK_CONFIG") or parent / "gcloud")
+    with delaying_forks():
+        import configparser
+
     settings = configparser.ConfigParser(interpolation=None)
     try:
         active = os.environ.get("CLOUDSDK_ACTIVE_CONFIG_NAME")

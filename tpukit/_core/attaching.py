@@ -17,7 +17,7 @@ from tpukit._lifecycle.supervisor_leases import active_leases, cancel_supervisor
 from tpukit._lifecycle.teardown import tear_down
 from tpukit._model import labels, rules
 from tpukit._model.snapshots import DEAD, Phase, Ref, Snapshot
-from tpukit._overlap import Call
+from tpukit._overlap import Call, or_error, overlap
 from tpukit._render.progress import say
 from tpukit.errors import (
     ApiDisabledError,
@@ -26,6 +26,7 @@ from tpukit.errors import (
     NotFoundError,
     PermissionDeniedError,
     TeardownError,
+    TpukitError,
 )
 
 _Lister = Callable[[], tuple[list[Snapshot], list[str]]]
@@ -81,10 +82,16 @@ def delete_named(
     rows, unanswered, named = [], [], []
     lister = _lister(backend, kind)
     leases = active_leases(backend.context) if registry.kind(kind).supervised else []
-    for name in dict.fromkeys(names):
+    find = or_error(lambda name: _find(backend, name, zone, kind, lister))
+    distinct = list(dict.fromkeys(names))
+    # Only a zone is read by name. Other names share one listing, which the first of them makes.
+    is_by_name = zone and not backend.context.drivers(registry.drivers(kind)[0]).nested
+    answers = overlap(backend.clock, find, distinct) if is_by_name else map(find, distinct)
+    for name, found in zip(distinct, answers, strict=True):
         processes = {lease.process for lease in leases if lease.name == name}
         try:
-            found = _find(backend, name, zone, kind, lister)
+            if isinstance(found, TpukitError):
+                raise found
         except NotFoundError as error:
             if processes and zone:
                 error.hint = "A supervisor keeps a TPU of that name. Leave out the zone to stop it."

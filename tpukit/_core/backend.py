@@ -5,7 +5,6 @@ from __future__ import annotations
 import contextlib
 import copy
 import os
-import tomllib
 from collections.abc import Mapping
 from contextlib import AbstractContextManager
 from pathlib import Path
@@ -198,7 +197,11 @@ def project_settings() -> dict[str, Any]:
     for path in (folder / "pyproject.toml" for folder in (here, *here.parents)):
         try:
             text = path.read_text(encoding="utf-8-sig") if os.path.isfile(path) else ""
-            table = tomllib.loads(text).get("tool", {}).get("tpukit") if "tpukit" in text else None
+            if "tpukit" not in text:
+                continue
+            with delaying_forks():
+                import tomllib
+            table = tomllib.loads(text).get("tool", {}).get("tpukit")
             if table is not None:
                 settings = {key.replace("-", "_"): value for key, value in dict(table).items()}
                 Profile.read(settings)

@@ -16,6 +16,7 @@ from tpukit._lifecycle.pauses import PauseLog
 from tpukit._lifecycle.poller import Poller
 from tpukit._lifecycle.process import Process
 from tpukit._lifecycle.recent import LastChange
+from tpukit._locks import new_lock
 from tpukit._model import labels
 from tpukit._model.events import Progress
 from tpukit._model.idleness import Idleness
@@ -135,6 +136,7 @@ class Context:
     poller: Poller = field(init=False)
 
     def __post_init__(self) -> None:
+        self._removing = new_lock()
         home = self.ledger.path.parent
         self.pauses = PauseLog(home, self.clock, self.project)
         file = HistoryFile(home, self.ledger.endpoint, self.project)
@@ -175,7 +177,8 @@ class Context:
 
     def remove_row(self, row: Row) -> None:
         self.history.ended(row.ref, row.uid)
-        with contextlib.suppress(LedgerError):
+        # Deletes end together, and SQLite would make each of their threads sleep and try again.
+        with contextlib.suppress(LedgerError), self._removing:
             self.ledger.remove(row)
         self.outputs.settle(row)
 

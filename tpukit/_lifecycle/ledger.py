@@ -138,10 +138,14 @@ class Ledger:
 
     def update(self, row: Row, **changes: Any) -> None:
         """Change some columns of a row, if the row still exists."""
+        self.update_all([row], **changes)
+
+    def update_all(self, rows: Sequence[Row], **changes: Any) -> None:
+        """Like `update`, with one write to the disk for all."""
         assignments = ", ".join(f"{column} = :{column}" for column in changes)
         with self._transaction() as db:
-            values = self._values(row) | changes
-            db.execute(f"UPDATE resources SET {assignments} WHERE {_SAME_ROW}", values)
+            values = [self._values(row) | changes for row in rows]
+            db.executemany(f"UPDATE resources SET {assignments} WHERE {_SAME_ROW}", values)
 
     def remove(self, row: Row) -> None:
         with self._transaction() as db:

@@ -34,8 +34,9 @@ def tear_down(context: Context, rows: Sequence[Row], report: Report) -> list[str
     failures: list[tuple[Row, TpukitError]] = []
     started, steps = context.clock.monotonic(), Steps[Removal, bool](context.clock)
     try:
-        for row in rows:
-            context.update_row(row, mode=Mode.CLOSING, delete_after=0)
+        if rows:
+            with contextlib.suppress(LedgerError):  # A full disk must not block a delete.
+                context.ledger.update_all(rows, mode=Mode.CLOSING, delete_after=0)
         while pending:
             tick = context.clock.monotonic() + context.poller.until_tick(FAST)
             for removal, result in _take_steps(steps, pending, len(rows)).items():

@@ -10,6 +10,7 @@ from tpukit._core.resource import Resource
 from tpukit._lifecycle.ledger import Mode
 from tpukit._lifecycle.poller import SLOW
 from tpukit._lifecycle.waiting import timing_out
+from tpukit._manifests.deleting import delete_in_order
 from tpukit._manifests.planner import Task, Work, changes_of
 from tpukit._manifests.results import Result, Results
 from tpukit._model.snapshots import Phase
@@ -22,9 +23,8 @@ def apply(work: Work, timeout: float | None) -> Results:
     work.require_allowed()
     results: list[Result] = []
     try:
-        for task in reversed(work.tasks):
-            if task.step.action == "replace" and task.resource:
-                task.resource.delete()
+        replaced = [task for task in reversed(work.tasks) if task.step.action == "replace"]
+        delete_in_order(replaced, force=False)
         for task in work.tasks:
             step = task.step
             results.append(Result(step.action, step.kind, step.name, _carry_out(task, timeout)))
@@ -37,9 +37,7 @@ def apply(work: Work, timeout: float | None) -> Results:
 
 def delete(work: Work, force: bool) -> None:
     work.require_allowed()
-    for task in work.tasks:
-        if task.step.action == "delete" and task.resource:
-            task.resource.delete(force)
+    delete_in_order([task for task in work.tasks if task.step.action == "delete"], force)
 
 
 def _carry_out(task: Task, timeout: float | None) -> Handle:

@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-import difflib
 import re
 from collections.abc import Iterable
 from typing import TYPE_CHECKING, Any
 
 from tpukit._catalog.zones import REGION_STEMS
+from tpukit._locks import delaying_forks
 
 # A zone, a region or a pattern, with any separators: the words, the number and the rest.
 _PLACE = re.compile(r"([a-z][a-z_ -]*?)[_ -]?([0-9]+)[_ -]*([a-z*?][a-z0-9*?]*)?")
@@ -15,6 +15,9 @@ _PLACE = re.compile(r"([a-z][a-z_ -]*?)[_ -]?([0-9]+)[_ -]*([a-z*?][a-z0-9*?]*)?
 
 def nearest(word: str, known: Iterable[str], cutoff: float = 0.6) -> str | None:
     """The known word that is most like `word`, if any is like it."""
+    with delaying_forks():
+        import difflib
+
     words = list(known)
     # difflib rates swapped letters low: it would take "us-esat" for "us-west".
     swapped = [each for each in words if sorted(each) == sorted(word)]

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import difflib
 import functools
 import json
 import re
@@ -12,6 +11,7 @@ from typing import Any
 from tpukit._kinds._shared.vm_fields import UNREPORTED, boot_disk_of
 from tpukit._kinds._shared.vm_table import INSTANCE
 from tpukit._model.fields import Fields, Json, Table, checked, differing
+from tpukit._model.spelling import nearest
 from tpukit.errors import InvalidSpecError
 
 _NETWORK = {"canIpForward": bool, "queueCount": int}
@@ -165,7 +165,7 @@ def _accepting_new(table: Table, tree: Any) -> Table:
     for key in (key for key in tree if isinstance(key, str)):
         if known := names.get(_folded(key)):
             wider[known] = _accepting_new(table[known], tree[key])
-        elif re.fullmatch(r"[a-z][A-Za-z0-9]*", key) and not difflib.get_close_matches(
+        elif re.fullmatch(r"[a-z][A-Za-z0-9]*", key) and not nearest(
             _folded(key), names, cutoff=_LIKELY_A_TYPO
         ):
             wider[key] = object
