@@ -59,13 +59,15 @@ def many_hosts():
     resource.setrlimit(resource.RLIMIT_NOFILE, (1024, 1024))
     with spec("v6e-256") as tpu:
         for hosts in (16, 64):
-            assert tpu.workers(*range(hosts)).call(int) == [0] * hosts
+            assert tpu.workers(range(hosts)).call(int) == [0] * hosts
             counts[hosts] = process.num_fds(), process.num_threads()
         (few_files, few_threads), (files, threads) = counts.values()
         detail = f"{(files - few_files) / 48:.1f} for each further host."
         against("Descriptors after a call on 64 hosts", files, 1024, detail, unit="")
         detail = f"{threads} and {few_threads}."
         against("Threads on 64 hosts, beside 16", threads / few_threads, 1.0, detail)
+        some = tpu.workers(range(16))
+        memory("one array, on 16 hosts", lambda: np.ones(SIZE // 8), lambda e: some.call(len, e))
 
 
 def waits(round_trip):
