@@ -71,7 +71,7 @@ def test_a_large_argument_arrives_however_its_file_fares(box, servers, monkeypat
 
 
 def test_python_that_cannot_read_staged_arguments_gets_them_directly(box, servers, monkeypatch):
-    """As one that tpukit 0.1.0 has left running."""
+    """As one that an earlier tpukit has left running."""
     source, noise = scripts.source, os.urandom(3 * MEGABYTE)
 
     def earlier(name):
@@ -83,7 +83,7 @@ def test_python_that_cannot_read_staged_arguments_gets_them_directly(box, server
     assert not leftovers(servers)
 
 
-def test_a_host_costs_a_call_two_descriptors_and_no_thread(cloud):
+def test_a_call_takes_few_descriptors_and_no_thread_for_each_host(cloud):
     tpukit.tpu("v6e-32").name("a").create()
     said = script(
         """

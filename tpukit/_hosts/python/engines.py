@@ -44,7 +44,7 @@ class Engine:
 
     Attributes:
         python: The kernel's Python version, known once it has been reached.
-        reads_staged: Whether it takes arguments from `staging`. One from tpukit 0.1 does not.
+        reads_staged: Whether it takes arguments from `staging`. An earlier tpukit's does not.
     """
 
     def __init__(self, machines: Machines, environments: Environments, link: Link) -> None:
