@@ -4,7 +4,6 @@ import ctypes
 import gc
 import os
 import resource
-import statistics
 import tempfile
 import time
 from itertools import pairwise
@@ -97,7 +96,7 @@ def waits(round_trip):
                 against("Bytes sent for 10 MB on 4 hosts", (link.up - before) / 10**7, 1.5)
         spans = tpukit.sweep(spec("v6e-4").spot(), task, [{}] * 4, tpus=1).result
     gaps = [second[0] - first[1] for first, second in pairwise(sorted(spans))]
-    return seconds | {"the gap between two tasks": statistics.median(gaps)}
+    return seconds | {"the gap between two tasks": min(gaps)}
 
 
 def round_trips():

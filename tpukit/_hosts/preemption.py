@@ -106,7 +106,7 @@ class NoticeWatch:
         answer = questions[question] = asyncio.get_running_loop().create_future()
         try:
             await self._processes[link].send(f"{question}\n".encode())
-            return await answer
+            return bool(await answer)
         except NETWORK_ERRORS:
             return False
         finally:
