@@ -14,6 +14,7 @@ tests/capacity/test_same_experiment.py::test_edits_and_new_releases_do_not_reach
 tests/capacity/test_same_experiment.py::test_the_copy_is_removed_after_a_kill
 tests/capacity/test_searches.py::test_a_fork_that_waits_for_its_parents_failover_makes_no_second_tpu
 tests/capacity/test_shared_ttl.py
+tests/capacity/test_slow_networks.py
 tests/capacity/test_supervising.py
 tests/compute/test_disks.py::test_an_emulated_host_mounts_nothing_and_says_so
 tests/compute/test_evidence.py

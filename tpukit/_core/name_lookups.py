@@ -101,8 +101,11 @@ def _listings(context: Context, shared: _Shared, drivers: tuple[str, ...]) -> li
         context.drivers(driver)  # Loading it is no part of the listing's time.
     with _lock, no_deadline():
         call = shared.listings.get(drivers)
+        own = Call(context.clock, survey)
         if call is None or call.done or call.orphaned:
-            call = shared.listings[drivers] = Call(context.clock, survey).begin()
+            call = shared.listings[drivers] = own
+    if call is own:
+        call.begin()
     if not wait_for([call], _LISTING_SECONDS):
         return []
     with _lock:
