@@ -40,10 +40,12 @@ from tpukit._model.lives import DELETED, IDLE, Milestone
 from tpukit._model.orders import Order, Outcome
 from tpukit._model.snapshots import Listing, Ref, Snapshot
 from tpukit._model.tiers import FLEX_START
-from tpukit._overlap import overlap
+from tpukit._overlap import deadline, overlap
 from tpukit.errors import TpukitError
 
 _OVERLAP_SECONDS = 120
+# A zone that hangs may delay a pattern's other zones this long.
+_OFFER_SECONDS = 10
 _SWITCHES = {"stop": ("STOPPING", "STOPPED"), "start": ("STARTING", "READY")}
 
 
@@ -113,7 +115,8 @@ class TpuApiDriver(TpuDriver):
         if tpu.tier == FLEX_START:  # Google's listing does not say which zones have flex-start.
             return ()
         zones = [z for z in fnmatch.filter(self.api.zones(), pattern) if z not in tpu.known_zones]
-        return list(itertools.compress(zones, overlap(self._clock, offers, zones)))
+        with deadline(self._clock, _OFFER_SECONDS):
+            return list(itertools.compress(zones, overlap(self._clock, offers, zones)))
 
     def findings(self, order: Order) -> Iterable[Finding]:
         return checks.findings(self.api, TpuDescription.of(order.description), order.ref.zone)
