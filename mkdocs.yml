@@ -38,12 +38,16 @@ plugins:
             docstring_options:
               warn_missing_types: false
             docstring_section_style: list
-            filters: ["!^_"]
+            extensions: [docs/docstring_layout.py]
+            filters: ["!^_", "!^showing$"] # `showing` is a constructor for tpukit itself.
             group_by_category: false
             heading_level: 3
             inherited_members: true
+            show_attribute_values: false
             show_bases: false
+            show_docstring_attributes: false
             show_if_no_docstring: true
+            show_labels: false
             show_root_full_path: false
             show_root_heading: true
             show_source: false
@@ -86,7 +90,7 @@ nav:
       - reservations.md
       - gke.md
       - manifests.md
-  - Names:
+  - API and commands:
       - api.md
       - api/functions.md
       - api/specs.md

@@ -81,16 +81,18 @@ def test_the_site_has_every_public_name_and_search_finds_it(tmp_path):
     command = [sys.executable, "-m", "mkdocs", "build", "--quiet", "--site-dir", tmp_path]
     subprocess.run(command, cwd=ROOT, check=True)
     index = json.loads((tmp_path / "search" / "search_index.json").read_text("utf-8"))
-    found = dict.fromkeys(each["location"].partition("#")[2] for each in index["docs"])
+    texts = {each["location"].partition("#")[2]: each["text"] for each in index["docs"]}
     expected = {*tpukit.__all__} - ERRORS - {"emulator", "manifests"}
     expected |= {"Session.project", "Session.endpoint"}
     for owner in {*OWNERS, *RESULTS} - {tpukit, tpukit.Session, tpukit.manifests}:
         expected |= {f"{owner.__name__}.{name}" for name in members(owner)}
     expected |= {f"WaitingSupervisor.{name}" for name in members(tpukit.WaitingSupervisor)}
     assert {
-        name.removeprefix("tpukit.") for name in found if name.startswith("tpukit.")
+        name.removeprefix("tpukit.") for name in texts if name.startswith("tpukit.")
     } == expected
-    assert "Delete the resource this long" in (tmp_path / "api/specs/index.html").read_text("utf-8")
+    assert "Delete the resource this long" in texts["tpukit.TpuSpec.ttl"]
+    assert "<pre>" in texts["tpukit.TpuSpec.ttl"]
+    assert "The host's number" in texts["tpukit.RunResult.worker"]
 
 
 def test_every_class_that_a_call_returns_can_be_imported():
