@@ -24,6 +24,7 @@ from cryptography import x509
 from cryptography.hazmat.primitives import hashes, serialization
 from cryptography.hazmat.primitives.asymmetric import ec
 
+from tpukit._hosts import loop
 from tpukit._hosts.remote.spread import HEADER, message
 from tpukit._hosts.ssh import scripts
 from tpukit._hosts.ssh.connections import Link
@@ -160,32 +161,37 @@ class Spread:
     async def _feed(self, process: scripts.RemoteProcess, start: int) -> None:
         self._progress.total += max(self._size - start, 0)
         packets = map(_packed, _blocks(self._source(), start))
-        while packet := await asyncio.to_thread(next, packets, None):
-            await _send(process, packet[0])
-            self._progress.done += packet[1]
+        coming = asyncio.create_task(asyncio.to_thread(next, packets, None))
+        try:
+            while packet := await coming:
+                # The next packet is read while this one is sent.
+                coming = asyncio.create_task(asyncio.to_thread(next, packets, None))
+                await _send(process, packet[0])
+                self._progress.done += packet[1]
+        finally:
+            await loop.cancel([coming])
         await _send(process, _END)
 
 
-def _blocks(pieces: Iterable[bytes | memoryview], start: int) -> Iterator[bytearray]:
+def _blocks(pieces: Iterable[bytes | memoryview], start: int) -> Iterator[bytes]:
     """The bytes from `start` on, a packet's worth at a time."""
-    block = bytearray()
+    parts, room = [], _PACKET
     for piece in pieces:
         whole = memoryview(piece).cast("B")
         rest, start = whole[start:], max(start - len(whole), 0)
         while rest:
-            room = _PACKET - len(block)
-            block += rest[:room]
-            rest = rest[room:]
-            if len(block) == _PACKET:
-                yield block
-                block = bytearray()
-    if block:
-        yield block
+            parts.append(rest[:room])
+            rest, room = rest[room:], room - len(parts[-1])
+            if not room:
+                yield b"".join(parts)
+                parts, room = [], _PACKET
+    if parts:
+        yield b"".join(parts)
 
 
-def _packed(block: bytearray) -> tuple[bytes, int]:
+def _packed(block: bytes) -> tuple[bytes, int]:
     """A packet, and its content's size. A sample tells source code from weights, cheaply."""
-    sample = block[len(block) // 2 :][:_SAMPLE]
+    sample = memoryview(block)[len(block) // 2 :][:_SAMPLE]
     shrinks = len(zlib.compress(sample, 1)) < 0.7 * len(sample)
     data = zlib.compress(block, 1) if shrinks else block
     return HEADER.pack(shrinks, len(data)) + data, len(block)
