@@ -1,5 +1,6 @@
 """Many deletes and listings go on at once, in real time, and one that hangs delays no other."""
 
+import _thread
 import threading
 
 import pytest
@@ -84,3 +85,24 @@ def test_deletes_go_on_when_python_starts_no_more_threads(cloud, monkeypatch):
     monkeypatch.setattr(threading.Thread, "start", refuse)
     delete_named(resource.backend, ["a", "b"], None, "tpu", force=False)
     assert not cloud.nodes()
+
+
+def test_a_delete_that_ctrl_c_left_behind_spares_a_newer_tpu_of_its_name(cloud, monkeypatch):
+    resource = [resource_of(small().name(name).create()) for name in ("other", "run")].pop()
+    send, held, released = TpuApi.delete, [], threading.Event()
+
+    def delete(api, collection, zone, name):
+        if name == "run" and not held:
+            held.append(threading.current_thread())
+            _thread.interrupt_main()
+            released.wait(2 * PATIENCE)
+        return send(api, collection, zone, name)
+
+    monkeypatch.setattr(TpuApi, "delete", delete)
+    with pytest.raises(KeyboardInterrupt):
+        delete_named(resource.backend, ["other", "run"], None, "tpu", force=False)
+    eventually(lambda: not (cloud.nodes() or resource.context.ledger.rows()))
+    newer = small().name("run").create()
+    released.set()
+    held[0].join(PATIENCE)
+    assert newer.refresh().state == "READY"
