@@ -82,7 +82,11 @@ def delete_named(
     rows, unanswered, named = [], [], []
     lister = _lister(backend, kind)
     leases = active_leases(backend.context) if registry.kind(kind).supervised else []
-    find = or_error(lambda name: _find(backend, name, zone, kind, lister))
+
+    @or_error
+    def find(name: str) -> list[Snapshot]:
+        return _find(backend, name, zone, kind, lister)
+
     distinct = list(dict.fromkeys(names))
     # Only a zone is read by name. Other names share one listing, which the first of them makes.
     is_by_name = zone and not backend.context.drivers(registry.drivers(kind)[0]).nested
