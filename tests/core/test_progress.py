@@ -20,6 +20,15 @@ def test_progress_names_the_emulator_or_the_project(sim, capsys):
     assert capsys.readouterr().err.startswith(f"tpukit: Using project my-lab at {sim.endpoint}.\n")
 
 
+def test_a_delete_names_the_place_only_after_work_in_another_place(sim, capsys):
+    first, second = SPEC.create(), SPEC.create()
+    first.delete()
+    assert capsys.readouterr().err.count("Using the emulator.") == 2
+    tpukit.Session("my-lab", sim.token, sim.endpoint).tpu("v6e-4").zones(A).create()
+    second.delete()
+    assert capsys.readouterr().err.count("Using the emulator.") == 1
+
+
 def test_the_first_create_on_google_cloud_after_an_emulator_says_so_until_one_is_sent(capsys):
     with Emulator(startup_scripts=False):
         kept = SPEC.name("n")
@@ -130,5 +139,5 @@ def test_deleting_a_slice_never_says_that_it_is_being_created(sim, capsys):
     tpu = tpukit.tpu("tpu7x-16").zones("us-central1-c").spot().create()
     capsys.readouterr()
     tpu.delete()
-    lines = capsys.readouterr().err.splitlines()[1:]
+    lines = capsys.readouterr().err.splitlines()
     assert [line.rpartition(": ")[2] for line in lines] == ["DELETING", "DELETED"]

@@ -116,6 +116,8 @@ class Story:
         standings: The latest progress of each request.
     """
 
+    _last_place: ClassVar[str | None] = None
+
     def __init__(self, clock: Clock, place: str, *, enabled: bool) -> None:
         self.clock = clock
         self.place = place
@@ -169,6 +171,9 @@ class Story:
             self.standings[progress.ref] = progress
             if has_changed and (self._surface or progress.alarming):
                 self._in_output.add(progress)
+                # A delete names the place only if that is news. A create always names it.
+                if progress.state in ("DELETING", "DELETED") and self.place == Story._last_place:
+                    self._has_heading = True
                 self._show(self._text_of(progress))
             if self._in_output or self.clock.monotonic() - began >= _NOTICED_SECONDS:
                 self._tick()
@@ -182,7 +187,7 @@ class Story:
             return
         with contextlib.suppress(OSError):  # A closed terminal must not stop a teardown.
             if not self._has_heading:
-                self._has_heading = True
+                self._has_heading, Story._last_place = True, self.place
                 self._surface.heading(f"Using {self.place}.")
             self._surface.line(self._stamped(text))
 
