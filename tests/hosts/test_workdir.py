@@ -153,6 +153,13 @@ def test_scripts_that_windows_saved_run_and_what_stays_behind_is_said_once(cloud
     assert capsys.readouterr().err.count("that git ignores: 'data'") == 1
 
 
+def test_copied_outputs_stay_behind_without_a_notice(cloud, lab, capsys):
+    write_files(lab, {".gitignore": "data", "data": ""})
+    with small().workdir(lab).outputs("out", to=lab / "results") as tpu:
+        assert said(tpu, "find . -path './results/*' -type f") == ""
+    assert "Left out 1 file that git ignores: 'data'. " in capsys.readouterr().err
+
+
 def test_a_line_that_fails_in_a_script_file_is_shown(cloud, lab, capsys):
     write_files(lab, {"prepare.sh": "true\nfetch-corpus\necho ready\n"})
     small().workdir(lab).setup("bash prepare.sh").create().delete()

@@ -22,6 +22,9 @@ from tpukit.errors import InvalidSpecError
 LAST_COPY_SECONDS = 300
 """The longest that a last copy delays a delete or a stop."""
 
+IGNORE_COPIES = b"# Outputs that tpukit copied from the hosts.\n*\n"
+"""The .gitignore of an attempt's folder that is inside the working folder."""
+
 
 @dataclass(frozen=True)
 class Outputs:

@@ -9,6 +9,7 @@ import dataclasses
 import itertools
 import os
 import shlex
+from collections import Counter
 from collections.abc import Awaitable, Callable, Iterable, Iterator, Sequence
 from functools import partial
 from pathlib import Path, PurePosixPath
@@ -21,6 +22,7 @@ from tpukit._hosts.files.sending import Sender
 from tpukit._hosts.remote import files
 from tpukit._hosts.ssh import scripts
 from tpukit._hosts.ssh.connections import ALL_THAT_HAS_COME, Link
+from tpukit._model.outputs import IGNORE_COPIES
 from tpukit._model.results import Transfer, byte_size, worker_ranges
 from tpukit._render.output import Console, TransferProgress
 from tpukit._render.text import counted
@@ -116,20 +118,34 @@ def _note_left_out(console: Console, names: Sequence[str]) -> None:
         console.note(f"Left out, as special files or links that lead outside: {_first_few(names)}")
 
 
+def _holds_copied_outputs(folder: Path) -> bool:
+    with contextlib.suppress(OSError):
+        return (folder / ".gitignore").read_bytes() == IGNORE_COPIES
+    return False
+
+
 def _note_ignored(console: Console, local: Path, names: Sequence[str]) -> None:
-    def every_file() -> Iterator[str]:
+    """Count the user's own files. Nobody expects caches or copied outputs on the hosts."""
+
+    def name_of_each_file() -> Iterator[str]:
         for name in names:
+            if _holds_copied_outputs((local / name).parent):
+                continue
             if not name.endswith("/") or (local / name).is_symlink():
                 yield name
                 continue
-            for _, folders, inside in os.walk(local / name):
+            for folder, folders, inside in os.walk(local / name):
+                if ".gitignore" in inside and _holds_copied_outputs(Path(folder)):
+                    folders.clear()
+                    continue
                 folders[:] = [each for each in folders if each not in (".git", CACHES)]
-                yield from inside
+                yield from itertools.repeat(name, len(inside))
 
-    if count := sum(1 for _ in itertools.islice(every_file(), _MOST_COUNTED)):
+    counts = Counter(itertools.islice(name_of_each_file(), _MOST_COUNTED))
+    if count := counts.total():
         console.note(
             f"Left out {'at least ' if count == _MOST_COUNTED else ''}{counted(count, 'file')} "
-            f"that git ignores: {_first_few(names)}. upload(..., ignore=False) sends them too."
+            f"that git ignores: {_first_few([*counts])}. upload(..., ignore=False) sends them too."
         )
 
 

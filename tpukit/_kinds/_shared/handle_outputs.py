@@ -7,7 +7,7 @@ from pathlib import Path
 from tpukit._hosts.lazy_hosts import LazyHosts
 from tpukit._lifecycle.context import Context
 from tpukit._lifecycle.tracker import Tracker
-from tpukit._model.outputs import CopyPlan, attempt_name, plan_copies
+from tpukit._model.outputs import IGNORE_COPIES, CopyPlan, attempt_name, plan_copies
 from tpukit._model.snapshots import Phase
 from tpukit._model.software import Software
 from tpukit._render.progress import say
@@ -72,7 +72,7 @@ class HandleOutputs:
             folder.mkdir(parents=True, exist_ok=True)
             # Otherwise every command would send the copies back to the hosts.
             if workdir and folder.resolve().is_relative_to(Path(workdir.path).resolve()):
-                (folder / ".gitignore").write_text("*\n")
+                (folder / ".gitignore").write_bytes(IGNORE_COPIES)
         except OSError as error:
             raise TpukitError(
                 f"The outputs cannot go to {folder}: {error.strerror}.",
