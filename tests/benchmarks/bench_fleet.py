@@ -118,8 +118,8 @@ def _dashboard(cloud):
 
     def of_a_delete():
         tpu = session.tpu("v6e-4").zones(A).create()
-        cloud.delay(delete=WATCHED_SECONDS - 1.5)
-        time.sleep(5.5 - time.monotonic() % 5)
+        cloud.delay(delete=WATCHED_SECONDS - 2)  # It ends halfway between two polls.
+        time.sleep(5.3 - time.monotonic() % 5)
         end = time.monotonic() + WATCHED_SECONDS
         return len(
             _calls(cloud, lambda: (tpu.delete(), time.sleep(max(end - time.monotonic(), 0))))
