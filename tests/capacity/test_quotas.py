@@ -195,6 +195,29 @@ def test_a_spec_without_zones_stays_within_a_stated_grant(sim):
     assert tried(sim) == [B]
 
 
+@pytest.mark.parametrize("zones", [[], [A, B], ["us-east5-*"]])
+def test_more_chips_than_a_grant_has_are_refused_unless_the_spec_names_the_zone(sim, zones):
+    tpukit.configure(zones=zones, quota={f"v6e/spot/{A}": 4, f"v6e/spot/{B}": 8, "v6e": 0})
+    large = tpukit.tpu("v6e-16").spot().name("large")
+    for spec in (large, large.zones(EAST), tpukit.tpu("v6e-8").spot().slices(2).ttl("1h")):
+        with pytest.raises(tpukit.QuotaError, match="your profile's `quota`"):
+            spec.create()
+    assert creates(sim) == []
+    assert large.or_else(tpukit.tpu("v6e-8").spot()).name("smaller").create().zone == B
+    with pytest.warns(tpukit.TpukitWarning, match="allows only 4 chips.*may bill you"):
+        large.zones(A).create()
+    assert large.zones(A).create().zone == A
+    assert tried(sim) == [B, A]
+
+
+def test_a_run_with_more_chips_than_a_grant_has_gets_no_driver(cloud):
+    cloud.add_bucket("lab-bucket", "us-east5")
+    tpukit.configure(zones=[A], quota={"v6e": 4})
+    with pytest.raises(tpukit.QuotaError, match="allows only 4 chips"):
+        tpukit.launch(tpukit.tpu("v6e-8").ttl("1h").bucket("gs://lab-bucket/run"), "true")
+    assert everything(cloud) == []
+
+
 @pytest.mark.parametrize(
     ("quota", "says"),
     [

@@ -18,7 +18,7 @@ from tpukit._model.descriptions import Description
 from tpukit._model.durations import parse_lifetime
 from tpukit._model.orders import Order, Waves, unique_id
 from tpukit._model.profile import Profile
-from tpukit._model.quotas import QUOTA_TIERS, stated_limits
+from tpukit._model.quotas import QUOTA_TIERS, Limit, stated_limits
 from tpukit.errors import CloudError, InvalidSpecError
 
 Choices = Sequence[tuple[Description, Sequence[str]]]
@@ -132,16 +132,17 @@ def _zones(backend: Backend, profile: Profile, choice: Description, ask_google: 
     if choice.zones or profile.zones:
         return zones
     # By default only one zone is tried, since another region has other prices, and egress fees.
-    zones = sorted(zones, key=lambda zone: _is_stated_too_small(profile, choice, zone))
+    zones = sorted(zones, key=lambda zone: bool(exceeded_limit(profile, choice, zone)))
     return buckets.nearest_first(choice, zones)[:1]
 
 
-def _is_stated_too_small(profile: Profile, choice: Description, zone: str) -> bool:
+def exceeded_limit(profile: Profile, choice: Description, zone: str) -> Limit | None:
+    """The profile's quota in the zone, if the choice alone needs more chips than that."""
     accelerator, slices = choice.chips or (None, 0)
     if not (accelerator and accelerator.generation and choice.tier in QUOTA_TIERS):
-        return False
+        return None
     limits = stated_limits(profile.quota, accelerator.generation.name, choice.tier, zone)
-    return any(limit.chips < (accelerator.chips or 0) * slices for limit in limits)
+    return next((each for each in limits if each.chips < (accelerator.chips or 0) * slices), None)
 
 
 def _matches(

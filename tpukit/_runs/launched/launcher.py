@@ -25,6 +25,7 @@ from tpukit._core.fleet import gather
 from tpukit._core.handle import resource_of
 from tpukit._core.resource import Resource
 from tpukit._core.spec import description_of
+from tpukit._core.zone_choice import by_stated_quota
 from tpukit._hosts.commands.runner import shell_text
 from tpukit._kinds._shared.vm_fields import LONGEST_RUN
 from tpukit._kinds.instance.handle import Instance
@@ -186,6 +187,7 @@ def _orders(backend: Backend, tpu: TpuDescription) -> list[Order]:
     for risk in dict.fromkeys(risk for choice, _ in choices for risk in choice.warnings()):
         warn(risk)
     waves = buckets.narrowed(planning.plan(backend, choices, {}), [], set())
+    waves = by_stated_quota(backend, choices).narrowed(waves, [])
     return [order for wave in waves for order in wave]
 
 
