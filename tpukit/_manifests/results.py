@@ -72,7 +72,7 @@ class Step:
 
 
 class Plan(tuple[Step, ...]):
-    """The steps in their order. It prints as a diff.
+    """A tuple with each `Step`, in order. It prints as a diff.
 
     Attributes:
         notices: A line for each document that was skipped.
@@ -125,7 +125,7 @@ class Result:
 
 
 class Results(tuple[Result, ...]):
-    """The results in the order in which they were applied. Prints like ``kubectl get``."""
+    """A tuple with each `Result`, in the order of applying. It prints like ``kubectl get``."""
 
     __slots__ = ()
 

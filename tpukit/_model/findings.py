@@ -12,7 +12,14 @@ Status = Literal["passed", "failed", "warning", "unknown"]
 
 @dataclass(frozen=True)
 class Finding:
-    """One check. What could not be checked is "unknown", never "passed"."""
+    """One check, and its result.
+
+    Attributes:
+        check: What was checked.
+        status: "passed", "failed", "warning" or "unknown". What could not be checked is "unknown".
+        detail: What tpukit found.
+        fix: What to do about a problem.
+    """
 
     check: str
     status: Status
@@ -26,7 +33,7 @@ def finding_from(check: str, status: Status, error: TpukitError) -> Finding:
 
 
 class Findings(tuple[Finding, ...]):
-    """Every check that was made."""
+    """A tuple with a `Finding` for every check that was made."""
 
     __slots__ = ()
 

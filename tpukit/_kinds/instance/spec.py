@@ -118,7 +118,7 @@ class InstanceSpec(
         return located.fields(reservationAffinity=reserved.affinity() if reserved else anyone)
 
     def deletion_protection(self, on: bool = True) -> Self:
-        """Make Google refuse to delete the VM. This cannot be combined with `with` or a ttl.
+        """Make Google refuse to delete the VM. This rules out `with`, `ttl` and `keep_on_error`.
 
         Args:
             on: False turns the protection off again.
