@@ -29,9 +29,8 @@ def race():
         tpu.wait()
         assert [each["name"].split("/")[3] for each in cloud.queued_resources()] == ZONES[-1:]
         # From the first request for one loser until the last, which confirms a delete.
-        own = [
-            c.time for c in cloud.calls if c.time > queued and c.path.split("/")[5] in ZONES[:-1]
-        ]
+        losers = set(ZONES[:-1])
+        own = [c.time for c in cloud.calls if c.time > queued and losers & set(c.path.split("/"))]
         withdrawing = round_trips(c for c in cloud.calls if min(own) <= c.time <= max(own))
         return asking, withdrawing
 
