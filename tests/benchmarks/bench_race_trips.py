@@ -13,7 +13,7 @@ RUNS = 5
 
 
 def race():
-    """A new session, so the request for Google's time is counted too."""
+    """The session has the emulator's clock. An idle real one first asks Google for the time."""
     with tpukit.emulator.Emulator(startup_scripts=False) as cloud:
         for zone in ZONES:
             cloud.offer(zone, "v6e-4")
