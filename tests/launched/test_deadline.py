@@ -5,6 +5,7 @@ from datetime import datetime
 import pytest
 
 import tpukit
+from tests.capacity.test_supervising import preempted
 from tests.scenes import A, B, after
 from tpukit._core.spec import description_of
 from tpukit._runs.launched.supervision import _LastingReplacements
@@ -140,3 +141,15 @@ def test_a_slice_whose_request_has_no_end_is_refused(sim, name):
     with pytest.raises(tpukit.InvalidSpecError, match=f"(?s)has no expiry.*{advice}"):
         tpukit.launch(spec.ttl("1h").bucket("lab/ada"), "true")
     assert [each for each in sim.calls if each.method != "GET"] == []
+
+
+def test_supervise_still_gets_a_flex_start_host_in_its_last_minutes(sim):
+    def job(tpu):
+        if tpu.attempt == 1:
+            sim.clock.advance(tpu.expires_at.timestamp() - sim.clock.now() - 240)
+            sim.fail_late(8, "There is no more capacity in the zone.")
+            preempted(sim, tpu)
+        return tpu.attempt, list(tpukit.fleet().tier)
+
+    spec = HOST.spot().ttl("1h").or_else(HOST.flex_start())
+    assert tpukit.supervise(spec, job) == (2, ["flex-start"])

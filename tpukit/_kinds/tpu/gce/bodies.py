@@ -50,7 +50,7 @@ def tpu_vm_call(api: ComputeApi, order: Order) -> Insert:
 
 
 def require_time_to_wait(order: Order, now: float) -> None:
-    """Raise if even the shortest wait for a flex-start host could pass the order's deadline."""
+    """Raise if the shortest wait for a flex-start host could pass a launched run's deadline."""
     if order.description.tier == FLEX_START and _time_to_wait(order, now) < _FLEX_START_WAIT[0]:
         raise WaitTimeoutError(
             f"The ttl is nearly over, so {order.ref} was not requested: Google could grant a "
@@ -60,7 +60,9 @@ def require_time_to_wait(order: Order, now: float) -> None:
 
 
 def _time_to_wait(order: Order, now: float) -> float:
-    return (order.deadline or math.inf) - now - _SENDING_SECONDS
+    if not order.deadline or labels.PROCESS in order.marks:  # That process's guard withdraws it.
+        return math.inf
+    return order.deadline - now - _SENDING_SECONDS
 
 
 def slice_calls(api: ComputeApi, order: Order) -> list[Insert]:
