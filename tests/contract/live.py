@@ -219,10 +219,12 @@ def main(arguments):
         live = Live(zone, os.environ.get("TYPE") or smallest_in(zone, route), route)
     except tpukit.TpukitError as error:
         sys.exit(str(error))
+    # Other plugins load slowly, and one that repeats tests would create more TPUs than announced.
+    os.environ["PYTEST_DISABLE_PLUGIN_AUTOLOAD"] = "1"
     options = [
         "--noconftest",
         "-p",
-        "no:xdist",
+        "pytest_timeout",
         "--capture=no",
         "-vv",  # Otherwise pytest cuts names in two, which hides them from the redactor.
         "--color=no",

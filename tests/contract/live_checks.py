@@ -12,6 +12,8 @@ METRICS_SECONDS = 180
 BUSY = """
 import jax.numpy as jnp, jax
 held = [jax.device_put(jnp.ones((2048, 2048)), each) for each in jax.local_devices()]
+jax.block_until_ready([each @ each for each in held])
+print("computing", flush=True)
 while True:
     jax.block_until_ready([each @ each for each in held])
 """
@@ -19,6 +21,11 @@ while True:
 
 def outputs(results):
     return [each.stdout.strip() for each in results]
+
+
+def shows_work(table):
+    """pandas would skip the missing figures, and so find a table of nothing else true."""
+    return table[["hbm_used", "duty_cycle"]].fillna(0).gt(0).all(axis=None)
 
 
 def test_a_workdir_arrives_and_follows_an_edit(left, spot, type, tmp_path):
@@ -34,9 +41,9 @@ def test_a_workdir_arrives_and_follows_an_edit(left, spot, type, tmp_path):
 
 def test_metrics_show_a_program_that_holds_the_chips(left, spot, type, jax_package):
     with spot.pip(jax_package) if jax_package else spot as tpu:
-        job = tpu.submit(["python", "-c", BUSY] if jax_package else "sleep 600")
+        job = tpu.submit(["python", "-c", BUSY] if jax_package else "echo computing; sleep 600")
         until = time.monotonic() + METRICS_SECONDS
-        while not (table := tpu.metrics()).hbm_used.gt(0).all():
+        while not (shows_work(table := tpu.metrics()) and "computing" in job.logs()):
             is_running = job.status == "running"
             assert is_running, job.logs()
             assert time.monotonic() < until, f"No figures came:\n{table}\n{job.logs()}"
@@ -44,7 +51,7 @@ def test_metrics_show_a_program_that_holds_the_chips(left, spot, type, jax_packa
         job.cancel()  # The end of the block would wait for it.
         assert table.worker.nunique() == promises.host_count(type)
         assert (table.hbm_used <= table.hbm_total).all()
-        assert table.duty_cycle.dropna().between(0, 100).all()
+        assert (table.duty_cycle <= 100).all()
     assert left() == []
 
 

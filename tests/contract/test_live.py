@@ -9,9 +9,11 @@ from pathlib import Path
 
 import pytest
 
+from tests.contract import live_checks
+from tests.contract.live import main
 from tests.contract.live_report import Redactor
 from tests.outside import ROOT
-from tests.scenes import A, eventually, everything, foreign_node, names
+from tests.scenes import A, eventually, everything, foreign_node, names, small
 from tpukit._cloud import storage
 from tpukit._model.buckets import StoragePath
 
@@ -67,15 +69,30 @@ def stored(cloud):
     ("variables", "said"),
     [
         ({"ZONE": A, "CONFIRM": "yes"}, "off unless you name where"),
-        ({"PROJECT": "my-project", "ZONE": A}, "Likely $"),
         ({"PROJECT": "my-project", "ZONE": "us-*", "CONFIRM": "yes"}, "not a pattern"),
         ({"PROJECT": "my-project", "ZONE": A, "TYPE": "tpu7x-8", "CONFIRM": "yes"}, "tpu7x"),
         ({"PROJECT": "my-project", "ZONE": A, "BUCKET": "A B", "CONFIRM": "yes"}, "not a Cloud"),
     ],
 )
-def test_it_sends_nothing_without_good_settings_and_a_yes(cloud, live, variables, said):
-    code, output, report = live(**variables).finish()
-    assert (bool(code), said in output, report, cloud.calls) == (True, True, None, [])
+def test_it_sends_nothing_without_good_settings(sim, monkeypatch, variables, said):
+    for name in OURS:
+        monkeypatch.setenv(name, variables.get(name, ""))
+    monkeypatch.setattr(pytest, "main", None)  # A setting that slips through must start no test.
+    with pytest.raises(SystemExit, match=said):
+        main([])
+    assert sim.calls == []
+
+
+def test_it_sends_nothing_without_a_yes(cloud, live):
+    code, output, report = live(PROJECT="my-project", ZONE=A).finish()
+    assert (bool(code), "Likely $" in output, report, cloud.calls) == (True, True, None, [])
+
+
+def test_the_check_of_metrics_fails_if_no_figure_comes(cloud, monkeypatch):
+    monkeypatch.setattr(live_checks, "METRICS_SECONDS", 0)
+    check = live_checks.test_metrics_show_a_program_that_holds_the_chips
+    with pytest.raises(AssertionError, match="No figures came"):
+        check(list, small().spot().ttl("20m"), "v6e-4", None)
 
 
 def test_it_passes_on_the_smallest_spot_tpu_and_leaves_only_what_was_there(cloud, live, agreed):
