@@ -1,23 +1,31 @@
 """An upload to a slice leaves this machine once, and survives what may go wrong between hosts."""
 
+import asyncio
 import os
 import socket
 import ssl
+import sys
 import threading
+import zlib
+from concurrent.futures import ThreadPoolExecutor
 
 import psutil
 import pytest
 
+import tpukit
 from tests.hosts.sshd import Source, eventually, set_timeouts
 from tests.link import slow_link
 from tpukit._hosts.files import spread
+from tpukit._hosts.remote import files
 from tpukit._render.output import Console
 from tpukit.errors import PreemptedError, RemoteError
 
 SIZE = 2_000_000
 # Runs tpukit's code on a host with something of Python's replaced first.
 PYTHON = """#!{python} -IS
-import socket, sys
+import os, socket, sys
+if "utf8" not in sys.argv:
+    os.execv({environment!r}, [{environment!r}, *sys.argv[1:]])
 {change}
 code, sys.argv = sys.argv[-2], sys.argv[-2:]
 exec(code)
@@ -37,6 +45,35 @@ def send(self, data, sent=[], real=ssl.SSLSocket.sendall):
     if len(sent) == 6:
         raise ConnectionResetError
 ssl.SSLSocket.sendall = send
+"""
+# As when packets are lost: the client gives up long before sshd does.
+MISSES_THE_DROP = """
+def linger(reason=None, real=sys.exit):
+    if "cut short" in str(reason):
+        __import__('time').sleep(45)
+        open(sys.argv[-1] + "/noticed", "w")
+    real(reason)
+sys.exit = linger
+"""
+IMPATIENT = """
+import ssl
+def shorten(self, seconds, real=socket.socket.settimeout):
+    if seconds == 30:
+        self.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, 1 << 16)
+    real(self, 0.3 if seconds == 30 else seconds)
+ssl.SSLSocket.settimeout = shorten
+"""
+STALLS = """
+import ssl
+def stall(self, mode, real=socket.socket.makefile):
+    file = real(self, mode)
+    class Late:
+        __enter__, __exit__ = lambda self: self, lambda *_: file.close()
+        def read(self, size, pauses=[2]):
+            __import__('time').sleep(pauses.pop() if pauses else 0)
+            return file.read(size)
+    return Late()
+ssl.SSLSocket.makefile = stall
 """
 
 
@@ -62,8 +99,9 @@ def data(tmp_path):
 @pytest.fixture
 def changed_host(start_sshd, tmp_path):
     def start(change):
-        program = tmp_path / "python"
-        program.write_text(PYTHON.format(python=psutil.Process().exe(), change=change))
+        program = tmp_path / f"python-{zlib.crc32(change.encode())}"
+        python = psutil.Process().exe()
+        program.write_text(PYTHON.format(python=python, environment=sys.executable, change=change))
         program.chmod(0o755)
         return start_sshd(TPUKIT_HOST_PYTHON=program)
 
@@ -139,12 +177,55 @@ def test_a_host_that_loses_its_neighbour_gets_only_the_rest(
     assert 1.3 < copies_sent(link, connect(Source(servers)), servers, data) < 1.7
 
 
-@pytest.mark.parametrize("worker", [0, 1])
-def test_an_upload_outlives_a_dropped_connection(box, servers, data, monkeypatch, worker):
-    after(monkeypatch, SIZE / 2, servers[worker].disconnect)
-    box.upload(data)
-    assert all((each.home / "data").read_bytes() == data.read_bytes() for each in servers)
+@pytest.mark.parametrize("workers", [[1], [0, 1, 2]])
+def test_an_upload_outlives_dropped_connections_and_still_spreads(
+    link, box, servers, data, monkeypatch, workers
+):
+    after(monkeypatch, SIZE / 2, lambda: [servers[each].disconnect() for each in workers])
+    assert copies_sent(link, box, servers, data) < 2.2
     eventually(lambda: leftovers(servers) == ["data"] * 3)
+
+
+@pytest.mark.parametrize("is_call", [False, True])
+def test_nobody_waits_for_a_neighbour_that_has_not_noticed_its_dropped_connection(
+    connect, start_sshd, changed_host, data, monkeypatch, is_call
+):
+    servers = [changed_host(MISSES_THE_DROP), start_sshd()]
+    box, noise = connect(Source(servers)), os.urandom(2 * SIZE)
+    after(monkeypatch, SIZE / 2, servers[0].disconnect)
+    if is_call:
+        assert box.call(zlib.crc32, noise) == [zlib.crc32(noise)] * 2
+    else:
+        box.upload(data)
+        assert (servers[1].home / "data").read_bytes() == data.read_bytes()
+    assert not (servers[0].home / "noticed").exists()
+
+
+def test_a_host_that_stops_reading_gets_the_rest_later(
+    link, connect, start_sshd, changed_host, data
+):
+    servers = [changed_host(IMPATIENT), changed_host(STALLS), start_sshd()]
+    assert 1.1 < copies_sent(link, connect(Source(servers)), servers, data) < 2.1
+
+
+@pytest.mark.parametrize(("sent", "size"), [(1, SIZE + 100), (SIZE / 2, SIZE)])
+def test_a_file_that_is_saved_while_it_is_sent_arrives_whole(
+    box, servers, data, monkeypatch, sent, size
+):
+    after(monkeypatch, sent, lambda: data.write_bytes(os.urandom(size)))
+    assert box.upload(data).copied == 3
+    assert all((each.home / "data").read_bytes() == data.read_bytes() for each in servers)
+
+
+def test_a_log_that_keeps_growing_is_sent(box, servers, data, monkeypatch):
+    def chunks(root, entry, read=files.chunks):
+        with data.open("ab") as log:
+            log.write(b"more")
+        return read(root, entry)
+
+    monkeypatch.setattr(files, "chunks", chunks)
+    box.upload(data)
+    assert all((each.home / "data").read_bytes() == data.read_bytes()[:-4] for each in servers)
 
 
 def test_a_host_that_dies_ends_the_upload(box, source, servers, data, monkeypatch):
@@ -216,3 +297,21 @@ def test_a_host_that_cannot_write_is_named(box, servers, data):
     with pytest.raises(RemoteError, match=r"worker 1.*cannot be written"):
         box.upload(data, "inside/data")
     assert (servers[1].home / "inside").read_text() == "mine"
+
+
+def test_more_uploads_at_once_than_an_emulated_host_allows_on_a_connection(
+    cloud, data, monkeypatch
+):
+    hear, all_have_begun, begun = spread.hear, asyncio.Event(), set()
+
+    async def hear_together(process):
+        begun.add(process)
+        if len(begun) == 2 * 11:
+            all_have_begun.set()
+        await asyncio.wait_for(all_have_begun.wait(), 60)
+        return await hear(process)
+
+    monkeypatch.setattr(spread, "hear", hear_together)
+    with tpukit.tpu("v4-16") as tpu, ThreadPoolExecutor(11) as threads:
+        list(threads.map(lambda number: tpu.upload(data, f"copy-{number % 2}"), range(11)))
+        tpu.run(f"cmp copy-0 {data} && cmp copy-1 {data}")

@@ -40,32 +40,26 @@ class Sender:
         self._listing = spread.Spread(links, lambda: [listing], len(listing))
         self._wanted: dict[Link, str] = {}
         self._all_have_answered = asyncio.Event()
-        self._shared: dict[Link, spread.Spread] = {}
+        self._shared: spread.Spread | None = None
 
     def opening(self, link: Link) -> bytes:
         """What to send with the request that starts a host's process."""
         return self._listing.opening(link)
 
     async def serve(self, process: scripts.RemoteProcess) -> list[Any]:
-        """Send a host what it lacks, and return those entries. Call it for all links at once."""
+        """Send a host what it lacks, and return those entries. Call it once for all links."""
         link = process.link
         await self._listing.deliver(process)
         wanted, stale = await spread.hear(process)
-        if link not in self._wanted:
-            self._wanted[link] = wanted
-            if len(self._wanted) == len(self._links):
-                self._share()
-                self._all_have_answered.set()
+        self._wanted[link] = wanted
+        if len(self._wanted) == len(self._links):
+            self._share()
+            self._all_have_answered.set()
         await self._all_have_answered.wait()
-        # After a dropped connection, the others have gone ahead.
-        stream = self._shared.pop(link, None) or self._stream([link], wanted)
-        try:
-            if "1" in wanted or stale:
-                await spread.say(process, self._spared(stale))
-            if "1" in wanted:
-                await stream.deliver(process)
-        finally:
-            stream.leave(link)
+        if "1" in wanted or stale:
+            await spread.say(process, self._spared(stale))
+        if "1" in wanted:
+            await (self._shared or self._stream([link], wanted)).deliver(process)
         return self._chosen(wanted)
 
     def _spared(self, stale: list[str]) -> list[str]:
@@ -81,7 +75,7 @@ class Sender:
         union = "".join(map(max, zip(*sizes, strict=True)))
         separately = sum(sizes[self._wanted[link]] for link in links)
         if separately - self._size(union) * spread.copies(links) >= spread.WORTH_SAVING:
-            self._shared = dict.fromkeys(links, self._stream(links, union))
+            self._shared = self._stream(links, union)
 
     def _chosen(self, marks: str) -> list[Any]:
         return list(itertools.compress(self._entries, map("1".__eq__, marks)))

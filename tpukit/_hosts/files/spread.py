@@ -81,6 +81,8 @@ class Spread:
     """One stream of about `size` bytes for some hosts. Make it on the hosts' loop.
 
     Neighbours wait for each other, so call `deliver` or `leave` for all of the links at once.
+    If a connection drops, cancel them all and make a new stream. The host may not notice the drop
+    for minutes, and the hosts after it would wait for it.
     """
 
     def __init__(
@@ -120,17 +122,13 @@ class Spread:
         return b"".join([message(None), *packets, _END])
 
     async def deliver(self, process: scripts.RemoteProcess) -> None:
-        """Serve a process's `spread.receiving`, until it has the whole stream.
-
-        A second call for one host, as after a dropped connection, sends the stream directly.
-        """
+        """Serve a process's `spread.receiving`, until it has the whole stream."""
         link, has_joined = process.link, False
         if link in self._opened:
-            self._opened.remove(link)
             await hear(process)
             return
         try:
-            if link in self._chain and not self._ports[link].done():
+            if link in self._chain:
                 has_joined = await self._join(process)
             else:
                 await say(process, None)

@@ -10,7 +10,7 @@ import itertools
 import os
 import shlex
 from collections import Counter
-from collections.abc import Awaitable, Callable, Iterable, Iterator, Sequence
+from collections.abc import Awaitable, Callable, Coroutine, Iterable, Iterator, Sequence
 from functools import partial
 from pathlib import Path, PurePosixPath
 from typing import Any, TypeVar
@@ -46,8 +46,17 @@ class RewrittenEntry(list[Any]):
         self.content = content
 
 
-def _content(local: Path, entry: list[Any]) -> Iterable[bytes]:
-    return [entry.content] if isinstance(entry, RewrittenEntry) else files.chunks(local, entry)
+def _content(local: Path, edited: dict[str, list[Any]], entry: list[Any]) -> Iterator[bytes]:
+    """A file's bytes. If it has changed since it was listed, `edited` gets its new entry."""
+    name, size, modified, mode = entry
+    if isinstance(entry, RewrittenEntry):
+        yield entry.content
+    elif size != files.FOLDER:
+        yield from files.chunks(local, entry)
+        with contextlib.suppress(OSError):
+            info = os.stat(files.path_of(local, name))
+            if (info.st_size, info.st_mtime_ns) != (size, modified):
+                edited[name] = [name, info.st_size, info.st_mtime_ns, mode]
 
 
 async def _enter_home(link: Link) -> str:
@@ -178,17 +187,26 @@ async def upload(
         mirror: Remove every Python file that the tree lacks. Only for tpukit's own folders.
     """
     progress = console.progress(f"Uploading {local.name}")
-    sender = Sender(links, local, entries, partial(_content, local), progress)
+    edited: dict[str, list[Any]] = {}
     rules = {"mirror": mirror, "keep_newer": keep_newer, "delete": delete}
     arguments = {"path": remote, "base_name": local.name, **rules}
 
-    async def to(link: Link) -> Transfer:
+    async def to(link: Link, sender: Sender) -> Transfer:
         prelude, opening = await enter(link), sender.opening(link)
         async with scripts.calling(link, "uploads.receive", arguments, prelude, opening) as process:
             transfer = _count_transfer(entries, await sender.serve(process))
             return dataclasses.replace(transfer, removed=await scripts.answer(process))
 
-    return await _on_each(links, to, progress)
+    async def to_all(listed: list[Any]) -> Transfer:
+        progress.total = progress.done = 0
+        sender = Sender(links, local, listed, partial(_content, local, edited), progress)
+        return await _total((to(link, sender) for link in links), progress)
+
+    done = await scripts.retry_on_drop(partial(to_all, entries))
+    if edited:
+        # The hosts have a mixture of two versions. Only once, since a log never stops changing.
+        await scripts.retry_on_drop(partial(to_all, [edited.get(e[0], e) for e in entries]))
+    return done
 
 
 async def download(
@@ -236,7 +254,7 @@ async def download(
         if len(links) > 1:
             trees.insert(0, (local, [["", files.FOLDER, 0, 0]]))
         await asyncio.to_thread(record.expect, trees)
-    done = await _on_each(list(found), take, progress)
+    done = await _total((scripts.retry_on_drop(partial(take, each)) for each in found), progress)
     for link, listing in found.items():
         if names := [name or remote for name in listing["unreadable"]]:
             raise RemoteError(
@@ -297,11 +315,11 @@ def _count_transfer(entries: list[Any], wanted: list[Any]) -> Transfer:
     return Transfer(len(sizes), every - len(sizes), sum(sizes))
 
 
-async def _on_each(
-    links: Sequence[Link], copy: Callable[[Link], Awaitable[Transfer]], progress: TransferProgress
+async def _total(
+    copies: Iterable[Coroutine[Any, Any, Transfer]], progress: TransferProgress
 ) -> Transfer:
     with _local_errors():
-        parts = await loop.together(scripts.retry_on_drop(partial(copy, each)) for each in links)
+        parts = await loop.together(copies)
     progress.total = 0
     return Transfer(
         sum(each.copied for each in parts),

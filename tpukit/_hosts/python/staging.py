@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from functools import partial
 
 from tpukit._hosts import loop
 from tpukit._hosts.files.spread import Spread
@@ -24,25 +23,28 @@ async def stage(links: Sequence[Link], tag: str, payload: Payload, console: Cons
     if size * (len(links) - 1) < _WORTH_SAVING:
         return set()
     progress = console.progress("Sending arguments")
-    stream = Spread(links, lambda: payload.pieces, size, progress)
 
-    async def once(link: Link) -> bool:
-        async with scripts.calling(link, "staging.receive", {"tag": tag}) as process:
-            await stream.deliver(process)
-            return bool(await scripts.answer(process))
-
-    async def send(link: Link) -> bool:
+    async def to(link: Link, stream: Spread) -> bool:
         try:
-            return await scripts.retry_on_drop(partial(once, link))
-        except RemoteError as error:
-            if isinstance(error, Unreachable) and not isinstance(error, scripts.ConnectionDropped):
-                raise
+            async with scripts.calling(link, "staging.receive", {"tag": tag}) as process:
+                await stream.deliver(process)
+                return bool(await scripts.answer(process))
+        except Unreachable:
+            raise
+        except RemoteError:
             return False
         finally:
             stream.leave(link)
 
+    async def to_all() -> list[bool]:
+        progress.total = progress.done = 0
+        stream = Spread(links, lambda: payload.pieces, size, progress)
+        return await loop.together(to(link, stream) for link in links)
+
     try:
-        arrived = await loop.together(map(send, links))
+        arrived = await scripts.retry_on_drop(to_all)
+    except scripts.ConnectionDropped:
+        return set()
     finally:
         progress.finish()
     return {link for link, has_arrived in zip(links, arrived, strict=True) if has_arrived}

@@ -27,6 +27,8 @@ NETWORK_ERRORS = (OSError, asyncssh.Error, asyncio.IncompleteReadError)
 # The size for every read. asyncssh reopens a channel's window at each read, even if more data is
 # buffered. So a reader must take all buffered data, or a fast sender fills memory.
 ALL_THAT_HAS_COME = 1 << 30
+# What OpenSSH and AsyncSSH say when a connection has as many sessions as they allow.
+_FULL = ("open failed", "Too many open sessions")
 _CLOSING_SECONDS = 0.25
 _ASLEEP_SECONDS = 5.0
 
@@ -199,7 +201,7 @@ class Link:
                 with contextlib.suppress(TimeoutError):
                     await asyncio.wait_for(connection.wait_closed(), _CLOSING_SECONDS)
                 refusal = error.reason if isinstance(error, asyncssh.ChannelOpenError) else None
-                if refusal not in (None, "open failed") and not connection.is_closed():
+                if refusal not in (None, *_FULL) and not connection.is_closed():
                     raise RemoteError(f"SSH on {self} refused: {refusal}") from error
                 full.append(connection)
                 # Count no failure if another caller took the free session, or if another connection
