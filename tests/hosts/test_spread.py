@@ -55,6 +55,10 @@ def linger(reason=None, real=sys.exit):
     real(reason)
 sys.exit = linger
 """
+FULL_DISK = """
+import resource
+resource.setrlimit(resource.RLIMIT_FSIZE, (500_000, 500_000))
+"""
 IMPATIENT = """
 import ssl
 def shorten(self, seconds, real=socket.socket.settimeout):
@@ -290,6 +294,18 @@ def test_only_a_holder_of_the_key_is_served(link, box, servers, data, monkeypatc
     assert len(refused) == 4
     for each in silent:
         each.close()
+
+
+def test_a_disk_that_fills_in_mid_chain_keeps_its_old_file(connect, start_sshd, changed_host, data):
+    servers = [start_sshd(), changed_host(FULL_DISK), start_sshd()]
+    for each in servers:
+        (each.home / "data").write_bytes(b"old")
+    with pytest.raises(RemoteError, match=r"worker 1.*cannot be written"):
+        connect(Source(servers)).upload(data)
+    eventually(lambda: not helpers(servers))
+    assert leftovers(servers) == ["data"] * 3
+    assert (servers[1].home / "data").read_bytes() == b"old"
+    assert {(e.home / "data").read_bytes() for e in servers} <= {b"old", data.read_bytes()}
 
 
 def test_a_host_that_cannot_write_is_named(box, servers, data):

@@ -2,6 +2,8 @@
 
 import os
 import shutil
+import time
+from pathlib import Path
 
 import pytest
 
@@ -141,6 +143,28 @@ def test_a_file_that_goes_while_it_is_sent_costs_no_tpu(cloud, lab, monkeypatch)
     monkeypatch.setattr(files, "chunks", chunks)
     with small().workdir(lab) as tpu:
         assert said(tpu, "cat model.py; ls old") == "SIZE = 1"
+
+
+@pytest.mark.parametrize(("variable", "is_early"), [("RATE", True), ("SSL_CERT_FILE", False)])
+def test_python_is_fetched_during_the_upload_unless_its_files_may_be_needed(
+    cloud, lab, monkeypatch, variable, is_early
+):
+    def chunks(root, entry, read=files.chunks):
+        if entry[0] == "model.py":
+            deadline = time.monotonic() + (60 if is_early else 1.5)
+            while not has_begun() and time.monotonic() < deadline:
+                time.sleep(0.05)
+            seen.append(has_begun())
+        return read(root, entry)
+
+    def has_begun():
+        return any(Path(cloud.folder).glob("*/home/.tpukit/sources.json"))
+
+    seen = []
+    monkeypatch.setattr(files, "chunks", chunks)
+    with small().workdir(lab).env(**{variable: "certificates.pem"}):
+        assert has_begun()
+    assert seen == [is_early]
 
 
 def test_scripts_that_windows_saved_run_and_what_stays_behind_is_said_once(cloud, lab, capsys):

@@ -35,7 +35,8 @@ Source = Callable[[], Iterable[bytes | memoryview]]
 
 # A chain costs two round trips, in which a home's uplink carries about this much.
 WORTH_SAVING = 1 << 18
-_PACKET = 1 << 18
+# With its header, a packet fills a whole number of SSH's packets.
+_PACKET = (1 << 18) - HEADER.size
 _SAMPLE = 1 << 12
 _END = HEADER.pack(False, 0)
 

@@ -39,6 +39,8 @@ _QUIET_SECONDS = 9.0
 _KEPT_ERROR_CHARACTERS = 6000
 _DETACHING = ("nohup", "setsid", "disown", "tmux", "screen", "docker", "systemd-run")
 _SHORT_COMMAND_SECONDS = 5
+# Such a variable may name a file of the working folder.
+_STEERS_DOWNLOADS = re.compile(r"^(PIP_|UV_|SSL_CERT_|NETRC$)|_CA_BUNDLE$")
 _FAILED = "The set-up has failed. It is tried again before Python is next used."
 
 
@@ -164,7 +166,7 @@ class Environments:
         plan = await asyncio.to_thread(self._plan)
         software = self._machines.software
         has_wheels = any(each.kind == "wheels" for each in plan.shipments)
-        is_steered = any(e.startswith(("PIP_", "UV_")) for e, _ in software.env + software.secrets)
+        is_steered = any(_STEERS_DOWNLOADS.search(e) for e, _ in software.env + software.secrets)
         if not (has_wheels or is_steered):
             await self._have_python(links, progress, plan, for_calls, installs)
 
