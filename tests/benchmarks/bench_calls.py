@@ -17,6 +17,7 @@ from tests.benchmarks.bench_hosts import growth, medians
 from tests.benchmarks.reporting import against
 from tests.benchmarks.server import emulator
 from tests.link import slow_link
+from tpukit._hosts.files import spread
 
 MEGABYTES = 200
 SIZE = MEGABYTES * 10**6
@@ -27,13 +28,13 @@ def spec(shape):
     return tpukit.tpu(shape).ttl("1h")
 
 
-def memory(what, make, send):
+def memory(what, make, send, megabytes=MEGABYTES):
     argument = make()
     gc.collect()
     if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
         trim(0)  # Memory that an earlier row has freed would hide this row's growth.
     grown = growth(lambda: send(argument))
-    against(f"Growth for 200 MB of {what}", grown / MEGABYTES, 1.5, f"{grown:.0f} MB.")
+    against(f"Growth for {megabytes} MB of {what}", grown / megabytes, 1.5, f"{grown:.0f} MB.")
 
 
 def arguments():
@@ -51,6 +52,18 @@ def arguments():
     with tpukit.executor(spec("v6e-4"), tpus=1) as pool:
         pool.submit(int).result()
         memory("one array, in a task", kinds["one array"], lambda e: pool.submit(len, e).result())
+
+
+def hosts_apart():
+    """A quarter of 200 MB on a quarter of 64 hosts. SSH's buffers fill only on a slow link."""
+    with (
+        mock.patch.object(spread, "_pairs", return_value=[]),  # As behind a known firewall.
+        slow_link(megabits=400),
+        spec("v6e-64") as tpu,
+    ):
+        tpu.call(int)
+        what = "one array, on 16 hosts that cannot reach each other"
+        memory(what, lambda: np.random.rand(SIZE // 32), lambda e: tpu.call(len, e), 50)
 
 
 def many_hosts():
@@ -107,7 +120,7 @@ def round_trips():
         print(f"Round trips in {what}: {count:.1f}. It takes {seconds:.2f} s at 50 ms.", flush=True)
 
 
-def main(parts=(arguments, round_trips, many_hosts)):
+def main(parts=(arguments, hosts_apart, round_trips, many_hosts)):
     with (
         tempfile.TemporaryDirectory() as folder,
         mock.patch.dict(os.environ, TPUKIT_HOME=folder, IPYTHONDIR=folder),

@@ -5,12 +5,18 @@ import tracemalloc
 import zlib
 
 import numpy as np
+import pytest
 
 import tpukit
+from tests.hosts.sshd import Source, eventually
 from tests.hosts.test_limits import script
+from tests.hosts.test_spread import after
 from tests.link import slow_link
+from tpukit._hosts.files import spread
+from tpukit._hosts.preemption import NoticeWatch
 from tpukit._hosts.python import staging
 from tpukit._hosts.ssh import scripts
+from tpukit.errors import PreemptedError
 
 MEGABYTE = 10**6
 
@@ -68,6 +74,54 @@ def test_a_large_argument_arrives_however_its_file_fares(box, servers, monkeypat
     hooks["before"] = lambda tag: file(0, tag).mkdir()  # Worker 0 cannot write its file.
     assert box.call(zlib.crc32, noise) == expected
     assert staged == [{0, 1}, {0, 1}, {1}]
+
+
+def test_hosts_that_cannot_reach_each_other_take_turns(
+    connect, start_sshd, through_iap, monkeypatch
+):
+    """Otherwise SSH holds 2.6 MB for each host, which is most of a large argument on 64 hosts."""
+    if through_iap:
+        pytest.skip("The slow link is a route of its own.")
+    monkeypatch.setattr(spread, "_pairs", lambda links: [])
+    monkeypatch.setattr(spread, "_COPIES_AT_ONCE", 1)
+    noise = os.urandom(6 * MEGABYTE)
+    with slow_link(0, 160):
+        box = connect(Source([start_sshd() for _ in range(4)]))
+        box.call(int)
+        tracemalloc.start()
+        try:
+            assert box.call(zlib.crc32, noise) == [zlib.crc32(noise)] * 4
+            assert tracemalloc.get_traced_memory()[1] < 7 * MEGABYTE
+        finally:
+            tracemalloc.stop()
+
+
+def test_a_transfer_outlives_a_dropped_connection_but_not_a_host(box, source, servers, monkeypatch):
+    def die():
+        source.lost = PreemptedError("It is gone.")
+        servers[0].close()
+
+    noise = os.urandom(12 * MEGABYTE)
+    box.call(int)
+    after(monkeypatch, 6 * MEGABYTE, servers[0].disconnect)
+    assert box.call(zlib.crc32, noise) == [zlib.crc32(noise)] * 2
+    after(monkeypatch, 6 * MEGABYTE, die)
+    with pytest.raises(PreemptedError):
+        box.call(len, noise)
+    eventually(lambda: not leftovers(servers[1:]))
+
+
+def test_a_spot_host_says_at_once_that_no_notice_came(cloud, monkeypatch):
+    """Without its answer, all work would still succeed, but only after a timeout."""
+    ask, answers = NoticeWatch._ask_listener, []
+
+    async def recorded(watch, link):
+        answers.append(await ask(watch, link))
+        return answers[-1]
+
+    monkeypatch.setattr(NoticeWatch, "_ask_listener", recorded)
+    with tpukit.tpu("v6e-4").spot() as tpu:
+        eventually(lambda: tpu.run("sleep 0.4") and answers.count(True) >= 2)
 
 
 def test_python_that_cannot_read_staged_arguments_gets_them_directly(box, servers, monkeypatch):

@@ -38,6 +38,8 @@ WORTH_SAVING = 1 << 18
 # With its header, a packet fills a whole number of SSH's packets.
 _PACKET = (1 << 18) - HEADER.size
 _SAMPLE = 1 << 12
+# Each copy on its way holds SSH's window here, about 3 MB. They share one uplink in any case.
+_COPIES_AT_ONCE = 4
 _END = HEADER.pack(False, 0)
 
 
@@ -101,6 +103,7 @@ class Spread:
         self._before = {other: one for one, other in self._after.items()}
         self._chain = {*self._before, *self._after}
         self._opened: set[Link] = set()
+        self._turns = asyncio.Semaphore(_COPIES_AT_ONCE)
         self._key = _new_key() if self._chain else ""
         future = asyncio.get_running_loop().create_future
         self._ports: dict[Link, asyncio.Future[int | None]] = {e: future() for e in self._chain}
@@ -137,7 +140,9 @@ class Spread:
             self.leave(link)
         received = await hear(process) if has_joined else 0
         if received is not None:
-            await self._feed(process, received)
+            self._progress.total += max(self._size - received, 0)
+            async with self._turns:
+                await self._feed(process, received)
             await hear(process)
 
     async def _join(self, process: scripts.RemoteProcess) -> bool:
@@ -158,7 +163,6 @@ class Spread:
         return has_joined
 
     async def _feed(self, process: scripts.RemoteProcess, start: int) -> None:
-        self._progress.total += max(self._size - start, 0)
         packets = map(_packed, _blocks(self._source(), start))
         coming = asyncio.create_task(asyncio.to_thread(next, packets, None))
         try:
