@@ -55,6 +55,8 @@ class _Local(threading.local):
 
 
 _local = _Local()
+request_seconds = contextvars.ContextVar("request_seconds", default=math.inf)
+"""How long each request may take with its retries. A deadline would also cut many quick pages."""
 
 
 def seconds_left() -> float:

@@ -7,6 +7,7 @@ import subprocess
 import sys
 import tempfile
 import time
+from collections import Counter
 from pathlib import Path
 
 import tpukit
@@ -46,11 +47,16 @@ def _listing(cloud):
     spec = session.tpu("v6e-4").zones(A).ttl("1h")
     tpus = [each.create() for each in (spec, spec.queued(), spec.via("compute"))]
     tpus.append(session.tpu("v6e-16").zones(A).via("compute").create())
-    for call in (session.fleet, session.doctor):
-        call()
-        calls = _calls(cloud, call)
-        detail = f"{len(calls)} requests, for a TPU of each of the four drivers."
-        against(f"Round trips of {call.__name__}()", round_trips(calls), 2, detail, unit="")
+    session.fleet()  # Imports would spread out the requests.
+    for size in (MANY, 1):
+        cloud.page_size(size)
+        for name in ("fleet", "doctor"):
+            calls = _calls(cloud, getattr(cloud.session(progress=False), name))
+            most = max(Counter(call.path for call in calls if call.method == "GET").values())
+            detail = f"{len(calls)} requests in a new session, for a TPU of each of four drivers."
+            what = f"Round trips of {name}(), with {most} page(s)"
+            against(what, round_trips(calls), 1 + most, detail, unit="")
+    cloud.page_size(500)
     for tpu in tpus:
         tpu.delete()
 

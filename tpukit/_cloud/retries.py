@@ -10,7 +10,7 @@ import tenacity
 from tpukit._clock import Clock
 from tpukit._cloud.refusals import RateLimitError
 from tpukit._locks import new_lock
-from tpukit._overlap import seconds_left
+from tpukit._overlap import deadline, request_seconds, seconds_left
 from tpukit.errors import CloudError
 
 T = TypeVar("T")
@@ -33,13 +33,15 @@ def retrying(attempt: Callable[[], T], clock: Clock) -> T:
             return elapsed >= _RATE_LIMIT_SECONDS
         return state.attempt_number >= _ATTEMPTS or elapsed >= _FAULT_SECONDS
 
-    return tenacity.Retrying(
+    tries = tenacity.Retrying(
         retry=tenacity.retry_if_exception(lambda e: isinstance(e, CloudError) and e.transient),
         wait=tenacity.wait_random_exponential(multiplier=0.25, min=0.05, max=15),
         stop=should_stop,
         sleep=lambda seconds: clock.sleep(min(seconds, seconds_left())),
         reraise=True,
-    )(attempt)
+    )
+    with deadline(clock, request_seconds.get()):
+        return tries(attempt)
 
 
 class Throttle:

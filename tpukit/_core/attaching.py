@@ -8,7 +8,7 @@ from typing import cast
 
 from tpukit._core import defaults, registry, supervisors
 from tpukit._core.backend import Backend
-from tpukit._core.fleet import gather
+from tpukit._core.fleet import gather, quick_survey
 from tpukit._core.handle import Handle, handle_on
 from tpukit._core.resource import resource_on
 from tpukit._core.rivals import rival_rows
@@ -16,7 +16,7 @@ from tpukit._lifecycle.acquisition import Acquisition
 from tpukit._lifecycle.supervisor_leases import active_leases, cancel_supervisors
 from tpukit._lifecycle.teardown import tear_down
 from tpukit._model import labels, rules
-from tpukit._model.snapshots import DEAD, Phase, Ref, Snapshot
+from tpukit._model.snapshots import DEAD, Listing, Phase, Ref, Snapshot
 from tpukit._overlap import Call, or_error, overlap
 from tpukit._render.progress import say
 from tpukit.errors import (
@@ -30,6 +30,7 @@ from tpukit.errors import (
 )
 
 _Lister = Callable[[], tuple[list[Snapshot], list[str]]]
+_OVER = (*DEAD, Phase.DELETING)
 
 
 def attach(backend: Backend, name: str, zone: str | None, kind: str) -> Handle:
@@ -45,14 +46,21 @@ def attach(backend: Backend, name: str, zone: str | None, kind: str) -> Handle:
 
 def _attach(backend: Backend, name: str, zone: str | None, kind: str) -> Handle:
     defaults.require_running(backend)
-    context, found = backend.context, _find(backend, name, zone, kind, _lister(backend, kind))
+
+    def has_it(listing: Listing) -> bool:
+        return any(each.ref.name == name and each.phase not in _OVER for each in listing.snapshots)
+
+    def lister() -> tuple[list[Snapshot], list[str]]:
+        return gather(quick_survey(backend, registry.drivers(kind), has_it))
+
+    context, found = backend.context, _find(backend, name, zone, kind, lister)
     staying = [each for each in found if not context.is_leaving(context.row_for(each))]
     if not staying:
         raise ConflictError(
             f"{found[0].ref} is about to be deleted: its `with` block or process has ended.",
             hint="Create it again. If it lingers, run `tpukit reap`.",
         )
-    live = [each for each in staying if each.phase not in (*DEAD, Phase.DELETING)] or staying[:1]
+    live = [each for each in staying if each.phase not in _OVER] or staying[:1]
     if len(live) == 1:
         resource = resource_on(backend, live[0])
         resource.on_attach()
@@ -80,7 +88,7 @@ def delete_named(
     `confirm` sees them before anything changes, and raises to keep them.
     """
     rows, unanswered, named = [], [], []
-    lister = _lister(backend, kind)
+    lister = functools.cache(lambda: gather(backend.context.poller.survey(registry.drivers(kind))))
     leases = active_leases(backend.context) if registry.kind(kind).supervised else []
 
     @or_error
@@ -131,12 +139,6 @@ def delete_named(
         raise TeardownError(" ".join(notices))
     if unanswered:
         raise unanswered[0]
-
-
-def _lister(backend: Backend, kind: str) -> _Lister:
-    """A function that lists the kind on its first call, and then returns that same listing."""
-    drivers = registry.drivers(kind)
-    return functools.cache(lambda: gather(backend.context.poller.survey(drivers)))
 
 
 def _find(

@@ -2,20 +2,22 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Iterable, Iterator, Sequence
 
 from tpukit._core import buckets, planning, registry, software_checks
 from tpukit._core.backend import Backend
-from tpukit._core.fleet import gather
+from tpukit._core.fleet import gather, quick_survey
 from tpukit._core.quotas import quota_findings
 from tpukit._lifecycle.guard import ephemeral_environment
+from tpukit._lifecycle.poller import SLOW
 from tpukit._lifecycle.reaping import find_leftovers
 from tpukit._lifecycle.ttls import unenforced
 from tpukit._model import labels
 from tpukit._model.descriptions import Description
 from tpukit._model.findings import Finding, Findings, Status, finding_from
-from tpukit._model.snapshots import DEAD, Snapshot
-from tpukit._overlap import overlap
+from tpukit._model.snapshots import DEAD, Phase, Snapshot
+from tpukit._overlap import Call, overlap
 from tpukit.errors import AuthenticationError, CloudError, TpukitError
 
 _UNENFORCED_FIX = (
@@ -25,7 +27,8 @@ _UNENFORCED_FIX = (
 
 def check_session(backend: Backend) -> Findings:
     kind = registry.kind(registry.DEFAULT_KIND)
-    findings, snapshots, silent = _check_access(backend, kind.name, next(iter(kind.essential)))
+    driver = next(iter(kind.essential))
+    findings, snapshots, silent = _check_access(backend, kind.name, driver, quick=True)
     try:
         backend.profile  # noqa: B018
         findings.append(Finding("profile", "passed", "Its settings are valid."))
@@ -47,7 +50,12 @@ def _together(backend: Backend, checks: Sequence[Iterable[Finding]]) -> list[Fin
 
 
 def _ttls(backend: Backend, snapshots: Sequence[Snapshot]) -> Iterator[Finding]:
-    for ref, found in unenforced(backend.context, snapshots).items():
+    context = backend.context
+    ready = [s for s in snapshots if s.phase is Phase.READY and context.watchdogs.applies_to(s)]
+    # The roles matter only if a watchdog has not reported. To learn that first costs a round trip.
+    for_roles = functools.partial(context.watchdogs.check_account, max_age=SLOW)
+    Call(backend.clock, lambda: overlap(backend.clock, for_roles, ready)).begin()
+    for ref, found in unenforced(context, snapshots).items():
         if found.guarded:
             detail, fix = "Only this machine's guard enforces", "Keep this machine on and online."
         else:
@@ -86,7 +94,7 @@ def check_spec(backend: Backend, description: Description) -> Findings:
 
 
 def _check_access(
-    backend: Backend, kind: str, driver: str
+    backend: Backend, kind: str, driver: str, *, quick: bool = False
 ) -> tuple[list[Finding], Sequence[Snapshot] | None, Sequence[str]]:
     """Check identity, project and API in turn. The snapshots are None unless all three pass."""
     findings: list[Finding] = []
@@ -95,7 +103,8 @@ def _check_access(
         account = backend.connection.account
         findings.append(Finding("identity", "passed", f"You are {account}."))
         findings.append(Finding("project", "passed", f"It is {backend.project}."))
-        survey = backend.context.poller.survey(registry.drivers(kind))
+        drivers, poller = registry.drivers(kind), backend.context.poller
+        survey = quick_survey(backend, drivers) if quick else poller.survey(drivers)
         if isinstance(refusal := survey.get(driver), TpukitError):
             raise refusal
         snapshots, silent = gather(survey)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from datetime import timedelta
 from typing import TYPE_CHECKING, Any
 
@@ -67,10 +67,29 @@ def gather(survey: Survey) -> tuple[list[Snapshot], list[str]]:
     return sorted(wholes, key=lambda each: (each.ref.name, each.ref.zone)), sorted(silent)
 
 
-def list_all(backend: Backend, drivers: Sequence[str]) -> list[Snapshot]:
+def quick_survey(
+    backend: Backend,
+    drivers: Sequence[str],
+    is_enough: Callable[[Listing], bool] = lambda _: True,
+) -> Survey:
+    """Wait only briefly for the APIs that are not essential, if another's listing `is_enough`.
+
+    Not for deciding what to create or delete.
+    """
+    poller, essential = backend.context.poller, registry.kind_of(drivers[0]).essential
+    hurried = [driver for driver in drivers if essential and driver not in essential]
+    survey = poller.survey(drivers, hurried=hurried)
+    failed = {driver for driver, answer in survey.items() if isinstance(answer, CloudError)}
+    listings = (each for each in survey.values() if isinstance(each, Listing))
+    if failed and failed <= set(hurried) and not any(map(is_enough, listings)):
+        return poller.survey(drivers)
+    return survey
+
+
+def list_all(backend: Backend, drivers: Sequence[str], *, quick: bool = False) -> list[Snapshot]:
     """List those drivers' resources, and warn of what is missing from the list."""
     defaults.require_running(backend)
-    survey = backend.context.poller.survey(drivers)
+    survey = quick_survey(backend, drivers) if quick else backend.context.poller.survey(drivers)
     snapshots, silent = gather(survey)
     for kind in registry.kinds().values():
         for driver, what in kind.essential.items():
@@ -112,7 +131,7 @@ def fleet_rows(backend: Backend, snapshots: Sequence[Snapshot]) -> list[dict[str
 
 
 def listed_rows(backend: Backend, kind: str) -> list[dict[str, Any]]:
-    snapshots = list_all(backend, registry.drivers(kind))
+    snapshots = list_all(backend, registry.drivers(kind), quick=True)
     waiting = supervisors.waiting(backend, kind, snapshots)
     return fleet_rows(backend, snapshots) + [supervisors.fleet_row(backend, e) for e in waiting]
 

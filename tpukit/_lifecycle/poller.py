@@ -5,9 +5,10 @@ from __future__ import annotations
 import contextlib
 import itertools
 import logging
+import math
 import threading
 import weakref
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import Any, Protocol, TypeVar
 
@@ -19,7 +20,7 @@ from tpukit._lifecycle.driver import Driver
 from tpukit._lifecycle.readings import Answer, LatestListings, Reading, Survey, snapshots_in
 from tpukit._locks import new_event, new_lock
 from tpukit._model.snapshots import DELETED, Listing, Phase, Ref, Snapshot
-from tpukit._overlap import OutOfTimeError, overlap, seconds_left
+from tpukit._overlap import OutOfTimeError, overlap, request_seconds, seconds_left
 from tpukit.errors import CloudError, TpukitError
 
 # Seconds between reads. FAST: during a delete and at the start of a create. STEADY: while Google
@@ -27,6 +28,7 @@ from tpukit.errors import CloudError, TpukitError
 FAST = 1.0
 STEADY = 1.5
 SLOW = 5.0
+_HURRIED_SECONDS = 10
 
 __all__ = ["FAST", "SLOW", "STEADY", "Answer", "Poller", "Reading", "Survey", "deleted_snapshot"]
 
@@ -133,10 +135,12 @@ class Poller:
             self._wanted_until[ref] = self._clock.monotonic() + 2 * SLOW
             self._changed_at[ref] = next(self._sequence)
 
-    def survey(self, drivers: Sequence[str], zone: str | None = None) -> Survey:
-        """List the resources of those drivers now."""
+    def survey(
+        self, drivers: Sequence[str], zone: str | None = None, hurried: Collection[str] = ()
+    ) -> Survey:
+        """List the resources of those drivers now. A `hurried` one fails soon if it hangs."""
         sequence = next(self._sequence)
-        survey, readings = self._list(drivers, zone)
+        survey, readings = self._list(drivers, zone, hurried)
         with self._lock:
             if self._listing_callbacks and zone is None:
                 self._shown.record(survey, sequence)
@@ -288,7 +292,9 @@ class Poller:
         except TpukitError as error:
             return Reading(error, sequence, time)
 
-    def _list(self, drivers: Sequence[str], zone: str | None) -> tuple[Survey, dict[Ref, Reading]]:
+    def _list(
+        self, drivers: Sequence[str], zone: str | None, hurried: Collection[str] = ()
+    ) -> tuple[Survey, dict[Ref, Reading]]:
         sequence, time = next(self._sequence), self._clock.monotonic()
         survey: dict[str, Listing | TpukitError] = {}
 
@@ -297,10 +303,15 @@ class Poller:
         def listed(driver: str) -> Listing | TpukitError:
             with self._turn((driver, listings_here)):  # Two drivers can need the same listing.
                 if driver not in survey:
+                    before = request_seconds.set(
+                        _HURRIED_SECONDS if driver in hurried else math.inf
+                    )
                     try:
                         survey[driver] = self._drivers(driver).survey(zone, listing_of)
                     except TpukitError as error:
                         survey[driver] = error
+                    finally:
+                        request_seconds.reset(before)
                 return survey[driver]
 
         def listing_of(driver: str) -> Listing:

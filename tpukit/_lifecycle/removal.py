@@ -42,6 +42,7 @@ class Removal:
         self._deleted_at: float | None = None
         self._has_parts = False
         self._is_copied: Callable[[], bool] | None = None if was_used else lambda: True
+        self._is_copying = False
         self.seen = bool(row.google_id)
         self._next_step_at = 0.0
         self.row = row
@@ -76,6 +77,15 @@ class Removal:
         self._next_step_at = now + SLOW if waiting_long else 0
 
     def _advance(self, batched: bool) -> None:
+        if self._is_copying:  # That can take minutes, so a batch shares one listing meanwhile.
+            self._is_copying = False  # If the listing fails, the next step reads by name.
+            snapshot = self._read(fresh=False)
+            if (
+                snapshot
+                and snapshot.phase is not Phase.DELETING
+                and not self._last_copy_is_over(snapshot)
+            ):
+                return
         snapshot = self._read(fresh=self._operation is None)
         if snapshot and snapshot.phase is not Phase.DELETING and self._operation is not None:
             if not self._last_delete_is_over():
@@ -115,7 +125,8 @@ class Removal:
 
     def _last_copy_is_over(self, snapshot: Snapshot) -> bool:
         self._is_copied = self._is_copied or self._context.outputs.last_copy(snapshot)
-        return self._is_copied()
+        self._is_copying = not self._is_copied()
+        return not self._is_copying
 
     def _read(self, *, fresh: bool) -> Snapshot | None:
         poller, ref = self._context.poller, self.row.ref
