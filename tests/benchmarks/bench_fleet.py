@@ -7,7 +7,6 @@ import subprocess
 import sys
 import tempfile
 import time
-from collections import Counter
 from pathlib import Path
 
 import tpukit
@@ -48,14 +47,13 @@ def _listing(cloud):
     tpus = [each.create() for each in (spec, spec.queued(), spec.via("compute"))]
     tpus.append(session.tpu("v6e-16").zones(A).via("compute").create())
     session.fleet()  # Imports would spread out the requests.
-    for size in (MANY, 1):
+    for size, pages in ((MANY, 1), (1, len(cloud.resources("instances")))):
         cloud.page_size(size)
         for name in ("fleet", "doctor"):
             calls = _calls(cloud, getattr(cloud.session(progress=False), name))
-            most = max(Counter(call.path for call in calls if call.method == "GET").values())
             detail = f"{len(calls)} requests in a new session, for a TPU of each of four drivers."
-            what = f"Round trips of {name}(), with {most} page(s)"
-            against(what, round_trips(calls), 1 + most, detail, unit="")
+            what = f"Round trips of {name}(), with {pages} page(s)"
+            against(what, round_trips(calls), 1 + pages, detail, unit="")
     cloud.page_size(500)
     for tpu in tpus:
         tpu.delete()

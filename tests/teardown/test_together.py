@@ -1,6 +1,7 @@
 """Many deletes and listings go on at once, in real time, and one that hangs delays no other."""
 
 import _thread
+import signal
 import threading
 import time
 
@@ -9,6 +10,7 @@ import pytest
 import tpukit
 from tests.relay import relay, session_through
 from tests.scenes import A, B, eventually, names, small
+from tests.teardown.owners import Owners
 from tpukit._cloud import project
 from tpukit._cloud.compute import ComputeApi
 from tpukit._cloud.tpu import TpuApi
@@ -24,6 +26,20 @@ from tpukit._lifecycle.teardown import tear_down
 from tpukit._overlap import deadline
 
 PATIENCE = 60
+DOWN_WITH_ENDLESS_COPIES = """
+import itertools, signal
+from tpukit._cli import main
+from tpukit._kinds._shared.output_keeper import OutputKeeper
+signal.signal(signal.SIGINT, signal.default_int_handler)
+asked = itertools.count()
+def is_over():
+    if next(asked) == 5:
+        print("copying")
+    return False
+OutputKeeper.last_copy = lambda *_: is_over
+sys.argv = ["tpukit", "down", "a", "b", "--yes"]
+main()
+"""
 
 
 def meeting(monkeypatch, calls, count):
@@ -199,3 +215,16 @@ def test_a_teardown_that_runs_out_of_time_leaves_its_deletes_to_the_guard(cloud,
         finally:
             healed.set()
         eventually(lambda: not (cloud.nodes() or context.ledger.rows()))
+
+
+@pytest.mark.parametrize("end", [signal.SIGINT, signal.SIGKILL])
+def test_the_guard_finishes_a_down_that_is_ended_during_a_last_copy(cloud, tmp_path, end):
+    for name in "ab":
+        small().name(name).create()
+    with Owners(cloud, tmp_path / "owner") as owners:
+        owner = owners.script(DOWN_WITH_ENDLESS_COPIES)
+        assert owner.stdout.readline() == "copying\n"
+        owner.send_signal(end)
+        owner.wait()
+        eventually(lambda: not cloud.nodes())
+    assert ("may still be running" in owners.read("stderr.log")) == (end == signal.SIGINT)

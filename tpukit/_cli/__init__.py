@@ -24,7 +24,7 @@ from tpukit._cli import (
     top,
     zones,
 )
-from tpukit._cli.conventions import Command, fill_closed_streams
+from tpukit._cli.conventions import Command, fill_closed_streams, say_notes
 from tpukit._render.progress import say
 from tpukit.errors import TpukitError, TpukitWarning
 
@@ -97,8 +97,5 @@ def main() -> None:
         app()
     except TpukitError as error:
         say(f"{type(error).__name__}: {error}")
-        # A note that begins with the program's name has been printed already.
-        for note in getattr(error, "__notes__", ()):
-            if not note.startswith("tpukit: "):
-                say(note)
+        say_notes(error)
         sys.exit(1)

@@ -37,6 +37,16 @@ class Command(TyperCommand):
             # Python flushes the output once more when it exits.
             os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
             raise typer.Exit(_CLOSED_PIPE) from None
+        except KeyboardInterrupt as interrupt:
+            say_notes(interrupt)  # They tell what may still be billing.
+            raise
+
+
+def say_notes(error: BaseException) -> None:
+    # A note that begins with the program's name has been printed already.
+    for note in getattr(error, "__notes__", ()):
+        if not note.startswith("tpukit: "):
+            say(note)
 
 
 def fill_closed_streams() -> None:

@@ -58,6 +58,11 @@ class Removal:
         """For how many seconds `obstacle` has blocked the delete."""
         return self._context.clock.monotonic() - self._blocked_since
 
+    @property
+    def is_held_up(self) -> bool:
+        """Whether the delete waits for an obstacle or for the last copy of the outputs."""
+        return self.obstacle is not None or self._is_copying
+
     def step(self, *, batched: bool = False) -> None:
         """Do the next step, if it is due. Raises only for errors that waiting will not fix.
 

@@ -97,7 +97,7 @@ def _take_steps(
     """For each step that has ended, a function that gives its result. One alone needs no thread."""
 
     def step(removal: Removal) -> bool:
-        was_unblocked = removal.obstacle is None
+        was_unblocked = not removal.is_held_up
         removal.step(batched=len(pending) > 1)
         return was_unblocked
 
@@ -117,8 +117,8 @@ def _judge(
     row, obstacle, now = removal.row, removal.obstacle, context.clock.monotonic()
     if obstacle and all(isinstance(each.obstacle, InUseError) for each in batch):
         raise obstacle  # No delete of this batch will free it.
-    if obstacle and was_unblocked:
-        # The delete is blocked, and this process may be killed meanwhile.
+    if removal.is_held_up and was_unblocked:
+        # The delete must wait, and this process may be killed meanwhile.
         with contextlib.suppress(LedgerError):
             own_row = replace(row, mode=Mode.CLOSING, process=str(Process.current()))
             context.ledger.put(own_row, wait_long=False)
