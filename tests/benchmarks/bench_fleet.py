@@ -120,8 +120,9 @@ def _deleting(cloud, owners):
 def _dashboard(cloud):
     session = cloud.session(progress=False)
 
-    def of_a_delete():
-        tpu = session.tpu("v6e-4").zones(A).create()
+    spec = session.tpu("v6e-4").zones(A)
+
+    def of_a_delete(tpu):
         cloud.delay(delete=WATCHED_SECONDS - 2)  # It ends halfway between two polls.
         time.sleep(5.3 - time.monotonic() % 5)
         end = time.monotonic() + WATCHED_SECONDS
@@ -129,11 +130,12 @@ def _dashboard(cloud):
             _calls(cloud, lambda: (tpu.delete(), time.sleep(max(end - time.monotonic(), 0))))
         )
 
-    alone = of_a_delete()
+    alone = of_a_delete(spec.create())
+    watched = spec.create()  # The dashboard logs in once to read its chips, delete or no delete.
     dashboard = session.dashboard()
     time.sleep(7.5 - time.monotonic() % 5 + 3)
     idle = len(_calls(cloud, lambda: time.sleep(WATCHED_SECONDS)))
-    both = of_a_delete()
+    both = of_a_delete(watched)
     dashboard.close()
     detail = f"In {WATCHED_SECONDS} s: {both} together, {idle} and {alone} apart."
     what = "Requests of a dashboard during a delete, beside the two apart"
