@@ -25,6 +25,7 @@ from tpukit._lifecycle.guard import DONE, READY
 from tpukit._lifecycle.handover import GuardConfig
 from tpukit._lifecycle.ledger import Mode, Row
 from tpukit._lifecycle.process import Process
+from tpukit._lifecycle.resuming import resume_race
 from tpukit._lifecycle.sweeper import Sweeper, log
 from tpukit._lifecycle.teardown import hand_over
 from tpukit._lifecycle.ttls import TtlKeeper
@@ -153,7 +154,7 @@ class GuardProcess:
             if self._race is None:
                 if not (self._config.race and (rows := self._racing_rows())):
                     return False
-                self._race = Acquisition.resumed(self._context, self._config.race.waves, rows)
+                self._race = resume_race(self._context, self._config.race.waves, rows)
             if self._was_taken_over():
                 self._race.cancel()
             return not (self._race.finished or self._race.step(self._log_progress))

@@ -11,7 +11,9 @@ import pytest
 import tpukit
 from tests.relay import relay, session_through
 from tpukit._core import name_lookups
-from tpukit._lifecycle import exchanges
+from tpukit._lifecycle import exchanges, waiting
+from tpukit._lifecycle.acquisition import Acquisition
+from tpukit._lifecycle.ledger import Ledger
 from tpukit._lifecycle.waiting import GRACE_SECONDS
 
 A, B = "us-east5-a", "us-east5-b"
@@ -173,6 +175,79 @@ def test_a_wait_ends_although_another_threads_read_hangs(cloud, network):
         cloud.restock()
         network.heal()
         patient.result()
+
+
+@pytest.mark.parametrize("write", ["put", "update"])
+def test_ctrl_c_during_a_write_to_the_ledger_leaves_no_row_for_the_guard_to_race(
+    sim, monkeypatch, write
+):
+    real, ledgers = getattr(Ledger, write), []
+
+    def interrupted(ledger, row, **changes):
+        is_due = row.zone == B and not ledgers and (write == "put" or "mode" in changes)
+        if write == "put" or not is_due:
+            real(ledger, row, **changes)
+        if is_due:
+            ledgers.append(ledger)
+            raise KeyboardInterrupt
+
+    sim.stockout(A)
+    if write == "update":
+        sim.fail_late(8, "There is no more capacity in the zone", zone=B)
+    monkeypatch.setattr(Ledger, write, interrupted)
+    with pytest.raises(KeyboardInterrupt):
+        tpukit.tpu("v6e-4").zones(A, B).name("train").queued().create()
+    assert not sim.queued_resources()
+    assert not ledgers[0].rows()
+
+
+def made_elsewhere(network, spec):
+    tpu = spec.create()
+    network.session._backend.context.ledger.path.unlink()
+    return tpu
+
+
+@pytest.mark.parametrize("wait", [True, False])
+def test_a_name_that_a_slow_zone_reports_late_is_attached_to(cloud, network, monkeypatch, wait):
+    monkeypatch.setattr(name_lookups, "_LISTING_SECONDS", 0.3)
+    cloud.delay(create=600, zone=B)
+    first = made_elsewhere(network, network.tpu(A).name("train"))
+    network.hangs = lambda method, path: f"/{A}/" in path or "/-/" in path
+    with ThreadPoolExecutor(1) as pool:
+        again = pool.submit(network.tpu(B, A).name("train").create, wait=wait)
+        until(lambda: creates_in(cloud, B))
+        network.heal()
+        tpu = again.result(30)
+    assert (tpu.zone, tpu.labels) == (A, first.labels)
+    assert zones_of(cloud.nodes()) == [A]
+
+
+def test_with_spares_another_machines_tpu_that_the_listing_lacked(cloud, network):
+    made_elsewhere(network, network.tpu(A).name("train").queued())
+    cloud.stockout(B)
+    network.proxy.hook = lambda method, path: (
+        (200, b"{}") if "/-/" in path and not creates_in(cloud, B) else None
+    )
+    with network.tpu(B, A).name("train").queued().create() as tpu:
+        assert tpu.zone == A
+    assert zones_of(cloud.queued_resources()) == [A]
+
+
+def test_a_short_wait_neither_cuts_off_nor_gives_up_a_slow_create(cloud, network, monkeypatch):
+    monkeypatch.setattr(waiting, "GRACE_SECONDS", 0.4)
+    monkeypatch.setattr(Acquisition, "drive_in_background", lambda _: None)
+    cloud.delay(create=1, zone=A)
+    cloud.stockout(A)
+    network.hangs = lambda method, path: method == "POST" and f"/{B}/" in path
+    tpu = network.tpu(A, B, "europe-west4-a").create(wait=False)
+    waits_since_sent = 0
+    while waits_since_sent < 3:
+        with pytest.raises(tpukit.WaitTimeoutError):
+            tpu.wait(0.3)
+        waits_since_sent += bool(network.held)
+    network.heal()
+    assert tpu.wait(25).zone == B
+    assert len(creates_in(cloud, B)) == 1
 
 
 @contextlib.contextmanager

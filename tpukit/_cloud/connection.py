@@ -30,7 +30,7 @@ from tpukit._cloud.retries import Throttle, retrying
 from tpukit._cloud.target import Target, is_loopback
 from tpukit._locks import machine_lock, new_lock
 from tpukit._model import rules
-from tpukit._overlap import AT_ONCE, OutOfTimeError, awaiting_reply, seconds_left
+from tpukit._overlap import AT_ONCE, OutOfTimeError, awaiting_reply, no_deadline, seconds_left
 from tpukit._render.progress import say
 from tpukit.errors import AuthenticationError, CloudError, InvalidSpecError, TpukitError
 
@@ -175,7 +175,9 @@ class Connection:
                 message = f"Could not {action}: Google did not answer in time."
                 raise OutOfTimeError(message, hint="Try again.", transient=True)
             try:
-                return self._send_once(service, action, send)
+                # Nobody blocks on a create, and to hang up would only leave its outcome in doubt.
+                with no_deadline() if on_unconfirmed else contextlib.nullcontext():
+                    return self._send_once(service, action, send)
             except CloudError as error:
                 if on_unconfirmed and not isinstance(error, RateLimitError):
                     on_unconfirmed()

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass, field, replace
 
 from tpukit._core import (
@@ -16,9 +16,11 @@ from tpukit._core import (
 )
 from tpukit._core.backend import Backend
 from tpukit._core.handle import Handle, handle_on
+from tpukit._core.name_lookups import Look
 from tpukit._core.resource import Resource
 from tpukit._core.zone_choice import choose_zones
 from tpukit._lifecycle.acquisition import Acquisition, Found
+from tpukit._lifecycle.claims import FoundLateError
 from tpukit._lifecycle.guard import ephemeral_environment
 from tpukit._lifecycle.process import Process
 from tpukit._lifecycle.waiting import timing_out
@@ -68,13 +70,20 @@ def create(
     if leaves_emulator := defaults.leaves_emulator(backend):
         bills = "" if backend.target.endpoint else " on Google Cloud, where it bills"
         say(f"This is not the emulator: the {description.title} goes to {backend.place}{bills}.")
-    began = backend.clock.monotonic()
-    with timing_out(backend.clock, timeout, f"Planning the {description.title}"):
-        resource = _plan(backend, description, scoped, wait, timeout, retry)
-    if leaves_emulator:  # Only now, so that a create that follows a failed login says it again.
-        defaults.note_left_emulator()
-    spent = backend.clock.monotonic() - began
-    resource.begin(scoped=scoped, wait=wait, timeout=timeout, spent=spent, prepare=prepare)
+    began, spent, seen_in = backend.clock.monotonic(), 0.0, set[str]()
+    while True:
+        with timing_out(backend.clock, timeout, f"Planning the {description.title}", spent):
+            resource = _plan(backend, description, scoped, wait, timeout, retry, seen_in)
+        if leaves_emulator:  # Only now, so that a create that follows a failed login says it again.
+            defaults.note_left_emulator()
+        spent = backend.clock.monotonic() - began
+        try:
+            resource.begin(scoped=scoped, wait=wait, timeout=timeout, spent=spent, prepare=prepare)
+            break
+        except FoundLateError as late:
+            say(f"{late.message} tpukit withdraws what it asked for meanwhile.")
+            seen_in.add(late.zone)
+            spent = backend.clock.monotonic() - began
     if not resource.created:
         with timing_out(backend.clock, timeout, f"The update of {resource.snapshot.ref}"):
             resource.reconcile()
@@ -88,6 +97,7 @@ def _plan(
     wait: bool,
     timeout: float | None,
     retry: RetryContext,
+    seen_in: Collection[str],
 ) -> Resource:
     """Choose the zones and settle the name. No create is sent yet."""
     if backend.profile.grant_ends:
@@ -111,12 +121,15 @@ def _plan(
     marks |= {labels.PROCESS: str(Process.current())} if scoped else {}
     until = _valid_until(backend, choices, timeout, retry.expires)
     waves = planning.plan(backend, choices, marks, until, name=retry.name, expires=retry.expires)
-    found = name_conflicts.find_existing(backend, waves, scoped) if description.name else []
+    found: Found = []
+    late: list[Look] = []
+    if description.name:
+        found, late = name_conflicts.find_existing(backend, waves, scoped, seen_in)
     if found and (race := found[0][1].labels.get(labels.RACE)):
         waves, found = _in_race(waves, found, {labels.RACE: race})
     # A forked child can continue a create that nobody waited for, so that create needs a claim too.
     is_shared = description.name or not (wait or retry.name)
-    claim = name_conflicts.claim_for(backend, waves, scoped) if is_shared else None
+    claim = name_conflicts.claim_for(backend, waves, scoped, late) if is_shared else None
     waves = buckets.narrowed(waves, [order for order, _ in found], retry.said)
     waves = zone_choice.narrowed(waves, found)
     if not seconds_left():  # A read that was cut short may have hidden a resource of that name.

@@ -13,7 +13,7 @@ from tpukit._render.progress import say
 from tpukit.errors import InvalidSpecError, NotFoundError, TpukitError
 
 # A zone that hangs may delay the others this long.
-_READ_SECONDS = 10
+_READ_SECONDS = 5
 # How the names of the disk types start that each generation takes. Google recommends pd-balanced
 # among the Persistent Disks, and does not say that the others are refused.
 _PERSISTENT, _HYPERDISKS = ("pd-",), ("hyperdisk-balanced", "hyperdisk-ml")

@@ -4,11 +4,12 @@ from __future__ import annotations
 
 import contextlib
 import math
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 
 from tpukit._core import attaching, name_lookups, registry
 from tpukit._core.backend import Backend
 from tpukit._core.fleet import gather
+from tpukit._core.name_lookups import Look
 from tpukit._core.planning import Choices
 from tpukit._core.resource import resource_on
 from tpukit._lifecycle.acquisition import Found
@@ -52,14 +53,20 @@ def zone_of_own(backend: Backend, description: Description, choices: Choices) ->
     return None
 
 
-def find_existing(backend: Backend, waves: Waves, scoped: bool) -> Found:
-    """Delete the caller's dead resources of that name, and return the live ones."""
+def find_existing(
+    backend: Backend, waves: Waves, scoped: bool, seen_in: Collection[str]
+) -> tuple[Found, list[Look]]:
+    """Delete the caller's dead resources of that name, and return the live ones.
+
+    If there is none, also returns the looks that slow zones have yet to answer.
+    """
     orders = [order for wave in waves for order in wave]
     context = backend.context
     live, dead, leaving = list[Snapshot](), list[Snapshot](), list[Snapshot]()
     drivers = registry.drivers(orders[0].description.kind)
     zones = list(dict.fromkeys(order.ref.zone for order in orders))
-    for snapshot in name_lookups.with_name(backend, drivers, zones, orders[0].ref.name):
+    holders, late = name_lookups.with_name(backend, drivers, zones, orders[0].ref.name, seen_in)
+    for snapshot in holders:
         row, mine = context.row_for(snapshot), backend.owns(snapshot)
         expired = (snapshot.expires or math.inf) <= context.clock.now()
         if snapshot.phase is Phase.DELETING or (mine and (expired or context.is_leaving(row))):
@@ -93,10 +100,10 @@ def find_existing(backend: Backend, waves: Waves, scoped: bool) -> Found:
     for order, snapshot in found:
         if snapshot.phase is Phase.STOPPED:
             resource_on(backend, snapshot, order.description).resume()
-    return found
+    return found, [] if found else late
 
 
-def claim_for(backend: Backend, waves: Waves, scoped: bool) -> NameClaim:
+def claim_for(backend: Backend, waves: Waves, scoped: bool, late: list[Look]) -> NameClaim:
     """Handles resources of that name that appear after `find_existing`, or that it missed."""
     context, orders = backend.context, [order for wave in waves for order in wave]
     description, zones = orders[0].description, {order.ref.zone for order in orders}
@@ -118,7 +125,7 @@ def claim_for(backend: Backend, waves: Waves, scoped: bool) -> NameClaim:
     drivers = registry.drivers(description.kind)
     anywhere = not (scoped or description.nested or description.origin.place)
     name = orders[0].ref.name
-    return NameClaim(context, name, drivers, None if anywhere else zones, match, may_clear)
+    return NameClaim(context, name, drivers, None if anywhere else zones, match, may_clear, late)
 
 
 def _create_still_runs(backend: Backend, row: Row) -> bool:

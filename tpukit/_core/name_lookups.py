@@ -22,9 +22,11 @@ from tpukit._render.progress import say
 from tpukit.errors import ApiDisabledError, CloudError, TpukitError, ZoneUnavailableError
 
 _LISTING_SECONDS = 3
-# How long a zone may keep the create waiting, once another zone has answered.
-_STRAGGLER_SECONDS = 5
+# How long a zone may keep the create waiting, once another zone has answered. Its look goes on.
+_STRAGGLER_SECONDS = 1
 _GLANCE_SECONDS = 0.02
+
+Look = Call[Snapshot | None]
 
 
 @dataclass
@@ -40,11 +42,18 @@ _lock = new_lock()
 
 
 def with_name(
-    backend: Backend, drivers: Sequence[str], zones: Sequence[str], name: str
-) -> list[Snapshot]:
-    """The resources of that name in those zones. Says which zones did not answer."""
+    backend: Backend,
+    drivers: Sequence[str],
+    zones: Sequence[str],
+    name: str,
+    seen_in: Collection[str],
+) -> tuple[list[Snapshot], list[Look]]:
+    """The resources of that name in those zones, and the looks that slow zones have yet to answer.
+
+    Waits for the zones in which the ledger or a listing has the name, and for those of `seen_in`.
+    """
     context = backend.context
-    known = {row.zone for row in context.ledger.rows() if row.name == name}
+    known = {row.zone for row in context.ledger.rows() if row.name == name}.union(seen_in)
     with _lock:
         shared = _shared.setdefault(context.poller, _Shared())
         shared.lookups += 1
@@ -61,18 +70,22 @@ def with_name(
     finally:
         with _lock:
             shared.lookups -= 1
-    found = []
+    found, late = [], []
     for zone, call in looks.items():
         try:
             if not call.done:
+                late.append(call)
                 raise CloudError(f"{zone} did not answer.", hint="Try again.", transient=True)
             if snapshot := call.result():
                 found.append(snapshot)
         except CloudError:
             if zone in known or not seconds_left():
                 raise
-            say(f"{zone} did not answer, so tpukit cannot tell whether {name} exists there.")
-    return found
+            if call in late:
+                say(f"{zone} is slow to say whether {name} exists there, so tpukit goes on.")
+            else:
+                say(f"{zone} did not answer, so tpukit cannot tell whether {name} exists there.")
+    return found, late
 
 
 def look(backend: Backend, drivers: Sequence[str], zone: str, name: str) -> Snapshot | None:
@@ -124,9 +137,9 @@ def _look_in(
     name: str,
     unsure: Collection[str],
     likely: Collection[str],
-) -> dict[str, Call[Snapshot | None]]:
+) -> dict[str, Look]:
     """Look in the `unsure` zones. One that is not `likely` to have it may be left unanswered."""
-    clock, looks = backend.context.clock, dict[str, Call[Snapshot | None]]()
+    clock, looks = backend.context.clock, dict[str, Look]()
     try:
         for zone in (each for each in zones if each in unsure):
             running = [call for call in looks.values() if not call.done]
@@ -140,7 +153,8 @@ def _look_in(
             wait_for(looks.values(), _GLANCE_SECONDS)
         wait_for(looks.values(), _STRAGGLER_SECONDS)
         wait_for([call for zone, call in looks.items() if zone in likely], seconds_left())
-    finally:
+    except BaseException:
         for call in looks.values():
             call.stop()
+        raise
     return looks

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import contextvars
-import math
 import threading
 from collections import deque
 from collections.abc import Callable, Sequence
@@ -30,7 +29,7 @@ from tpukit._model.events import Progress
 from tpukit._model.notices import warn
 from tpukit._model.orders import Order, Race, Waves
 from tpukit._model.snapshots import DELETED, GRANTED, Phase, Ref, Snapshot
-from tpukit._overlap import OutOfTimeError, deadline, or_error, overlap, seconds_left
+from tpukit._overlap import OutOfTimeError, seconds_left
 from tpukit._render.progress import say
 from tpukit.errors import (
     AuthenticationError,
@@ -42,7 +41,8 @@ from tpukit.errors import (
 
 _FAST_POLL_SECONDS = 5
 _LONG_QUEUE_SECONDS = 60
-_RESUMING_SECONDS = 10
+# A caller that does not wait may exit next, so it stays this long for a slow zone's answer.
+_LATE_LOOK_SECONDS = 15
 _UNRELIABLE_GUARD = "If this process is killed, tpukit may not clean up after it: "
 
 Found = Sequence[tuple[Order | None, Snapshot]]
@@ -107,29 +107,6 @@ class Acquisition:
             first = context.drivers(waves[0][0].ref.driver).expected(waves[0][0])
         self.tracker = Tracker(context.poller, context.clock, first, choosing=self._has_several)
 
-    @classmethod
-    def resumed(cls, context: Context, waves: Waves, rows: Sequence[Row]) -> Acquisition:
-        """Continue a race whose owner has died, from the race's rows in the ledger."""
-        orders = {order.ref: order for wave in reversed(waves) for order in wave}
-        found = []
-        with deadline(context.clock, _RESUMING_SECONDS):
-            answers = overlap(context.clock, or_error(context.poller.look), [r.ref for r in rows])
-        for row, snapshot in zip(rows, answers, strict=True):
-            order = orders.get(row.ref)
-            is_only_silent = order and isinstance(snapshot, CloudError)
-            if isinstance(snapshot, TpukitError) and not is_only_silent:
-                raise snapshot
-            if isinstance(snapshot, Snapshot) and snapshot.is_same(row.uid, row.google_id):
-                found.append((order, snapshot))
-            elif order:  # The read may lag, so keep the candidate and check it like any other.
-                expected = context.drivers(row.driver).expected(replace(order, uid=row.uid))
-                found.append((order, replace(expected, google_id=row.google_id)))
-            else:  # Its create may have been interrupted, and may still take effect.
-                hand_over(context, [row])
-        if not found:
-            raise NotFoundError("None of the race's queued requests exists any more.")
-        return cls(context, waves, scoped=False, found=found)
-
     @property
     def interval(self) -> float:
         """Seconds until the next step."""
@@ -156,8 +133,7 @@ class Acquisition:
     def step(self, report: Report | None = None) -> bool:
         """Returns whether the resource is ready. If all candidates failed, every call raises."""
         # Another thread's step may be waiting for Google, with a later deadline or none.
-        left = seconds_left()
-        if not self._lock.acquire(timeout=-1 if left == math.inf else left):
+        if not self._lock.acquire(timeout=min(seconds_left(), threading.TIMEOUT_MAX)):
             return False
         try:
             try:
@@ -221,12 +197,14 @@ class Acquisition:
                 self.standings[ref] = Progress(ref, "WITHDRAWN")
             rows += [removal.row for removal in self._removals if not removal.finished]
             self._live, self._removals = [], []
-            return rows
+            return list({row.uid: row for row in rows}.values())
 
     def _is_still_placing(self) -> bool:
         """Whether creates would be lost if the process ended now."""
         with self._lock:
             awaits_name = self._waiting_for_name and not self._live
+            is_young = self._context.clock.monotonic() - self._started < _LATE_LOOK_SECONDS
+            awaits_name |= bool(is_young and self._claim and self._claim.late_looks)
             return not self.finished and (awaits_name or self._exchanges.is_getting_on)
 
     def _step_until_done(self) -> None:
@@ -297,6 +275,8 @@ class Acquisition:
     def _advance(self) -> bool:
         """Run one round. Returns True if another round should follow at once."""
         self._check()
+        if self._claim:
+            self._claim.judge_late_looks()
         self._step_removals()
         self._take_in_sends()
         if not self._live:
@@ -357,14 +337,11 @@ class Acquisition:
             mode = Mode.SCOPED if self._scoped else Mode.RACING if racing else Mode.KEPT
             new = order.again()
             attempt = Attempt.new(self._context, new, mode)
-            if self._claim is None:
-                self._context.ledger.put(attempt.row)
-            elif not self._claim.write(attempt.row):
+            # Arming again would wait for the guard to start. It stays while it has such a row.
+            if not self._submit(new, attempt, is_guarded=any(each in self._live for each in sent)):
                 self._waiting_for_name = True
                 break
             self._unsent.remove(order)
-            # Arming again would wait for the guard to start. It stays while it has such a row.
-            self._submit(new, attempt, is_guarded=any(each in self._live for each in sent))
             sent.append(attempt)
             if not self._exchanges.is_sending:
                 self._take_in_sends()
@@ -372,19 +349,29 @@ class Acquisition:
             self._exchanges.await_sends(self._stop, has_next=bool(self._waves) and not live_before)
             self._take_in_sends()
 
-    def _submit(self, order: Order, attempt: Attempt, *, is_guarded: bool) -> None:
+    def _submit(self, order: Order, attempt: Attempt, *, is_guarded: bool) -> bool:
+        """Returns False if another create has claimed the name.
+
+        Wherever Ctrl-C falls, a row must be gone or known to `cancel`. The guard would take any
+        other for a race whose owner was killed, and ask every zone again.
+        """
         try:
+            if self._claim is None:
+                self._context.ledger.put(attempt.row)
+            elif not self._claim.write(attempt.row):
+                return False
             self._context.history.requested(order, attempt.snapshot)
             has_ttl = ttls.watch(self._context, attempt.snapshot)
             if attempt.row.mode is not Mode.KEPT and not is_guarded:
                 self._arm_guard(attempt.row)
             elif has_ttl and not is_guarded:
                 self._context.guard.arm()
+            self._live.append(attempt)
         except BaseException:
             self._context.remove_row(attempt.row)
             raise
-        self._live.append(attempt)
         self._exchanges.send(attempt, order)
+        return True
 
     def _take_in_sends(self) -> None:
         """Judge every create that has ended, even if an earlier one ends the search."""
@@ -451,9 +438,9 @@ class Acquisition:
             self._unsent.append(order)
 
     def _drop(self, attempt: Attempt, *, refused: bool) -> None:
-        self._live.remove(attempt)
         if refused and not attempt.row.doubt_until:
             self._context.remove_row(attempt.row)
+            self._live.remove(attempt)
             return
         self._discard(attempt)
         if refused:  # The create may still take effect, and this process may be killed meanwhile.
@@ -463,10 +450,13 @@ class Acquisition:
         self._exchanges.stop(attempt)
         attempt.update_row(mode=Mode.CLOSING, race=DISMISSED, process=str(Process.current()))
         self._removals.append(Removal(self._context, attempt.row, was_used=False))
+        self._live.remove(attempt)  # Last, so that `cancel` finds it after Ctrl-C.
 
     def _choose_leader(self) -> None:
-        # The sort is stable, so the user's order of zones breaks ties.
-        leader, *others = sorted(self._live, key=lambda a: (a.unexplained, rank(a.snapshot)))
+        # In a tie, one that was found may hold work. Then the user's order of zones decides.
+        leader, *others = sorted(
+            self._live, key=lambda a: (a.unexplained, rank(a.snapshot), a.sent)
+        )
         if leader.unexplained:
             return
         if leader.snapshot.phase in GRANTED and (others or leader.snapshot.phase is Phase.READY):
@@ -476,7 +466,6 @@ class Acquisition:
                 if not self._live:
                     raise deleted_early(leader.row.ref)
                 return
-            self._live = [leader]
             for other in others:
                 self._discard(other)
                 if other.order:

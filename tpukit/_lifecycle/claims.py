@@ -21,10 +21,16 @@ from tpukit._lifecycle.teardown import hand_over
 from tpukit._locks import machine_lock
 from tpukit._model.orders import Order
 from tpukit._model.snapshots import DEAD, Phase, Ref, Snapshot
-from tpukit._overlap import or_error, overlap
+from tpukit._overlap import Call, or_error, overlap
 from tpukit.errors import CloudError, ConflictError, LedgerError, TpukitError
 
 _EXISTS_WITHOUT_NAME = re.compile(r"(^|entity |resource |node |instance |pool )already exists")
+
+
+class FoundLateError(ConflictError):
+    """A slow zone has the name after all, so the create must withdraw and begin again."""
+
+    zone = ""
 
 
 @dataclass
@@ -36,7 +42,9 @@ class NameClaim:
         match: Returns the order that an existing resource with this name satisfies, or None to
             ignore the resource. Raises ConflictError if this create can neither use nor ignore it.
         may_clear: Whether this create may delete an unusable resource with this name.
-        on_join: Called if this create joins another create before it has sent anything.
+        late_looks: The looks for this name that were still unanswered when the create went on.
+        on_join: Called if this create joins another create before it has sent anything, or
+            joins a resource that was not made on this machine.
     """
 
     context: Context
@@ -45,6 +53,7 @@ class NameClaim:
     zones: Collection[str] | None
     match: Callable[[Snapshot], Order | None]
     may_clear: Callable[[Snapshot], bool]
+    late_looks: list[Call[Snapshot | None]] = field(default_factory=list)
     on_join: Callable[[], None] = lambda: None
     _checked_uids: set[str] = field(default_factory=set)
     _being_freed: set[Ref] = field(default_factory=set)
@@ -54,6 +63,22 @@ class NameClaim:
     def mark_checked(self, uids: Iterable[str]) -> None:
         """Record ids that this create need not check again."""
         self._checked_uids.update(uids)
+
+    def judge_late_looks(self) -> None:
+        """Raise if a slow zone has answered with a live resource that this create does not know."""
+        for call in [each for each in self.late_looks if each.done or each.orphaned]:
+            self.late_looks.remove(call)
+            holder = None
+            with contextlib.suppress(TpukitError):
+                holder = call.result()
+            is_live = holder and holder.phase not in (*DEAD, Phase.DELETING)
+            if holder and is_live and holder.uid not in self._checked_uids:
+                error = FoundLateError(
+                    f"{holder.ref} already exists, but its zone was slow to say so.",
+                    hint="Create it again to attach to it, or use another name.",
+                )
+                error.zone = holder.ref.zone
+                raise error
 
     def write(self, row: Row) -> bool:
         """Put the row in the ledger. Returns False if another create came first."""
@@ -103,6 +128,8 @@ class NameClaim:
                 holders[ref] = holder
         found = [(order, each) for each in holders.values() if (order := self.match(each))]
         for _, snapshot in found:
+            if snapshot.uid not in self._checked_uids:
+                self.on_join()  # It was there first, so `with` must not delete it.
             self._checked_uids.add(snapshot.uid)
             self._taken.pop(snapshot.ref, None)
         for refusal, until in self._taken.values():

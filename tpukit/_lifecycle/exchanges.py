@@ -43,6 +43,8 @@ class Exchanges:
     def __init__(self, context: Context) -> None:
         self._context = context
         self._clock = context.clock
+        # The create's own deadline. A later wait with a short timeout must not hurry its zones.
+        self._until = self._clock.monotonic() + seconds_left()
         self._sends: dict[Attempt, _Send] = {}
         self._checks: dict[Attempt, Call[TpukitError | None]] = {}
         self._alone_until: dict[Ref, float] = {}
@@ -70,7 +72,9 @@ class Exchanges:
             return None
 
         # Half of a short timeout is left for the next choice.
-        patience = max(min(_SILENT_CREATE_SECONDS, seconds_left() / 2), _STRAGGLER_SECONDS)
+        left = self._until - self._clock.monotonic()
+        patience = min(_SILENT_CREATE_SECONDS, left / 2) if left > 0 else _SILENT_CREATE_SECONDS
+        patience = max(patience, _STRAGGLER_SECONDS)
         self._sends[attempt] = _Send(call := Call(self._clock, submit), patience)
         call.begin()
 

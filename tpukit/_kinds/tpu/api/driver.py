@@ -45,7 +45,7 @@ from tpukit.errors import TpukitError
 
 _OVERLAP_SECONDS = 120
 # A zone that hangs may delay a pattern's other zones this long.
-_OFFER_SECONDS = 10
+_OFFER_SECONDS = 3
 _SWITCHES = {"stop": ("STOPPING", "STOPPED"), "start": ("STARTING", "READY")}
 
 
