@@ -5,6 +5,7 @@ import signal
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
+from types import SimpleNamespace
 
 import pytest
 
@@ -15,9 +16,12 @@ from tpukit._lifecycle import exchanges, waiting
 from tpukit._lifecycle.acquisition import Acquisition
 from tpukit._lifecycle.ledger import Ledger
 from tpukit._lifecycle.waiting import GRACE_SECONDS
+from tpukit._model.buckets import StoragePath
+from tpukit._runs.launched.run import Run
 
 A, B = "us-east5-a", "us-east5-b"
 ZONES = [f"us-west{number}-z" for number in range(11, 23)]
+RATE_LIMIT = "Quota exceeded for quota metric 'Requests' and limit 'Requests per minute'"
 
 pytestmark = pytest.mark.filterwarnings("ignore::tpukit.TpukitWarning")
 
@@ -214,7 +218,7 @@ def test_a_name_that_a_slow_zone_reports_late_is_attached_to(cloud, network, mon
     first = made_elsewhere(network, network.tpu(A).name("train"))
     network.hangs = lambda method, path: f"/{A}/" in path or "/-/" in path
     with ThreadPoolExecutor(1) as pool:
-        again = pool.submit(network.tpu(B, A).name("train").create, wait=wait)
+        again = pool.submit(network.tpu(B, A).name("train").create, wait=wait, timeout=25)
         until(lambda: creates_in(cloud, B))
         network.heal()
         tpu = again.result(30)
@@ -261,11 +265,7 @@ def within(sim, timeout):
 @pytest.mark.parametrize("wait", [False, True])
 def test_a_creates_timeout_holds_through_a_rate_limit(sim, named, wait):
     spec = tpukit.tpu("v6e-4").zones(A)
-    sim.fail(
-        429,
-        "Quota exceeded for quota metric 'Requests' and limit 'Requests per minute'",
-        times=None,
-    )
+    sim.fail(429, RATE_LIMIT, times=None)
     with within(sim, 10), pytest.raises(tpukit.WaitTimeoutError, match="10"):
         (spec.name("train") if named else spec).create(wait=wait, timeout=10)
     assert not sim.nodes()
@@ -274,12 +274,41 @@ def test_a_creates_timeout_holds_through_a_rate_limit(sim, named, wait):
 def test_a_waits_timeout_holds_through_retries_and_the_deadlines_label(sim):
     sim.delay(create=60)
     tpu = tpukit.tpu("v6e-4").zones(A).ttl("1h").create(wait=False)
-    limit = "Quota exceeded for quota metric 'Requests' and limit 'Requests per minute'"
-    sim.fail(429, limit, times=None)
+    sim.fail(429, RATE_LIMIT, times=None)
     with within(sim, 10), pytest.raises(tpukit.WaitTimeoutError):
         tpu.wait(10)
     sim.heal()
     sim.clock.advance(60)
-    sim.fail(429, limit, method="PATCH", times=None)
+    sim.fail(429, RATE_LIMIT, method="PATCH", times=None)
     with within(sim, 10):
         assert tpu.wait(10).expires_at
+
+
+def test_a_runs_wait_ends_in_time_through_a_rate_limit(sim):
+    record = SimpleNamespace(name="train", command="true", id="1")
+    run = Run(sim.session()._backend, StoragePath("lab", "runs"), record)
+    sim.fail(429, RATE_LIMIT, times=None)
+    with within(sim, 10), pytest.raises(tpukit.WaitTimeoutError, match="goes on"):
+        run.wait(10)
+    assert sim.calls[-1].status == 429
+
+
+def test_applys_timeout_holds_through_a_rate_limit(sim):
+    manifest = tpukit.tpu("v6e-4").name("dev").zones(A).to_manifest()
+    sim.fail(429, RATE_LIMIT, method="POST", times=None)
+    with within(sim, 10), pytest.raises(tpukit.WaitTimeoutError):
+        tpukit.manifests.apply(manifest, timeout=10)
+    assert not sim.nodes()
+
+
+def test_a_supervisors_timeout_holds_and_does_not_reach_into_the_job(sim):
+    def job(tpu):
+        sim.clock.advance(100)
+        return tpu.refresh().state
+
+    spec = tpukit.tpu("v6e-4").zones(A).spot()
+    assert tpukit.supervise(spec, job, timeout=10) == "READY"
+    sim.fail(429, RATE_LIMIT, method="POST", times=None)
+    with within(sim, 10), pytest.raises(tpukit.WaitTimeoutError):
+        tpukit.supervise(spec, job, timeout=10)
+    assert not sim.nodes()
