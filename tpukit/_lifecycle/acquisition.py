@@ -335,13 +335,11 @@ class Acquisition:
         sent: list[Attempt] = []
         for order in [order for order in self._unsent if order.ref not in taken]:
             mode = Mode.SCOPED if self._scoped else Mode.RACING if racing else Mode.KEPT
-            new = order.again()
-            attempt = Attempt.new(self._context, new, mode)
             # Arming again would wait for the guard to start. It stays while it has such a row.
-            if not self._submit(new, attempt, is_guarded=any(each in self._live for each in sent)):
+            attempt = self._submit(order, mode, is_guarded=any(each in self._live for each in sent))
+            if attempt is None:
                 self._waiting_for_name = True
                 break
-            self._unsent.remove(order)
             sent.append(attempt)
             if not self._exchanges.is_sending:
                 self._take_in_sends()
@@ -349,29 +347,32 @@ class Acquisition:
             self._exchanges.await_sends(self._stop, has_next=bool(self._waves) and not live_before)
             self._take_in_sends()
 
-    def _submit(self, order: Order, attempt: Attempt, *, is_guarded: bool) -> bool:
-        """Returns False if another create has claimed the name.
+    def _submit(self, unsent: Order, mode: Mode, *, is_guarded: bool) -> Attempt | None:
+        """Returns None if another create has claimed the name.
 
         Wherever Ctrl-C falls, a row must be gone or known to `cancel`. The guard would take any
         other for a race whose owner was killed, and ask every zone again.
         """
+        order = unsent.again()
+        attempt = Attempt.new(self._context, order, mode)
         try:
             if self._claim is None:
                 self._context.ledger.put(attempt.row)
             elif not self._claim.write(attempt.row):
-                return False
+                return None
             self._context.history.requested(order, attempt.snapshot)
             has_ttl = ttls.watch(self._context, attempt.snapshot)
-            if attempt.row.mode is not Mode.KEPT and not is_guarded:
+            if mode is not Mode.KEPT and not is_guarded:
                 self._arm_guard(attempt.row)
             elif has_ttl and not is_guarded:
                 self._context.guard.arm()
+            self._unsent.remove(unsent)
             self._live.append(attempt)
         except BaseException:
             self._context.remove_row(attempt.row)
             raise
         self._exchanges.send(attempt, order)
-        return True
+        return attempt
 
     def _take_in_sends(self) -> None:
         """Judge every create that has ended, even if an earlier one ends the search."""
