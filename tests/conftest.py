@@ -1,5 +1,6 @@
 """Keeps every test away from Google Cloud, and from the user's own files."""
 
+import ast
 import ipaddress
 import os
 import signal
@@ -10,6 +11,7 @@ import pytest
 import tpukit
 from tests import outside, tiers
 from tests.system.cloud import SystemCloud
+from tpukit._locks import new_lock
 
 os.environ.update(
     NO_GCE_CHECK="true",
@@ -49,6 +51,18 @@ def _refuse_beyond_loopback(event, args):
 sys.addaudithook(_refuse_beyond_loopback)
 # A background job starts with Ctrl-C ignored, and hands that down to what it runs.
 signal.signal(signal.SIGINT, signal.default_int_handler)
+
+
+# pytest parses each tpukit module that a thread imports. In early releases of Python 3.11 and 3.12,
+# two threads that parse at once can get a SystemError.
+if sys.version_info < (3, 12, 2):
+    _parsing, _parse = new_lock(), ast.parse
+
+    def _parse_in_turn(*args, **kwargs):
+        with _parsing:
+            return _parse(*args, **kwargs)
+
+    ast.parse = _parse_in_turn
 
 
 @pytest.hookimpl(tryfirst=True)  # Before -m selects by mark.
