@@ -6,11 +6,9 @@ import asyncio
 import contextlib
 import hashlib
 import importlib.util
-import json
 import re
 import sysconfig
-import time
-from collections.abc import AsyncIterator, Callable, Collection, Iterator, Sequence
+from collections.abc import AsyncIterator, Collection, Iterator, Sequence
 from dataclasses import asdict
 from functools import partial
 from pathlib import Path
@@ -22,9 +20,9 @@ from tpukit._hosts.machines import MODULES_FOLDER, Machines
 from tpukit._hosts.metrics import sampling
 from tpukit._hosts.setup import buckets, pins, projects
 from tpukit._hosts.setup.installs import IMAGE_PYTHON, InstallPlan, PipRequest, Shipment
+from tpukit._hosts.setup.progress import SetupProgress
 from tpukit._hosts.ssh import scripts
 from tpukit._hosts.ssh.connections import Link, connect
-from tpukit._hosts.ssh.scripts import append_to
 from tpukit._locks import new_lock
 from tpukit._model.software import unix_text
 from tpukit._render.output import Console
@@ -33,10 +31,6 @@ from tpukit.errors import PermissionDeniedError, RemoteError
 
 _PIP_FOLDER = ".tpukit/pip"
 _INSTALLS = re.compile(r"((?<![\w./-])pip[\d.]*|\bsetup\.py)\s[^;&|\n]*\b(install|develop)\b")
-# The line prefixes of `remote.steps`, which cannot be imported on every client's system.
-_NOTE, _PROGRESS = "\x1e", "\x1f"
-_QUIET_SECONDS = 9.0
-_KEPT_ERROR_CHARACTERS = 6000
 _DETACHING = ("nohup", "setsid", "disown", "tmux", "screen", "docker", "systemd-run")
 _SHORT_COMMAND_SECONDS = 5
 # Such a variable may name a file of the working folder.
@@ -120,7 +114,7 @@ class Environments:
             if software.needs_hosts and not self._has_announced:
                 self._has_announced = True
                 console.note(f"Setting up {counted(len(links), 'host')}.")
-            progress = _SetupProgress(console)
+            progress = SetupProgress(console)
             # The hosts do these while files are on their way.
             chores = [self._remember(links)] if remembers else []
             chores += [self.keep_metrics(links)] if begins else []
@@ -160,7 +154,7 @@ class Environments:
             self._mark(todo, "remembered")
 
     async def _begin_early(
-        self, links: Sequence[Link], progress: _SetupProgress, for_calls: bool, installs: bool
+        self, links: Sequence[Link], progress: SetupProgress, for_calls: bool, installs: bool
     ) -> None:
         """Get Python and uv during the first upload, unless they may come from its files."""
         plan = await asyncio.to_thread(self._plan)
@@ -225,9 +219,7 @@ class Environments:
         """Add packages to a prepared host, unless it can import that module."""
         arguments = {"module": module, "requirements": requirements}
         keeps_image = self._machines.platform.has_tensorflow
-        await self._ask(
-            [link], _SetupProgress(console), "add", keeps_image=keeps_image, **arguments
-        )
+        await self._ask([link], SetupProgress(console), "add", keeps_image=keeps_image, **arguments)
 
     async def _ship_all(self, links: Sequence[Link], console: Console) -> InstallPlan:
         """Bring the hosts' copies of local files up to date, and plan the install from them."""
@@ -300,7 +292,7 @@ class Environments:
     async def _have_python(
         self,
         links: Sequence[Link],
-        progress: _SetupProgress,
+        progress: SetupProgress,
         plan: InstallPlan,
         for_calls: bool,
         installs: bool,
@@ -322,7 +314,7 @@ class Environments:
     async def _apply(
         self,
         links: Sequence[Link],
-        progress: _SetupProgress,
+        progress: SetupProgress,
         plan: InstallPlan,
         for_calls: bool,
         installs: bool,
@@ -345,7 +337,7 @@ class Environments:
             self._mark(todo, "JAX's cache", packages)
 
     async def _ask_pinned(
-        self, links: Sequence[Link], progress: _SetupProgress, function: str, **arguments: Any
+        self, links: Sequence[Link], progress: SetupProgress, function: str, **arguments: Any
     ) -> None:
         """Run steps that install packages. A frozen run gets the same versions each time."""
         software, keeps_image = self._machines.software, self._machines.platform.has_tensorflow
@@ -353,7 +345,7 @@ class Environments:
         answers = await self._ask(links, progress, function, **arguments)
         pins.record(software, (each["versions"] for each in answers))
 
-    async def _prepare_bucket(self, links: Sequence[Link], progress: _SetupProgress) -> None:
+    async def _prepare_bucket(self, links: Sequence[Link], progress: SetupProgress) -> None:
         """Before the installs, which take long, and the setup commands, which may use it."""
         if (bucket := self._machines.software.bucket) is None:
             return
@@ -365,7 +357,7 @@ class Environments:
             await self._ask(todo, progress, "buckets.mount", **arguments)
             self._mark(todo, bucket)
 
-    async def _mount_disks(self, link: Link, progress: _SetupProgress) -> None:
+    async def _mount_disks(self, link: Link, progress: SetupProgress) -> None:
         machines, devices, disks = self._machines, dict(link.login.disks), []
         for each in machines.software.disk_mounts:
             if each.name not in devices:
@@ -378,7 +370,7 @@ class Environments:
     async def _begin(
         self,
         links: Sequence[Link],
-        progress: _SetupProgress,
+        progress: SetupProgress,
         plan: InstallPlan,
         python: dict[str, Any] | None,
     ) -> None:
@@ -408,7 +400,7 @@ class Environments:
             )
 
     async def _ask(
-        self, links: Sequence[Link], progress: _SetupProgress, function: str, **arguments: Any
+        self, links: Sequence[Link], progress: SetupProgress, function: str, **arguments: Any
     ) -> list[dict[str, Any]]:
         machines, target = (
             self._machines,
@@ -430,52 +422,6 @@ class Environments:
             await transfers.upload(lacking, local, entries, remote, Console(machines.mask))
             await loop.together(map(ask, lacking))
         return [answers[link] for link in links]
-
-
-class _SetupProgress:
-    """Shows identical notices once, and progress lines from one host at a time."""
-
-    def __init__(self, console: Console | None) -> None:
-        self._console = console
-        self._said: set[str] = set()
-        self._latest = 0.0
-
-    def note(self, text: str) -> None:
-        if self._console and text not in self._said:
-            self._said.add(text)
-            self._latest = time.monotonic()
-            self._console.note(text)
-
-    async def ask(
-        self,
-        link: Link,
-        target: str,
-        prelude: str,
-        mask: Callable[[str], str],
-        arguments: dict[str, Any],
-    ) -> Any:
-        """As `scripts.ask`, for a function that reports while it runs."""
-
-        async def once() -> Any:
-            output, unread, errors = bytearray(), bytearray(), list[str]()
-
-            async def hear(data: bytes) -> None:
-                *lines, unread[:] = (unread + data).split(b"\n")
-                for line in (each.decode(errors="replace") for each in lines):
-                    if line.startswith(_NOTE):
-                        self.note(line[1:])
-                    elif not line.startswith(_PROGRESS):
-                        errors.append(line)
-                    elif time.monotonic() - self._latest > _QUIET_SECONDS:
-                        self.note(f"Worker {link.worker}: {line[1:]}")
-
-            async with scripts.calling(link, target, arguments, prelude) as process:
-                if code := await process.finish(append_to(output), hear):
-                    said = mask("\n".join([*errors, unread.decode(errors="replace")]))
-                    raise scripts.failure(link, said[-_KEPT_ERROR_CHARACTERS:], code)
-            return json.loads(output)
-
-        return await scripts.retry_on_drop(once)
 
 
 def _own_pip(link: Link) -> tuple[Path, str]:
