@@ -1,14 +1,19 @@
 """What the widgets cost: requests, messages to the browser, threads and widgets."""
 
+import gc
 import sys
 import threading
+import weakref
 from types import SimpleNamespace
 
 import ipywidgets
+import pytest
 
 import tpukit
 from tests.dashboard.conftest import workers
+from tests.dashboard.screen import PATIENCE_SECONDS
 from tests.emulator.wire import Api
+from tests.scenes import eventually
 
 SPEC = tpukit.tpu("v6e-8").zones("us-east5-a")
 # ipywidgets 8 moved its record of them.
@@ -65,6 +70,30 @@ def test_closing_leaves_no_widget_and_no_poller(show):
     screen.until(lambda: not (pollers() - others or workers()))
     assert set(open_widgets) <= widgets
     assert show().names == ["run"]
+
+
+@pytest.mark.parametrize("kind", ["dashboard", "card"])
+def test_collecting_a_closed_widget_does_not_wait_for_one_that_opens(show, monkeypatch, kind):
+    tpu, others = SPEC.name("run").create(), pollers()
+    closed = tpukit.dashboard() if kind == "dashboard" else tpu.watch()
+    closed.close()
+    eventually(lambda: not (pollers() - others or workers()))
+    last, is_alive, were_free = [closed], weakref.ref(closed), []
+    del closed
+    add_class = ipywidgets.Box.add_class
+
+    def collect_meanwhile(widget, name):
+        """The collector can run on any thread, such as the one that draws the new card."""
+        collector = threading.Thread(target=lambda: (last.clear(), gc.collect()))
+        collector.start()
+        collector.join(PATIENCE_SECONDS)
+        were_free.append(not collector.is_alive())
+        return add_class(widget, name)
+
+    monkeypatch.setattr(ipywidgets.Box, "add_class", collect_meanwhile)
+    show(tpu.watch())
+    assert were_free == [True]
+    assert is_alive() is None
 
 
 def test_a_refresh_costs_the_same_requests_however_many_widgets_are_open(show, cloud):

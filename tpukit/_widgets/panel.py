@@ -97,6 +97,12 @@ class Panel(ipywidgets.Box):  # type: ignore[misc]
         super().close()
         self._canvas.close()
 
+    def __del__(self) -> None:
+        """Do nothing, since only a closed panel is collected.
+
+        ipywidgets would close it again. That takes locks, on a thread that may hold any other.
+        """
+
     def _open(self, *children: Widget) -> None:
         own = stylesheet(Path(__file__).with_name("widgets.css"))
         sheets = join([stylesheet(), stylesheet(usage_charts.STYLES), own])

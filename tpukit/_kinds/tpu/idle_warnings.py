@@ -20,14 +20,13 @@ _LONGEST_PAUSE = 60
 
 
 class IdleWarnings:
-    """Watches one resource for as long as this process holds it."""
+    """Watches one resource, until a check finds that this process no longer holds it."""
 
     def __init__(self, resource: Resource) -> None:
         self._resource = weakref.ref(resource)
         self._context = resource.context
         self._stop = new_event()
         self._thread: threading.Thread | None = None
-        weakref.finalize(resource, self._stop.set)
 
     def start(self) -> None:
         """Check once, so that a known problem warns at the user's line, and go on watching."""
