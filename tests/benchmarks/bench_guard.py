@@ -1,4 +1,4 @@
-"""How soon after its owner's death the guard's first delete reaches the cloud."""
+"""How soon after its owner's death the guard's first delete arrives, with 150 ms on every reply."""
 
 import random
 import statistics
@@ -10,6 +10,7 @@ import tpukit
 from tests.benchmarks.reporting import against
 from tests.scenes import eventually
 from tests.teardown.owners import Owners, kill_group
+from tests.trips import LATENCY
 
 ROUNDS = 12
 
@@ -31,6 +32,7 @@ def main():
         tpukit.emulator.Emulator() as cloud,
         Owners(cloud, Path(home)) as owners,
     ):
+        cloud.latency(LATENCY)
         delays = [one_death(cloud, owners, chance.uniform(0, 2)) for _ in range(ROUNDS)]
     detail = f"Median {statistics.median(delays):.2f} s."
     against(f"SIGKILL to the first delete, slowest of {ROUNDS}", max(delays), 3, detail, " s")

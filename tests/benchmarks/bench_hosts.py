@@ -16,6 +16,7 @@ import psutil
 import tpukit
 from tests.benchmarks.reporting import against
 from tests.benchmarks.server import emulator
+from tests.link import slow_link
 
 GIGABYTE = f"python -c \"[print('x' * 999) for _ in range({10**6})]\""
 
@@ -31,7 +32,7 @@ def medians(rounds, *rivals):
     return [statistics.median(taken[1:]) for taken in times]
 
 
-def fan_out(folder):
+def fan_out(folder, network):
     with tpukit.tpu("v6e-256").ttl("1h").name("wide") as tpu:
         config = Path(folder, "config")
         config.write_text(tpu.ssh_config())
@@ -42,7 +43,8 @@ def fan_out(folder):
 
         ours, theirs = medians(41, lambda: tpu.run("true"), openssh)
     detail = f"{ours:.2f} s and {theirs:.2f} s."
-    against('Speed-up of a warm run("true") on 64 hosts', theirs / ours, 5, detail, or_more=True)
+    what = f'Speed-up of a warm run("true") on 64 hosts, {network}'
+    against(what, theirs / ours, 5, detail, or_more=True)
 
 
 def cells(folder):
@@ -109,7 +111,9 @@ def main():
     ):
         floods()
         cells(folder)
-        fan_out(folder)
+        fan_out(folder, "on loopback")
+        with slow_link():
+            fan_out(folder, "over a laptop's network")
         time.sleep(5)  # The guard retires once it has seen its ledger empty.
 
 

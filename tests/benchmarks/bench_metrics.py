@@ -1,4 +1,4 @@
-"""Reading the chips of many hosts, and what the sampler costs one host."""
+"""Reading the chips of many hosts over a laptop's network, and what the sampler costs one host."""
 
 import os
 import tempfile
@@ -10,6 +10,7 @@ import psutil
 import tpukit
 from tests.benchmarks.bench_hosts import medians
 from tests.benchmarks.reporting import against
+from tests.link import slow_link
 from tests.scenes import eventually
 
 SAMPLED_SECONDS = 45
@@ -29,6 +30,7 @@ def main():
         tempfile.TemporaryDirectory() as folder,
         mock.patch.dict(os.environ, TPUKIT_HOME=folder),
         tpukit.emulator.Emulator() as cloud,
+        slow_link(),
         tpukit.tpu("v6e-256").ttl("1h") as tpu,
     ):
         cloud.chips(tpu.name, duty_cycle=90, hbm_used=2**34)

@@ -1,4 +1,4 @@
-"""How much of their time a sweep's TPUs spend inside tasks, by the hosts' own clocks."""
+"""How much of their time a sweep's TPUs spend inside tasks, over a laptop's network."""
 
 import os
 import tempfile
@@ -8,13 +8,15 @@ from unittest import mock
 
 import tpukit
 from tests.benchmarks.reporting import against
-from tests.benchmarks.server import emulator
+from tests.link import slow_link
+from tests.trips import LATENCY
 
 TPUS, TASKS, SECONDS = 3, 15, 10
 
 
 def sweep():
     def task(seconds):
+        """Timed by the host's own clock."""
         began = time.time()
         time.sleep(seconds)
         return os.environ["HOME"], began, time.time()
@@ -36,8 +38,10 @@ def main():
     with (
         tempfile.TemporaryDirectory() as folder,
         mock.patch.dict(os.environ, TPUKIT_HOME=folder),
-        emulator(),
+        tpukit.emulator.Emulator() as cloud,
+        slow_link(),
     ):
+        cloud.latency(LATENCY)
         sweep()
         time.sleep(5)  # The guard retires once it has seen its ledger empty.
 
