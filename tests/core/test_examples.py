@@ -31,13 +31,14 @@ from tpukit._cli import app
 # By how a shell command or a Python block begins.
 NOT_RUN = {
     "make ": "It installs from a package index. test_cli.py runs the demo, and CI `make test`.",
+    "gcloud auth ": "It logs in to Google.",
     "gcloud compute tpus tpu-vm scp ": "gcloud dials port 22, where no emulated host listens.",
     "gcloud compute tpus tpu-vm ssh ": "gcloud dials port 22, where no emulated host listens.",
     "import tpukit\n\nspec = (tpukit.tpu(": "tests/system/test_training.py runs it from the page.",
     'spec = (tpukit.tpu("v6e-4").zones("us-east5-*").spot().queued().ttl("3d")': (
         "tests/launched/test_runs.py runs it from the page, with a preemption."
     ),
-    "print(tpukit.runs())": "tests/launched/test_runs.py runs it from the page.",
+    "import tpukit\n\nprint(tpukit.runs())": "tests/launched/test_runs.py runs it from the page.",
 }
 # The examples name dates, which must not pass.
 TODAY = datetime(2027, 1, 4, tzinfo=UTC)
@@ -173,7 +174,7 @@ class Reader:
         if program == "tpukit":
             done = CliRunner().invoke(app, words, catch_exceptions=False)
             assert done.exit_code == 0, done.output
-        elif program == "gcloud":
+        elif program == "gcloud" and "compute" in words[:2]:
             # As a proxy, the emulator serves no host but itself.
             variables = dict.fromkeys(("https_proxy", "HTTPS_PROXY"), self._cloud.endpoint)
             variables |= dict.fromkeys(("no_proxy", "NO_PROXY"), "127.0.0.1")
@@ -186,7 +187,8 @@ class Reader:
         elif program == "export":
             self._request.getfixturevalue("monkeypatch").setenv(*words[0].split("=", 1))
         else:
-            pytest.fail(f"Teach this test to run {program}, or give NOT_RUN the reason why not.")
+            command = shlex.join([program, *words])
+            pytest.fail(f"Teach this test to run `{command}`, or give NOT_RUN the reason why not.")
 
 
 @pytest.fixture

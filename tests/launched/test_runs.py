@@ -123,6 +123,7 @@ def test_a_run_survives_its_launcher_a_preemption_and_a_reboot(lab, tmp_path, mo
 
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("TPUKIT_HOME", str(tmp_path / "never-saw-it"))
+    follow = follow.removeprefix("import tpukit\n")
     exec(follow, {"tpukit": tpukit.Session(lab.project, lab.token, lab.endpoint)})
     shown = capsys.readouterr().out
     assert "[0] from step 10 with ***" in shown
