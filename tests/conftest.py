@@ -1,11 +1,14 @@
 """Keeps every test away from Google Cloud, and from the user's own files."""
 
 import ast
+import contextlib
 import ipaddress
 import os
 import signal
 import sys
+from pathlib import Path
 
+import psutil
 import pytest
 
 import tpukit
@@ -75,6 +78,18 @@ def pytest_collection_modifyitems(items):
 def pytest_runtest_setup(item):
     for mark in item.iter_markers("needs"):
         outside.require(*mark.args)
+
+
+@pytest.fixture(autouse=True, scope="session")
+def no_guard_stays(tmp_path_factory):
+    """Ends this run's guards. One whose emulator stopped during a delete would try for ever."""
+    yield
+    ours = tmp_path_factory.getbasetemp()
+    for process in psutil.process_iter(["cmdline"]):
+        if "tpukit._guard" in (process.info["cmdline"] or ()):
+            with contextlib.suppress(psutil.Error):
+                if Path(process.environ().get("TPUKIT_HOME", "")).is_relative_to(ours):
+                    process.kill()
 
 
 @pytest.fixture(autouse=True)
