@@ -1,20 +1,18 @@
 """Keeps every test away from Google Cloud, and from the user's own files."""
 
 import ast
-import contextlib
 import ipaddress
 import os
 import signal
 import sys
-from pathlib import Path
 
-import psutil
 import pytest
 
 import tpukit
 from tests import outside, tiers
 from tests.system.cloud import SystemCloud
 from tpukit._locks import new_lock
+from tpukit._pytest import end_guards
 
 os.environ.update(
     NO_GCE_CHECK="true",
@@ -84,12 +82,8 @@ def pytest_runtest_setup(item):
 def no_guard_stays(tmp_path_factory):
     """Ends this run's guards. One whose emulator stopped during a delete would try for ever."""
     yield
-    ours = tmp_path_factory.getbasetemp()
-    for process in psutil.process_iter(["cmdline"]):
-        if "tpukit._guard" in (process.info["cmdline"] or ()):
-            with contextlib.suppress(psutil.Error):
-                if Path(process.environ().get("TPUKIT_HOME", "")).is_relative_to(ours):
-                    process.kill()
+    for log in tmp_path_factory.getbasetemp().glob("*/*/guard.log"):
+        end_guards(log.parent)
 
 
 @pytest.fixture(autouse=True)
