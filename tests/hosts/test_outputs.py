@@ -80,9 +80,11 @@ def test_files_appear_whole_as_they_grow_and_a_local_file_is_never_lost(cloud, t
     (home / "out" / "key").symlink_to(home / ".tpukit")
     os.mkfifo(home / "out" / "pipe")
     tpu.submit([sys.executable, "-c", WRITER])
-    eventually((copy / "started").exists)
-    eventually(lambda: tree(copy).get("train.log") == b"one\n")
-    eventually(lambda: tree(copy).get(EVENTS) == b"step")
+    # Files arrive one by one, so the test waits for each that it looks at.
+    for name in [*odd, "started", "train.log", EVENTS]:
+        eventually((copy / name).exists)
+    eventually(lambda: (copy / "train.log").read_bytes() == b"one\n")
+    eventually(lambda: (copy / EVENTS).read_bytes() == b"step")
     assert not (copy / "model.bin").exists()
     untouched = (copy / "ünï/çode").stat().st_ino
     (copy / "done").write_text("my notes")
