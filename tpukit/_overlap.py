@@ -30,6 +30,8 @@ Item = TypeVar("Item")
 AT_ONCE = 64
 # Windows delivers Ctrl-C only between two waits.
 _WAKE_SECONDS = 0.2
+# Longer than any pause between two tries. An older rate limit is not what held a request up.
+_RECENT_SECONDS = 20
 
 
 class OutOfTimeError(CloudError):
@@ -42,6 +44,7 @@ class _Limit:
     until: float
     outer: _Limit | None
     asked_at: float | None = None
+    rate_limit: tuple[float, CloudError] | None = None
 
     def left(self) -> float:
         own = self.until - self.clock.monotonic()
@@ -68,6 +71,22 @@ def deadline(clock: Clock, seconds: float | None) -> contextlib.AbstractContextM
     """Requests in the block, and in the calls that it begins, end within that many seconds."""
     until = math.inf if seconds is None else clock.monotonic() + seconds
     return _under(_Limit(clock, until, _local.limit))
+
+
+def record_rate_limit(error: CloudError | None) -> None:
+    """Tell this thread's deadlines, so that a timeout can name its cause. None: it has passed."""
+    limit = _local.limit
+    while limit:
+        limit.rate_limit = (limit.clock.monotonic(), error) if error else None
+        limit = limit.outer
+
+
+def recent_rate_limit() -> CloudError | None:
+    """The rate limit, if any, that a request under this thread's deadline has just met."""
+    if not ((limit := _local.limit) and limit.rate_limit):
+        return None
+    when, error = limit.rate_limit
+    return error if limit.clock.monotonic() - when < _RECENT_SECONDS else None
 
 
 def no_deadline() -> contextlib.AbstractContextManager[None]:

@@ -266,16 +266,32 @@ def within(sim, timeout):
 def test_a_creates_timeout_holds_through_a_rate_limit(sim, named, wait):
     spec = tpukit.tpu("v6e-4").zones(A)
     sim.fail(429, RATE_LIMIT, times=None)
-    with within(sim, 10), pytest.raises(tpukit.WaitTimeoutError, match="10"):
+    with within(sim, 10), pytest.raises(tpukit.WaitTimeoutError, match=r"10s.*rate limit") as late:
         (spec.name("train") if named else spec).create(wait=wait, timeout=10)
+    assert RATE_LIMIT in late.value.google_message
+    assert "did not answer" not in str(late.value)
     assert not sim.nodes()
+
+
+def test_a_timeout_names_a_rate_limit_that_another_thread_met(cloud):
+    cloud.fail(429, RATE_LIMIT, method="POST", times=None)
+    with pytest.raises(tpukit.WaitTimeoutError, match="rate limit"):
+        tpukit.tpu("v6e-4").zones(A).create(timeout=5)
+
+
+def test_a_timeout_does_not_blame_a_rate_limit_that_has_passed(sim):
+    sim.stockout()
+    sim.fail(429, RATE_LIMIT, method="POST", times=2)
+    with pytest.raises(tpukit.WaitTimeoutError, match="more zones") as late:
+        tpukit.tpu("v6e-4").zones(A).queued().create(timeout=10)
+    assert "rate limit" not in str(late.value)
 
 
 def test_a_waits_timeout_holds_through_retries_and_the_deadlines_label(sim):
     sim.delay(create=60)
     tpu = tpukit.tpu("v6e-4").zones(A).ttl("1h").create(wait=False)
     sim.fail(429, RATE_LIMIT, times=None)
-    with within(sim, 10), pytest.raises(tpukit.WaitTimeoutError):
+    with within(sim, 10), pytest.raises(tpukit.WaitTimeoutError, match="rate limit"):
         tpu.wait(10)
     sim.heal()
     sim.clock.advance(60)
@@ -296,7 +312,7 @@ def test_a_runs_wait_ends_in_time_through_a_rate_limit(sim):
 def test_applys_timeout_holds_through_a_rate_limit(sim):
     manifest = tpukit.tpu("v6e-4").name("dev").zones(A).to_manifest()
     sim.fail(429, RATE_LIMIT, method="POST", times=None)
-    with within(sim, 10), pytest.raises(tpukit.WaitTimeoutError):
+    with within(sim, 10), pytest.raises(tpukit.WaitTimeoutError, match="rate limit"):
         tpukit.manifests.apply(manifest, timeout=10)
     assert not sim.nodes()
 
@@ -309,6 +325,6 @@ def test_a_supervisors_timeout_holds_and_does_not_reach_into_the_job(sim):
     spec = tpukit.tpu("v6e-4").zones(A).spot()
     assert tpukit.supervise(spec, job, timeout=10) == "READY"
     sim.fail(429, RATE_LIMIT, method="POST", times=None)
-    with within(sim, 10), pytest.raises(tpukit.WaitTimeoutError):
+    with within(sim, 10), pytest.raises(tpukit.WaitTimeoutError, match="rate limit"):
         tpukit.supervise(spec, job, timeout=10)
     assert not sim.nodes()

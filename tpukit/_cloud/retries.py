@@ -10,7 +10,7 @@ import tenacity
 from tpukit._clock import Clock
 from tpukit._cloud.refusals import RateLimitError
 from tpukit._locks import new_lock
-from tpukit._overlap import deadline, request_seconds, seconds_left
+from tpukit._overlap import deadline, record_rate_limit, request_seconds, seconds_left
 from tpukit.errors import CloudError
 
 T = TypeVar("T")
@@ -23,15 +23,16 @@ _RATE_LIMIT_SECONDS = 180
 
 def retrying(attempt: Callable[[], T], clock: Clock) -> T:
     """Call `attempt` until it succeeds, raises a permanent error, or runs out of tries or time."""
-    started = clock.monotonic()
+    started, was_limited = clock.monotonic(), False
 
     def should_stop(state: tenacity.RetryCallState) -> bool:
-        if not seconds_left():
-            return True
+        nonlocal was_limited
         elapsed = clock.monotonic() - started
-        if state.outcome and isinstance(state.outcome.exception(), RateLimitError):
-            return elapsed >= _RATE_LIMIT_SECONDS
-        return state.attempt_number >= _ATTEMPTS or elapsed >= _FAULT_SECONDS
+        if state.outcome and isinstance(error := state.outcome.exception(), RateLimitError):
+            was_limited = True
+            record_rate_limit(error)
+            return not seconds_left() or elapsed >= _RATE_LIMIT_SECONDS
+        return not seconds_left() or state.attempt_number >= _ATTEMPTS or elapsed >= _FAULT_SECONDS
 
     tries = tenacity.Retrying(
         retry=tenacity.retry_if_exception(lambda e: isinstance(e, CloudError) and e.transient),
@@ -41,7 +42,10 @@ def retrying(attempt: Callable[[], T], clock: Clock) -> T:
         reraise=True,
     )
     with deadline(clock, request_seconds.get()):
-        return tries(attempt)
+        answer = tries(attempt)
+    if was_limited:
+        record_rate_limit(None)
+    return answer
 
 
 class Throttle:

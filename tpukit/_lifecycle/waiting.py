@@ -17,7 +17,7 @@ from tpukit._lifecycle.tracker import Tracker
 from tpukit._model.durations import format_duration
 from tpukit._model.events import Progress
 from tpukit._model.snapshots import DEAD, Phase
-from tpukit._overlap import OutOfTimeError, deadline, in_time, seconds_left
+from tpukit._overlap import OutOfTimeError, deadline, in_time, recent_rate_limit, seconds_left
 from tpukit.errors import CloudError, TeardownError, TpukitError, WaitTimeoutError
 
 # The last read is sent as the timeout passes, and has this long.
@@ -38,10 +38,22 @@ def timing_out(clock: Clock, timeout: float | None, what: str, spent: float = 0)
         except (CloudError, TeardownError) as error:
             if seconds_left():
                 raise
-            raise WaitTimeoutError(
-                f"{what} had not ended after {format_duration(timeout or 0)}. {error.message}",
-                hint=error.hint if isinstance(error, TeardownError) else _SLOW_HINT,
-            ) from error
+            late = f"{what} had not ended after {format_duration(timeout or 0)}."
+            if isinstance(error, TeardownError):
+                raise WaitTimeoutError(f"{late} {error.message}", hint=error.hint) from error
+            slow = WaitTimeoutError(f"{late} {error.message}", hint=_SLOW_HINT)
+            raise _blaming_rate_limit(late) or slow from error
+
+
+def _blaming_rate_limit(late: str) -> WaitTimeoutError | None:
+    """The timeout's error, if the time went into retries after a rate limit."""
+    if not (cause := recent_rate_limit()):
+        return None
+    return WaitTimeoutError(
+        f"{late} {cause.message}",
+        hint="Wait a minute and try again, or allow a longer timeout.",
+        google_message=cause.google_message,
+    )
 
 
 def wait_until_ready(
@@ -57,11 +69,10 @@ def wait_until_ready(
     with timing_out(context.clock, timeout, f"The wait for {tracker.snapshot.ref}", spent):
         if _becomes_ready(context, tracker, acquisition, until, report):
             return
-    snapshot = tracker.snapshot
-    raise WaitTimeoutError(
-        f"{snapshot.ref} was still {snapshot.state} after {format_duration(timeout or 0)}.",
-        hint="Allow a longer timeout, or give more zones.",
-    )
+        snapshot = tracker.snapshot
+        late = f"{snapshot.ref} was still {snapshot.state} after {format_duration(timeout or 0)}."
+        slow = WaitTimeoutError(late, hint="Allow a longer timeout, or give more zones.")
+        raise _blaming_rate_limit(late) or slow
 
 
 def _becomes_ready(
