@@ -111,8 +111,13 @@ class Sshd:
             if (process.info["environ"] or {}).get("TEST_HOST") == self.mark
         ]
 
+    def sleeps(self):
+        """The seconds of each `sleep`. It asks no process twice, since one may have ended."""
+        commands = [each.info["cmdline"] or [""] for each in self.processes()]
+        return sorted(float(words[1]) for words in commands if words[0] == "sleep")
+
     def disconnect(self):
-        _kill(self.sessions())
+        kill(self.sessions())
 
     def stop(self):
         """Stop answering, and leave what runs on the host alone."""
@@ -120,15 +125,15 @@ class Sshd:
             sessions = self.sessions()
             self.server.kill()
             self.server.wait()
-            _kill(sessions)
+            kill(sessions)
 
     def close(self):
         self.stop()
         while processes := self.processes():
-            _kill(processes)
+            kill(processes)
 
 
-def _kill(processes):
+def kill(processes):
     for process in processes:
         with contextlib.suppress(psutil.Error):
             process.kill()

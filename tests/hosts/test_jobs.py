@@ -3,7 +3,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from tests.hosts.sshd import Spec, eventually, set_timeouts
+from tests.hosts.sshd import Spec, eventually, kill, set_timeouts
 from tpukit.errors import (
     ConflictError,
     InvalidSpecError,
@@ -92,7 +92,7 @@ def test_a_timeout_leaves_the_job_running_and_cancel_ends_all_of_it(box, servers
     assert job.status == "running"
     job.cancel()
     assert job.status == "cancelled"
-    assert not [each for each in servers[0].processes() if each.name() == "sleep"]
+    assert not servers[0].sleeps()
     with pytest.raises(RemoteError, match="was cancelled"):
         job.wait()
 
@@ -106,9 +106,9 @@ def test_one_hosts_failure_is_raised_while_the_others_hang(box):
 
 def test_a_job_that_a_restart_ended_is_lost(box, servers):
     job = box.workers(0).submit("sleep 600")
+    eventually(lambda: 600 in servers[0].sleeps())
     servers[0].stop()
-    for process in sorted(servers[0].processes(), key=lambda each: each.name() == "sleep"):
-        process.kill()
+    kill(sorted(servers[0].processes(), key=lambda each: each.info["cmdline"] == ["sleep", "600"]))
     servers[0].start()
     eventually(lambda: job.status == "lost")
     with pytest.raises(RemoteError, match="was lost"):

@@ -1,11 +1,13 @@
 """Work under supervision, which outlasts outages and is ended before a retry."""
 
+import contextlib
 import os
 import signal
 import threading
 import time
 from pathlib import Path
 
+import psutil
 import pytest
 
 from tests.hosts.sshd import Spec, eventually, set_timeouts
@@ -71,15 +73,16 @@ def test_a_command_lost_to_a_restart_raises_and_is_stopped_on_the_others(box, se
     def restart():
         servers[0].stop()
         for process in servers[0].processes():
-            process.suspend()
+            with contextlib.suppress(psutil.NoSuchProcess):  # One ends with its connection.
+                process.suspend()
         servers[0].close()
         servers[0].start()
 
     once_up(servers[0], restart)
     with pytest.raises(RemoteError, match="worker 0 of box was lost") as caught:
-        box.run("echo x >> up; sleep 600", check=False)
+        box.run("echo x >> count; touch up; sleep 600", check=False)
     assert caught.value.exit_code is None
-    assert (servers[0].home / "up").read_text() == "x\n"
+    assert (servers[0].home / "count").read_text() == "x\n"
     eventually(lambda: not servers[1].processes())
 
 

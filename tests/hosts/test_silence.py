@@ -96,7 +96,7 @@ def test_a_dead_host_ends_a_command_which_is_stopped_on_the_others(box, servers,
     once_up(servers, lambda: cut_power(servers[1], networks[1]))
     with pytest.raises(RemoteError, match=r"reach worker 1 of box.*stopped on worker 0"):
         box.run("touch up; sleep 600")
-    eventually(lambda: not any(each.name() == "sleep" for each in servers[0].processes()))
+    eventually(lambda: not servers[0].sleeps())
 
 
 @pytest.mark.parametrize(

@@ -1,6 +1,7 @@
 """An upload to a slice leaves this machine once, and survives what may go wrong between hosts."""
 
 import asyncio
+import contextlib
 import os
 import socket
 import ssl
@@ -126,8 +127,12 @@ def helpers(servers):
 
 def leftovers(servers):
     folders = [each for server in servers for each in (server.home, server.folder / "tmp")]
-    paths = [path for folder in folders for path in folder.iterdir() if path.is_file()]
-    return [path.name for path in paths if path.stat().st_size]
+    found = []
+    for path in (path for folder in folders for path in folder.iterdir()):
+        with contextlib.suppress(FileNotFoundError):  # A host may be removing its draft.
+            if path.is_file() and path.stat().st_size:
+                found.append(path.name)
+    return found
 
 
 def after(monkeypatch, sent, action):

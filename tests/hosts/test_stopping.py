@@ -26,11 +26,6 @@ trap - INT TERM
 """
 
 
-def sleeps(server):
-    found = [each for each in server.processes() if each.name() == "sleep"]
-    return sorted(int(each.cmdline()[1]) for each in found)
-
-
 @pytest.fixture(params=["plain", "supervised"])
 def host(request, box):
     box._hosts.rejoins = request.param == "supervised"
@@ -39,7 +34,7 @@ def host(request, box):
 
 def test_ctrl_c_ends_strays_and_spares_other_work(host, servers):
     def interrupt():
-        eventually(lambda: len(sleeps(servers[0])) == 6)
+        eventually(lambda: len(servers[0].sleeps()) == 6)
         os.kill(os.getpid(), signal.SIGINT)
 
     host.run("(setsid sleep 700 &) >/dev/null 2>&1")
@@ -47,7 +42,7 @@ def test_ctrl_c_ends_strays_and_spares_other_work(host, servers):
     threading.Thread(target=interrupt).start()
     with pytest.raises(KeyboardInterrupt):
         host.run(f"{STRAYS} sleep 600")
-    assert sleeps(servers[0]) == [700, 701]
+    assert servers[0].sleeps() == [700, 701]
 
 
 def test_a_timeout_also_clears_hosts_where_the_command_had_ended(box, servers):
@@ -55,15 +50,15 @@ def test_a_timeout_also_clears_hosts_where_the_command_had_ended(box, servers):
     with pytest.raises(WaitTimeoutError, match="and was stopped"):
         box.run(f"{STRAYS} touch up; [ $TPUKIT_WORKER = 0 ] || sleep 600", timeout=3)
     assert all((server.home / "up").exists() for server in servers)
-    assert [sleeps(server) for server in servers] == [[], []]
+    assert [server.sleeps() for server in servers] == [[], []]
 
 
 def test_cancel_ends_strays_also_where_the_job_has_failed(box, servers):
     job = box.submit(f"{STRAYS} [ $TPUKIT_WORKER = 0 ] && exit 3; sleep 600")
-    eventually(lambda: job.status == "failed" and len(sleeps(servers[1])) == 4)
-    assert sleeps(servers[0]) == [601, 602, 603]
+    eventually(lambda: job.status == "failed" and len(servers[1].sleeps()) == 4)
+    eventually(lambda: servers[0].sleeps() == [601, 602, 603])
     job.cancel()
-    assert [sleeps(server) for server in servers] == [[], []]
+    assert [server.sleeps() for server in servers] == [[], []]
     assert [(each.status, each.exit_code) for each in job.results] == [
         ("failed", 3),
         ("cancelled", 143),
@@ -78,7 +73,7 @@ def start_and_hang(script):
 
 def test_ctrl_c_in_a_call_ends_its_strays_and_restart_python_all_the_rest(box, servers):
     def interrupt():
-        eventually(lambda: [len(sleeps(server)) for server in servers] == [5, 5])
+        eventually(lambda: [len(server.sleeps()) for server in servers] == [5, 5])
         os.kill(os.getpid(), signal.SIGINT)
 
     pids = box.call(os.getpid)
@@ -87,16 +82,16 @@ def test_ctrl_c_in_a_call_ends_its_strays_and_restart_python_all_the_rest(box, s
     threading.Thread(target=interrupt).start()
     with pytest.raises(KeyboardInterrupt):
         box.call(start_and_hang, f"{STRAYS} sleep 600")
-    assert [sleeps(server) for server in servers] == [[700], [700]]
+    assert [server.sleeps() for server in servers] == [[700], [700]]
     assert box.call(os.getpid) == pids
     box.restart_python()
-    assert [sleeps(server) for server in servers] == [[], []]
+    assert [server.sleeps() for server in servers] == [[], []]
 
 
 def test_a_python_that_dies_takes_its_strays_along(box, servers):
     with pytest.raises(RemoteError, match="died"):
         box.workers(0).call(lambda: (subprocess.run(["bash", "-c", STRAYS]), os._exit(1)))
-    assert sleeps(servers[0]) == []
+    assert servers[0].sleeps() == []
 
 
 def test_a_job_shows_at_once_that_it_has_died_on_one_host(box):
@@ -111,13 +106,18 @@ def test_a_job_shows_at_once_that_it_has_died_on_one_host(box):
 def test_a_launchers_worker_gets_one_signal_and_time_to_save(box, servers):
     (servers[0].home / "launch.py").write_text(
         "import os, signal, time\n"
+        # Each holds the signal back until it is ready for it.
+        "signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGTERM])\n"
         "if worker := os.fork():\n"
         "    signal.signal(signal.SIGTERM, lambda *_: os.kill(worker, signal.SIGTERM))\n"
+        "    signal.pthread_sigmask(signal.SIG_UNBLOCK, [signal.SIGTERM])\n"
         "    os.wait()\n"
         "else:\n"
         "    os.setsid()\n"
         "    signal.signal(signal.SIGTERM, lambda *_: print('told'))\n"
-        "    print('ready'); signal.pause(); time.sleep(0.5); print('saved')\n"
+        "    print('ready'); signal.sigwait([signal.SIGTERM]); print('told')\n"
+        "    signal.pthread_sigmask(signal.SIG_UNBLOCK, [signal.SIGTERM])\n"
+        "    time.sleep(0.5); print('saved')\n"
     )
     job = box.workers(0).submit(["python", "launch.py"])
     eventually(job.logs)
@@ -136,17 +136,17 @@ def test_a_job_whose_processes_carry_no_mark_is_cancelled(box, servers):
     old = subprocess.Popen(
         ["bash", "-c", script], cwd=folder, env=variables, start_new_session=True
     )
-    eventually(lambda: sleeps(servers[0]) == [600, 601])
+    eventually(lambda: servers[0].sleeps() == [600, 601])
     (found,) = box.jobs()
     assert found.status == "running"
     found.cancel()
-    assert (found.status, sleeps(servers[0])) == ("cancelled", [])
+    assert (found.status, servers[0].sleeps()) == ("cancelled", [])
     old.wait()
 
 
 def test_a_host_that_cannot_be_told_is_named(box, servers, capsys):
     def interrupt():
-        eventually(lambda: sleeps(servers[0]))
+        eventually(lambda: servers[0].sleeps())
         # Its connection stays open, and no new command starts on it.
         for session in servers[0].sessions():
             session.suspend()
@@ -197,11 +197,11 @@ def test_ctrl_c_ends_a_pool_at_work_and_spares_an_earlier_cells_server(
     if is_older:
         run_cell(host, start, {}, [])
     work = "list(pool.map(subprocess.call, [['sleep', '600']] * 50))"
-    interrupt_once(lambda: sleeps(servers[0]) == [600, 600, 700])
+    interrupt_once(lambda: servers[0].sleeps() == [600, 600, 700])
     with pytest.raises(KeyboardInterrupt):
         run_cell(host, work if is_older else f"{start}; {work}", {}, [])
     assert host.call(lambda: len(multiprocessing.active_children())) == [0]
-    assert sleeps(servers[0]) == [700]
+    assert servers[0].sleeps() == [700]
     assert "stopped" not in capsys.readouterr().err
 
 
@@ -209,8 +209,8 @@ def test_a_daemon_that_took_the_works_variables_is_spared(box, servers):
     host = box.workers(0)
     host.run("mkfifo asked")
     host.submit("sleep 700 & read -r mark < asked; TPUKIT_COMMAND=$mark sleep 601; wait")
-    eventually(lambda: sleeps(servers[0]) == [700])
+    eventually(lambda: servers[0].sleeps() == [700])
     job = host.submit("echo $TPUKIT_COMMAND > asked; sleep 600")
-    eventually(lambda: sleeps(servers[0]) == [600, 601, 700])
+    eventually(lambda: servers[0].sleeps() == [600, 601, 700])
     job.cancel()
-    assert sleeps(servers[0]) == [700]
+    assert servers[0].sleeps() == [700]
