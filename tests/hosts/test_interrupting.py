@@ -23,9 +23,10 @@ from tpukit.errors import RemoteError
 
 @pytest.fixture(autouse=True)
 def _hurry(box, servers):
-    set_timeouts(box, call_grace=0.5)
+    set_timeouts(box, call_grace=2)  # A host that takes longer to react counts as stuck.
     for server in servers:
-        (server.home / "go").unlink(missing_ok=True)
+        for name in ("go", "save"):
+            (server.home / name).unlink(missing_ok=True)
 
 
 def ctrl_c():
@@ -42,6 +43,24 @@ def until_go():
 def go(servers):
     for server in servers:
         (server.home / "go").touch()
+
+
+def await_notice(text):
+    """Needs `capsys`, and leaves the notice there."""
+    eventually(lambda: text in sys.stderr.getvalue())
+
+
+def save_slowly():
+    while not Path("save").exists():
+        time.sleep(0.02)
+    time.sleep(1)
+
+
+def interrupt_and_let_save(servers):
+    ctrl_c()
+    await_notice("has caught the interrupt")
+    for server in servers:
+        (server.home / "save").touch()
 
 
 def test_a_host_whose_reply_is_slow_to_arrive_keeps_its_state(box, monkeypatch):
@@ -64,6 +83,7 @@ def test_a_host_whose_reply_is_slow_to_arrive_keeps_its_state(box, monkeypatch):
     assert (caught.value.hint, box.call(os.getpid)) == (None, before)
 
 
+@pytest.mark.usefixtures("capsys")
 def test_ctrl_c_on_a_queued_call_withdraws_it_and_spares_the_running_one(
     box, source, servers, tmp_path
 ):
@@ -71,7 +91,8 @@ def test_ctrl_c_on_a_queued_call_withdraws_it_and_spares_the_running_one(
     before = box.call(os.getpid)
     with ThreadPoolExecutor() as pool:
         first = pool.submit(elsewhere.call, until_go)
-        once_started(servers, lambda: (time.sleep(1), ctrl_c()))
+        set_timeouts(box, busy_notice=0.5)
+        once_started(servers, lambda: (await_notice("busy with an earlier call"), ctrl_c()))
         try:
             eventually(lambda: all("running" in activity(server) for server in servers))
             with pytest.raises(KeyboardInterrupt):
@@ -94,10 +115,10 @@ def test_code_that_catches_the_interrupt_has_time_to_save(box, servers, capsys):
         try:
             until_go()
         except KeyboardInterrupt:
-            time.sleep(1.5)
+            save_slowly()
             sys.saved = True
 
-    once_started(servers, ctrl_c)
+    once_started(servers, lambda: interrupt_and_let_save(servers))
     with pytest.raises(KeyboardInterrupt):
         box.call(train)
     assert "has caught the interrupt" in capsys.readouterr().err
@@ -111,10 +132,10 @@ def test_a_host_may_finish_saving_while_another_is_stuck(box, servers, capsys):
         try:
             until_go()
         except KeyboardInterrupt:
-            time.sleep(1.5)
+            save_slowly()
             sys.checkpoint = True
 
-    once_started(servers, ctrl_c)
+    once_started(servers, lambda: interrupt_and_let_save(servers))
     with pytest.raises(KeyboardInterrupt):
         box.call(train)
     assert "restarted on worker 1," in capsys.readouterr().err
@@ -130,7 +151,7 @@ def test_a_second_ctrl_c_restarts_python_and_the_next_call_says_so(box, servers,
                 time.sleep(600)
 
     before = box.call(os.getpid)
-    once_started(servers, lambda: (ctrl_c(), time.sleep(1), ctrl_c()))
+    once_started(servers, lambda: (ctrl_c(), await_notice("Interrupt again"), ctrl_c()))
     with pytest.raises(KeyboardInterrupt):
         box.call(stubborn)
     assert not set(box.call(os.getpid)) & set(before)
