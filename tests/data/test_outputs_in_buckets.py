@@ -56,8 +56,10 @@ def test_a_host_copies_whole_files_once_and_streams_large_ones(cloud, tmp_path):
     close_the_laptop(tpu)
     wanted = {"worker-0/started", "worker-0/train.log", "worker-0/large", f"worker-0/{EVENTS}"}
     slowly(lambda: wanted <= stored(cloud, "ada/box").keys())
+    # A log is copied while it grows, so its first copy may be empty.
+    log = "worker-0/train.log"
+    slowly(lambda: contents(cloud, "ada/box", log) == {log: b"one\n"})
     early = stored(cloud, "ada/box")
-    assert early["worker-0/train.log"].download_as_bytes() == b"one\n"
     assert "worker-0/model.bin" not in early
     (home / "go").touch()
     eventually((home / "out" / "done").exists)

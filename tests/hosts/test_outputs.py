@@ -27,7 +27,7 @@ while not os.path.exists("go"):
 half.write(b"second half"); half.close()
 log.write("o\\n"); log.flush()
 never = open("out/open.db", "wb"); never.write(b"unfinished"); never.flush()
-open("out/done", "w").close()
+os.close(os.open("out/done", os.O_CREAT))  # A file that is open for writing would be partial.
 time.sleep(600)
 """
 

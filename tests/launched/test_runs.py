@@ -174,6 +174,7 @@ def test_a_dead_driver_shows_and_cancel_frees_the_name(lab, tmp_path, capsys):
     assert vm["scheduling"]["instanceTerminationAction"] == "DELETE"
 
     log = drivers_folder(lab, "r") / "driver.log"
+    eventually(lambda: "WAITING_FOR_RESOURCES" in log.read_text())
     lab.reboot("r-driver")
     eventually(lambda: log.read_text().count("WAITING_FOR_RESOURCES") > 1)
     assert (dead.status, lab.queued_resources()[0]["createTime"]) == (

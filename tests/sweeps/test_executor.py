@@ -87,8 +87,10 @@ def test_a_preempted_task_runs_elsewhere_and_nothing_waits_for_work_that_is_gone
         (tmp_path / "go-b").touch()
         assert tpu_of(cloud, tmp_path / "a") == kept
         eventually(lambda: len(cloud.queued_resources()) == 1)
+        completed = as_completed(futures)  # Those that are done already come in any order.
+        assert next(completed).result() == "b"
         (tmp_path / "go-a").touch()
-        assert [each.result() for each in as_completed(futures)] == ["b", "a"]
+        assert [each.result() for each in completed] == ["a"]
     assert (len(creates(cloud)), everything(cloud)) == (3, [])
     assert "[task 0][0] this is a\n" in capsys.readouterr().out
 
