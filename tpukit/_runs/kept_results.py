@@ -131,21 +131,46 @@ def _plain(value: Any, parents: tuple[int, ...]) -> object:
         return value
     if isinstance(value, bytes | bytearray):
         return "bytes", hashlib.sha256(value).hexdigest()
+    kind = _full_name(type(value))
     if isinstance(value, Mapping):
-        return "dict", sorted(repr((plain(key), plain(each))) for key, each in value.items())
+        return kind, sorted(repr((plain(key), plain(each))) for key, each in value.items())
     if isinstance(value, set | frozenset):
-        return "set", sorted(repr(plain(each)) for each in value)
-    if isinstance(value, list | tuple | Iterator):
-        return [plain(each) for each in value]
+        return kind, sorted(repr(plain(each)) for each in value)
+    if isinstance(value, list | tuple):
+        return kind, [plain(each) for each in value]
     if isinstance(value, CodeType):
         return plain(_steps(value))
     if isinstance(value, FunctionType):
-        return plain([value.__qualname__, value.__code__, _captured(value)])
-    if isinstance(value, type | ModuleType):
-        return getattr(value, "__qualname__", value.__name__)
+        return plain([_full_name(value), value.__code__, _captured(value)])
+    if isinstance(value, ModuleType):
+        return kind, value.__name__
+    if isinstance(value, type):
+        return "class", _full_name(value), plain(_own_members(value))
     with contextlib.suppress(TypeError, pickle.PicklingError):
-        return plain(value.__reduce_ex__(4))
+        return plain(_reduced(value))
     return plain(cloudpickle.dumps(value))
+
+
+def _full_name(value: type | FunctionType) -> str:
+    return f"{value.__module__ or '__main__'}:{value.__qualname__}"
+
+
+def _own_members(kind: type) -> list[object]:
+    """What tells apart the classes that one function makes, which all have one name."""
+    if "<locals>" not in kind.__qualname__:
+        return []
+    members = vars(kind).items()
+    kept = {k: v for k, v in members if isinstance(v, FunctionType) or _is_constant(v)}
+    return [kind.__bases__, {k: v for k, v in kept.items() if k != "__firstlineno__"}]
+
+
+def _reduced(value: Any) -> list[object]:
+    """What a pickle would hold. An iterator of the user's is not used up by it."""
+    parts = value.__reduce_ex__(4)
+    if isinstance(parts, str):  # The name of a global, such as `math.tanh` or `numpy.tanh`.
+        return [getattr(value, "__module__", None) or type(value), parts]
+    # The fourth and the fifth part are new iterators over the value's items.
+    return [*parts[:3], *(list(items or ()) for items in parts[3:5])]
 
 
 def _steps(code: CodeType) -> list[tuple[str, object]]:
