@@ -2,6 +2,7 @@
 
 import io
 import json
+import shutil
 import tarfile
 from dataclasses import replace
 
@@ -114,9 +115,27 @@ def test_a_stored_run_is_read_from_its_bucket_alone(lab, tmp_path):
     with pytest.warns(tpukit.TpukitWarning, match="escaped is left out"):
         folder = run.download(tmp_path / "here")
     got = {str(e.relative_to(folder)): e.read_text() for e in tmp_path.rglob("*") if e.is_file()}
+    assert got.pop(".tpukit-run")
     assert got == {"attempt-1/worker-0.log": "one\ntwo\n", "attempt-1/worker-0/loss": "0.5"}
     with pytest.raises(tpukit.ConflictError, match="belongs to ada@"):
         colleague(lab).attach("old", kind="run").cancel()
+
+
+def test_a_download_repeats_into_its_folder_and_spares_another_runs(lab, tmp_path):
+    def download(record, loss):
+        put(lab, {"ada/.tpukit/runs/old.json": record, "ada/old/a/worker-0/loss": loss})
+        tpukit.runs(bucket="lab/ada")
+        return tpukit.attach("old", kind="run").download(tmp_path)
+
+    loss, later = tmp_path / "attempt-1/worker-0/loss", json.dumps(json.loads(RECORD) | {"id": "2"})
+    download(RECORD, "0.7")
+    download(RECORD, "0.5")
+    with pytest.raises(tpukit.ConflictError, match="another run"):
+        download(later, "0.1")
+    assert loss.read_text() == "0.5"
+    shutil.rmtree(tmp_path / "attempt-1")  # As `rm -r *` does, which leaves hidden files.
+    download(later, "0.1")
+    assert loss.read_text() == "0.1"
 
 
 def test_the_stored_code_has_no_secret(tmp_path):

@@ -213,6 +213,7 @@ class Run(SuggestsMembers):
             local: The folder on this machine.
 
         Raises:
+            ConflictError: The folder has another run's download.
             TpukitError: The bucket could not be read, or the folder could not be written.
         """
         if not isinstance(local, str | os.PathLike) or not os.fspath(local):

@@ -11,7 +11,10 @@ from tpukit._cloud.connection import Connection
 from tpukit._model.buckets import StoragePath
 from tpukit._model.notices import warn
 from tpukit._runs.launched.records import Attempt, Record, RecordFile
-from tpukit.errors import TpukitError
+from tpukit.errors import ConflictError, TpukitError
+
+# In a folder of downloads: the id of the run that they are from.
+_RUN_MARK = ".tpukit-run"
 
 
 class AttemptLog:
@@ -60,7 +63,7 @@ def download(file: RecordFile, record: Record, local: Path) -> None:
     """The layout is that of `Run.download`."""
     connection = file.connection
     try:
-        local.mkdir(parents=True, exist_ok=True)
+        _claim(local, record)
         _copy(connection, file.files, local, "")
         # Attempts on one TPU share their outputs, which go to the last of them.
         last_on = {each.tpu: each for each in record.attempts}
@@ -75,6 +78,18 @@ def download(file: RecordFile, record: Record, local: Path) -> None:
                 begun.add(worker)
     except OSError as error:
         raise TpukitError(f"The run's files cannot go to {local}: {error}.") from error
+
+
+def _claim(local: Path, record: Record) -> None:
+    """Two runs' files have the same names, so one folder would mix or replace them."""
+    mark, has_results = local / _RUN_MARK, any(local.glob("attempt-*"))
+    if has_results and mark.exists() and mark.read_bytes() != record.id.encode():
+        raise ConflictError(
+            f"{local} has the files of another run, so nothing was downloaded.",
+            hint="Give each run its own folder, or empty this one.",
+        )
+    local.mkdir(parents=True, exist_ok=True)
+    mark.write_bytes(record.id.encode())
 
 
 def _copy(connection: Connection, folder: StoragePath, local: Path, prefix: str) -> None:
