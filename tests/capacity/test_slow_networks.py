@@ -273,10 +273,29 @@ def test_a_creates_timeout_holds_through_a_rate_limit(sim, named, wait):
     assert not sim.nodes()
 
 
-def test_a_timeout_names_a_rate_limit_that_another_thread_met(cloud):
+def test_a_timeout_names_a_rate_limit_that_another_thread_met(cloud, capsys):
     cloud.fail(429, RATE_LIMIT, method="POST", times=None)
     with pytest.raises(tpukit.WaitTimeoutError, match="rate limit"):
         tpukit.tpu("v6e-4").zones(A).create(timeout=5)
+    assert "no answer" not in capsys.readouterr().err
+
+
+def test_a_timeout_does_not_blame_the_rate_limit_of_a_zone_that_has_lost(cloud):
+    cloud.delay(create=20)
+    cloud.fail(429, RATE_LIMIT, method="POST", path=f"/{B}/", times=None)
+    with pytest.raises(tpukit.WaitTimeoutError, match="more zones"):
+        tpukit.tpu("v6e-4").zones(A, B).queued().create(timeout=8)
+
+
+def test_a_timeout_does_not_blame_a_rate_limit_for_the_outage_after_it(sim):
+    sim.delay(create=60)
+    tpu = tpukit.tpu("v6e-4").zones(A).create(wait=False)
+    sim.fail(429, RATE_LIMIT)
+    sim.fail(503, times=None)
+    with pytest.raises(tpukit.WaitTimeoutError) as late:
+        tpu.wait(8)
+    assert {429, 503} <= {call.status for call in sim.calls}
+    assert "rate limit" not in str(late.value)
 
 
 def test_a_timeout_does_not_blame_a_rate_limit_that_has_passed(sim):

@@ -28,10 +28,13 @@ def retrying(attempt: Callable[[], T], clock: Clock) -> T:
     def should_stop(state: tenacity.RetryCallState) -> bool:
         nonlocal was_limited
         elapsed = clock.monotonic() - started
-        if state.outcome and isinstance(error := state.outcome.exception(), RateLimitError):
+        error = state.outcome and state.outcome.exception()
+        if isinstance(error, RateLimitError):
             was_limited = True
             record_rate_limit(error)
             return not seconds_left() or elapsed >= _RATE_LIMIT_SECONDS
+        if was_limited and seconds_left():  # The last try is cut short by the deadline itself.
+            record_rate_limit(None)
         return not seconds_left() or state.attempt_number >= _ATTEMPTS or elapsed >= _FAULT_SECONDS
 
     tries = tenacity.Retrying(

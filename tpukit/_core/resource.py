@@ -282,8 +282,8 @@ class Resource:
         for row in silent:
             _add_notice(
                 error,
-                f"{row.ref} could not be read, and may exist. tpukit's guard deletes it, and needs "
-                "this machine to stay on. To make sure, run this later: "
+                f"The timeout cut short a request for {row.ref}, which may exist. tpukit's guard "
+                "deletes it, and needs this machine to stay on. To make sure, run this later: "
                 + finishing_command(self.context, row),
             )
         return [row for row in rows if row not in silent]

@@ -13,7 +13,7 @@ from tpukit._lifecycle import ttls
 from tpukit._lifecycle.attempt import Attempt, deleted_early, rank
 from tpukit._lifecycle.claims import NameClaim, is_name_taken
 from tpukit._lifecycle.context import Context, Report
-from tpukit._lifecycle.exchanges import Exchanges
+from tpukit._lifecycle.exchanges import Exchanges, silence_note
 from tpukit._lifecycle.expiry import start_ttl
 from tpukit._lifecycle.failures import Failures
 from tpukit._lifecycle.ledger import DISMISSED, LEAVING, Mode, Row
@@ -297,7 +297,7 @@ class Acquisition:
         checks = exchanges.checks(self._live, self.interval, has_several=self._has_several)
         for attempt in list(self._live):
             ref = attempt.row.ref
-            no_answer = Progress(ref, attempt.snapshot.state, "no answer from Google")
+            no_answer = Progress(ref, attempt.snapshot.state, silence_note())
             if attempt not in checks:
                 exchanges.silent.add(ref)
                 self._add_progress(no_answer)

@@ -11,7 +11,15 @@ from tpukit._lifecycle.attempt import Attempt
 from tpukit._lifecycle.context import Context
 from tpukit._model.orders import Order
 from tpukit._model.snapshots import Ref
-from tpukit._overlap import Call, OutOfTimeError, deadline, in_time, seconds_left, wait_for
+from tpukit._overlap import (
+    Call,
+    OutOfTimeError,
+    deadline,
+    in_time,
+    recent_rate_limit,
+    seconds_left,
+    wait_for,
+)
 from tpukit.errors import CloudError, TpukitError
 
 # How long a step waits for the slowest zone. Its call then goes on, and a later step takes it up.
@@ -26,6 +34,11 @@ _GLANCE_SECONDS = 0.05
 
 T = TypeVar("T")
 Check = Callable[[], TpukitError | None]
+
+
+def silence_note() -> str:
+    """For the progress of a resource whose latest request has told nothing of it."""
+    return "over Google's rate limit" if recent_rate_limit() else "no answer from Google"
 
 
 class _Send(NamedTuple):

@@ -11,6 +11,7 @@ from tpukit._lifecycle.absence import create_error
 from tpukit._lifecycle.acquisition import Acquisition
 from tpukit._lifecycle.attempt import is_stalled, not_ready_error
 from tpukit._lifecycle.context import Context, Report
+from tpukit._lifecycle.exchanges import silence_note
 from tpukit._lifecycle.expiry import start_ttl
 from tpukit._lifecycle.poller import FAST, SLOW
 from tpukit._lifecycle.tracker import Tracker
@@ -72,6 +73,9 @@ def wait_until_ready(
         snapshot = tracker.snapshot
         late = f"{snapshot.ref} was still {snapshot.state} after {format_duration(timeout or 0)}."
         slow = WaitTimeoutError(late, hint="Allow a longer timeout, or give more zones.")
+        standings = acquisition.standings if acquisition and not acquisition.finished else {}
+        if standings.get(snapshot.ref) == Progress(snapshot.ref, snapshot.state):
+            raise slow  # Google answers for this one, whatever another zone has met.
         raise _blaming_rate_limit(late) or slow
 
 
@@ -107,7 +111,7 @@ def _is_ready(context: Context, tracker: Tracker, interval: float, report: Repor
     except OutOfTimeError as error:
         answer = error
     if isinstance(answer, CloudError):
-        report(Progress(ref, tracker.snapshot.state, "no answer from Google"))
+        report(Progress(ref, tracker.snapshot.state, silence_note()))
         return False
     if isinstance(answer, TpukitError):
         raise answer
