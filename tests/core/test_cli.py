@@ -115,7 +115,7 @@ def test_up_ls_and_down_work_against_a_served_emulator():
 def test_down_deletes_nothing_if_one_name_is_at_fault(sim):
     small().name("mine").create()
     colleague(sim).tpu("v6e-4").zones(B).name("theirs").create()
-    with pytest.raises(tpukit.NotFoundError):
+    with pytest.raises(tpukit.NotFoundError, match="Nothing was deleted"):
         call("down", "mine", "typo")
     with pytest.raises(tpukit.ConflictError, match="--force"):
         call("down", "mine", "theirs")

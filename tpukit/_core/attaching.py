@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import cast
 
 from tpukit._core import defaults, registry, supervisors
@@ -99,33 +100,40 @@ def delete_named(
     # Only a zone is read by name. Other names share one listing, which the first of them makes.
     is_by_name = zone and not backend.context.drivers(registry.drivers(kind)[0]).nested
     answers = overlap(backend.clock, find, distinct) if is_by_name else map(find, distinct)
-    for name, found in zip(distinct, answers, strict=True):
-        processes = {lease.process for lease in leases if lease.name == name}
-        try:
-            if isinstance(found, TpukitError):
-                raise found
-        except NotFoundError as error:
-            if processes and zone:
-                error.hint = "A supervisor keeps a TPU of that name. Leave out the zone to stop it."
-            if zone or not processes:
-                raise
-            continue
-        except CloudError as error:
-            # Stopping a supervisor needs only the ledger, but its TPU may be in the failed zone.
-            if zone or not processes:
-                raise
-            error.hint = "Its supervisor gets no other TPU. Try again, to delete any that it has."
-            unanswered.append(error)
-            continue
-        # A supervisor's requests in several zones count as one TPU.
-        if not {backend.context.row_for(each).process for each in found} <= processes:
-            require_one_race(backend, found)
-        for snapshot in found:
-            backend.require_own(snapshot, force)
-            if refusal := backend.context.drivers(snapshot.ref.driver).why_undeletable(snapshot):
-                raise refusal
-            rows.append(backend.context.row_for(snapshot))
-        named += found
+    with _saying_nothing_is_deleted(distinct):
+        for name, found in zip(distinct, answers, strict=True):
+            processes = {lease.process for lease in leases if lease.name == name}
+            try:
+                if isinstance(found, TpukitError):
+                    raise found
+            except NotFoundError as error:
+                if processes and zone:
+                    error.hint = (
+                        "A supervisor keeps a TPU of that name. Leave out the zone to stop it."
+                    )
+                if zone or not processes:
+                    raise
+                continue
+            except CloudError as error:
+                # Only the ledger is needed to stop a supervisor, but its TPU may be in that zone.
+                if zone or not processes:
+                    raise
+                error.hint = (
+                    "Its supervisor gets no other TPU. Try again, to delete any that it has."
+                )
+                unanswered.append(error)
+                continue
+            # A supervisor's requests in several zones count as one TPU.
+            if not {backend.context.row_for(each).process for each in found} <= processes:
+                require_one_race(backend, found)
+            for snapshot in found:
+                backend.require_own(snapshot, force)
+                if refusal := backend.context.drivers(snapshot.ref.driver).why_undeletable(
+                    snapshot
+                ):
+                    raise refusal
+                rows.append(backend.context.row_for(snapshot))
+            named += found
     if confirm:
         confirm(named)
     # With a zone, the user may mean only the loser of a race, so the supervisor keeps running.
@@ -139,6 +147,17 @@ def delete_named(
         raise TeardownError(" ".join(notices))
     if unanswered:
         raise unanswered[0]
+
+
+@contextlib.contextmanager
+def _saying_nothing_is_deleted(names: Sequence[str]) -> Iterator[None]:
+    """An error about one name would suggest, as with `rm`, that the others are gone."""
+    try:
+        yield
+    except TpukitError as error:
+        if len(names) > 1:
+            error.add_note("Nothing was deleted.")
+        raise
 
 
 def _find(

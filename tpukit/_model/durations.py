@@ -30,9 +30,11 @@ def parse_duration(value: Duration, what: str, *, zero: bool = False) -> float:
     elif isinstance(value, str) and re.fullmatch(f"(?:{_PART})+", text := value.strip().lower()):
         seconds = sum(float(count) * _UNITS[unit[0]] for count, unit in re.findall(_PART, text))
     if not (0 < seconds <= _LONGEST or (zero and seconds == 0)):
+        # Text may come from a flag or a file, where it cannot be a Python value.
+        others = "" if isinstance(value, str) else ", as seconds or as a timedelta"
         raise InvalidSpecError(
             f"{what} must be a positive duration, not {value!r}.",
-            hint="Write it as '90s', '30m', '8h' or '1d12h', as seconds or as a timedelta.",
+            hint=f"Write it as '90s', '30m', '8h' or '1d12h'{others}.",
         )
     return seconds
 
