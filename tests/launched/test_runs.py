@@ -230,6 +230,13 @@ def test_a_driver_that_is_replaced_lets_go_and_a_failure_ends_the_run(lab, tmp_p
     eventually(lambda: not everything(lab))
 
 
+def test_a_failed_set_up_shows_its_output_and_gives_advice_that_holds_for_a_run(lab):
+    with pytest.raises(tpukit.RemoteError, match=r"(?s)boom.*A launched run deletes") as raised:
+        tpukit.launch(spec().setup("echo bo''om; exit 9"), "true").wait(300)
+    assert "does not delete it" not in str(raised.value)
+    eventually(lambda: not everything(lab))
+
+
 def test_a_driver_without_its_roles_is_deleted_before_any_tpu(lab, monkeypatch):
     monkeypatch.setenv("TPUKIT_CHECK_ROLES", "0")
     lab.iam_policy({"roles/compute.instanceAdmin.v1": [f"serviceAccount:{DRIVER}"]})

@@ -35,6 +35,10 @@ _KEEP_ON_ERROR = (
     "With keep_on_error('1h') in the spec, a failed set-up does not delete it: you can look at "
     "the hosts, and fix the problem without waiting for capacity again."
 )
+_NOT_KEPT_IN_A_RUN = (
+    "A launched run deletes its TPU, with the set-up's log. To look at the hosts, create the spec "
+    "yourself, with keep_on_error('1h')."
+)
 
 
 class MachineResource(Resource, ABC):
@@ -166,7 +170,9 @@ class MachineResource(Resource, ABC):
         except TpukitError as error:
             is_lost = isinstance(error, PreemptedError)
             if self.created and not self.granted.keep_on_error and not is_lost:
-                error.hint = " ".join(filter(None, [error.hint, _KEEP_ON_ERROR]))
+                is_launched = labels.RUN in self.snapshot.labels
+                advice = _NOT_KEPT_IN_A_RUN if is_launched else _KEEP_ON_ERROR
+                error.hint = " ".join(filter(None, [error.hint, advice]))
             raise
 
     def on_attach(self) -> None:
