@@ -1,5 +1,6 @@
 """The idle timeout as a setting, and what tpukit says when the hosts cannot enforce it."""
 
+import subprocess
 import sys
 import warnings
 from pathlib import Path
@@ -113,3 +114,17 @@ def test_the_network_is_use_in_both_directions_unless_it_is_the_watchdogs_own(
     watchdog.api("GET", "a listing of 64 VMs, each with its startup script")
     assert use(53, 50) is None
     assert use(99, 50) == "data is downloaded"
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="Hosts judge their use by /proc.")
+@pytest.mark.parametrize("is_poll", [True, False])
+def test_a_poll_is_known_behind_a_program_that_has_yet_to_start_its_shell(is_poll):
+    judge = f"from {activity.__name__} import Activity\n"
+    judge += "print(*(each.pid for each in Activity().processes()[0]))"
+    starter = "import sys; print(flush=True); sys.stdin.read()" + " " * 300
+    command = f"export {activity.POLLING}; true" if is_poll else "true"
+    words = [sys.executable, "-c", starter, "bash", "-c", command]
+    with subprocess.Popen(words, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as process:
+        process.stdout.readline()
+        used = subprocess.check_output([sys.executable, "-c", judge], text=True).split()
+    assert (str(process.pid) in used) != is_poll

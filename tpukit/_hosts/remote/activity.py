@@ -148,7 +148,8 @@ class Activity:
 
         def looks_on(process: Process) -> bool:
             polling = POLLING.encode()
-            is_marked = polling in process.variables or polling in process.command[:200]
+            beginnings = (word[:200] for word in process.command.split(b"\0"))
+            is_marked = polling in process.variables or any(polling in e for e in beginnings)
             return is_marked or _SERVICES in process.command or process.pid == os.getpid()
 
         def is_command(process: Process) -> bool:
