@@ -103,7 +103,8 @@ async def _start_jax_watch(
 async def _watch_jax(
     name: str, links: Sequence[Link], rest: Sequence[Link], note: Callable[[str], object]
 ) -> None:
-    with contextlib.suppress(TpukitError):
+    # A job's watch can outlast the program, and Python refuses new threads as it exits.
+    with contextlib.suppress(TpukitError, RuntimeError):
         for pause in links[0].timeouts.jax_check_pauses:
             await asyncio.sleep(pause)
             if not await _running_jax(links):
