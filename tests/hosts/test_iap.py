@@ -134,6 +134,7 @@ def test_transfers_lose_and_repeat_no_byte_across_drops_and_renewals(cloud, tpu,
     assert "reconnect" in caplog.text
     assert cloud.token not in caplog.text
 
+    tpu.run("true")  # A tunnel that is still resuming from the last drop would miss the next.
     credentials.next_token = "revoked"
     cloud.drop_tunnels(4004)
     eventually(lambda: credentials.token == "revoked")
