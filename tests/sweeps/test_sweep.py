@@ -13,7 +13,7 @@ import pytest
 import tpukit
 from tests.scenes import creates, everything, small
 from tests.teardown.owners import Owners
-from tpukit._runs.kept_results import code_digest, digest
+from tpukit._runs.digests import code_digest, digest
 
 PROGRAM = """
 def train(seconds):
@@ -132,7 +132,7 @@ def train(): return [step(SETTINGS["steps"]) for _ in (handle, os.unused)]
 
 def test_a_configuration_is_recognised_in_another_process_and_told_from_similar_ones():
     source = "{'b': {'x', 'y', 'z'}, 'f': lambda x: x in {'p', 'q'}, 'r': range(3)}"
-    program = f"from tpukit._runs.kept_results import digest; print(digest({source}))"
+    program = f"from tpukit._runs.digests import digest; print(digest({source}))"
     printed = {
         subprocess.check_output(
             [sys.executable, "-c", program], env=os.environ | {"PYTHONHASHSEED": seed}

@@ -20,8 +20,9 @@ from tpukit._model import rules
 from tpukit._model.notices import warn
 from tpukit._render.progress import say
 from tpukit._render.text import counted
+from tpukit._runs.digests import code_digest, digest, with_helpers_in
 from tpukit._runs.executor import TpuExecutor
-from tpukit._runs.kept_results import KeptResults, code_digest, digest
+from tpukit._runs.kept_results import KeptResults
 from tpukit._runs.tasks import Task
 from tpukit.errors import InvalidSpecError, TeardownError
 
@@ -81,7 +82,8 @@ class _Memory:
     ) -> None:
         self._kept = kept
         try:
-            self._function, digests = code_digest(function), [digest(each) for each in configs]
+            code, digests = code_digest(function), [digest(each) for each in configs]
+            self._code = [with_helpers_in(each, function, code) for each in configs]
         except Exception as error:
             raise InvalidSpecError(
                 f"The function or a configuration cannot be pickled: {error}",
@@ -104,7 +106,7 @@ class _Memory:
                 warn(f"The kept result of task {number} cannot be read, so it runs again: {error}")
         if rows:
             say(f"{name} has {len(rows)} of {counted(len(self._keys), 'result')} in {folder}.")
-        rows = {n: {**row, _OUTDATED: row["function"] != self._function} for n, row in rows.items()}
+        rows = {n: {**row, _OUTDATED: row["function"] != self._code[n]} for n, row in rows.items()}
         if older := sum(row[_OUTDATED] for row in rows.values()):
             warn(
                 f"The function has changed since it gave {counted(older, 'kept result')} of "
@@ -117,7 +119,7 @@ class _Memory:
         if future.cancelled() or future.exception():
             return
         try:
-            self._kept.save(self._keys[number], {**_row(task), "function": self._function})
+            self._kept.save(self._keys[number], {**_row(task), "function": self._code[number]})
         except Exception as error:
             say(f"The result of {task.label} is in the table, but could not be kept: {error}")
 
