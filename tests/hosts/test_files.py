@@ -103,6 +103,15 @@ def test_a_download_does_not_overwrite_a_repository(box, servers, tmp_path, caps
     assert "'.git/'" in capsys.readouterr().err
 
 
+def test_a_pipe_is_left_out_as_special_and_not_as_ignored(box, tmp_path, capsys):
+    project = make(tmp_path / "project", {"a.py": ""})
+    os.mkfifo(project / "pipe")
+    box.upload(project)
+    said = capsys.readouterr().err
+    assert "as special files or links that lead outside: 'pipe'" in said
+    assert "git ignores" not in said
+
+
 def test_an_upload_says_what_it_left_out_and_can_send_it(box, servers, tmp_path, capsys):
     project = make(tmp_path / "project", PROJECT | {"build/a/b": "", "__pycache__/a.pyc": ""})
     box.upload(project)

@@ -118,7 +118,10 @@ class _GitListing:
             if _key(parent) in self._listed:
                 # git does not look inside another repository, or through a link.
                 return self._inner(parent)(name[len(parent) + 1 :], is_folder)
-        return not is_folder or _key(name) in self._ignored
+        if is_folder:
+            return _key(name) in self._ignored
+        path = self._folder / name  # git lists no special file, whatever its rules.
+        return os.path.isfile(path) or os.path.islink(path) or not os.path.exists(path)
 
 
 class _IgnoreFiles:
