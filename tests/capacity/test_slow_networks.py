@@ -275,7 +275,7 @@ def test_a_creates_timeout_holds_through_a_rate_limit(sim, named, wait):
 
 def test_a_timeout_names_a_rate_limit_that_another_thread_met(cloud, capsys):
     cloud.fail(429, RATE_LIMIT, method="POST", times=None)
-    with pytest.raises(tpukit.WaitTimeoutError, match="rate limit"):
+    with pytest.raises(tpukit.WaitTimeoutError, match=r"confirmed no create.*rate limit"):
         tpukit.tpu("v6e-4").zones(A).create(timeout=5)
     assert "no answer" not in capsys.readouterr().err
 

@@ -16,6 +16,7 @@ from tpukit._overlap import (
     OutOfTimeError,
     deadline,
     in_time,
+    no_deadline,
     recent_rate_limit,
     seconds_left,
     wait_for,
@@ -31,6 +32,7 @@ _ALONE_SECONDS = 60
 _SILENT_CREATE_SECONDS = 15
 _HANGING_SECONDS = 5
 _GLANCE_SECONDS = 0.05
+_ENDING_SECONDS = 0.2
 
 T = TypeVar("T")
 Check = Callable[[], TpukitError | None]
@@ -102,6 +104,9 @@ class Exchanges:
                 return
             if has_next and self._all_hang():
                 return
+        # A create that pauses between tries ends at the deadline, and then knows its outcome.
+        with no_deadline():
+            wait_for([send.call for send in sends], 0 if stop.is_set() else _ENDING_SECONDS)
 
     def ended_sends(self, *, give_up: bool) -> list[tuple[Attempt, TpukitError | None]]:
         """The creates that have ended, with any error. `give_up` ends them if all hang."""

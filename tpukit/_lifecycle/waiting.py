@@ -71,7 +71,10 @@ def wait_until_ready(
         if _becomes_ready(context, tracker, acquisition, until, report):
             return
         snapshot = tracker.snapshot
-        late = f"{snapshot.ref} was still {snapshot.state} after {format_duration(timeout or 0)}."
+        what = f"{snapshot.ref} was still {snapshot.state}"
+        if acquisition and not acquisition.is_placed:
+            what = f"Google had confirmed no create of {snapshot.ref.name}"
+        late = f"{what} after {format_duration(timeout or 0)}."
         slow = WaitTimeoutError(late, hint="Allow a longer timeout, or give more zones.")
         standings = acquisition.standings if acquisition and not acquisition.finished else {}
         if standings.get(snapshot.ref) == Progress(snapshot.ref, snapshot.state):
