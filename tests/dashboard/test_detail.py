@@ -1,3 +1,4 @@
+import re
 from datetime import timedelta
 
 import pytest
@@ -80,7 +81,7 @@ def test_a_request_that_is_provisioning_offers_no_delete(opened, cloud):
 
 
 def test_extend_stop_and_start(opened, cloud):
-    tpu = SPEC.ttl("1h").create()
+    began, tpu = cloud.clock.now(), SPEC.ttl("1h").create()
     deadline, screen = tpu.expires_at, opened()
     screen.set("Add", "4h")
     screen.click("Extend")
@@ -93,7 +94,9 @@ def test_extend_stop_and_start(opened, cloud):
     screen.click("Start")
     screen.wait_for("Started run")
     assert cloud.nodes()[0]["state"] == "READY"
-    assert "an hour So far $0.0" in screen.text
+    # The clock runs on while the screen is waited for.
+    (spent,) = re.findall(r"\$21\.60 an hour So far \$(\d+\.\d\d)", screen.text)
+    assert float(spent) <= 21.6 * (cloud.clock.now() - began) / 3600 + 0.01
     assert "While run in us-east5-a is stopped" in screen.text  # It stays, so it must still hold.
 
 

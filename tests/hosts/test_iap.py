@@ -255,7 +255,8 @@ def test_a_host_without_an_external_address_falls_back_to_iap(cloud, capsys):
         set_timeouts(refused, waiting_notice=0).run("true")
     assert re.search("Waiting for SSH.*tunnelResourceAccessor", capsys.readouterr().err)
     # From inside the network, IAP's refusal must not end the wait for a host that is booting.
-    threading.Timer(0.5, cloud.heal).start()
+    # IAP goes on refusing: after `heal`, a try that was under way could get through it.
+    threading.Timer(0.5, setattr, [cloud._world, "blocks_direct_ssh", False]).start()
     assert "iap-tunnel" not in set_timeouts(private.create(), internal_answer=60).ssh_config()
 
 
