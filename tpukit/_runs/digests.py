@@ -13,7 +13,7 @@ import hashlib
 import inspect
 import pickle
 import sys
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from pathlib import PurePath
 from types import CodeType, FunctionType, MappingProxyType, ModuleType
 from typing import Any
@@ -25,7 +25,7 @@ _FILLERS = ("PUSH_NULL", "EXTENDED_ARG", "NOP")
 
 def digest(value: object) -> str:
     """The same for equal values in any process, which a pickle is not."""
-    return hashlib.sha256(repr(_Reader().plain(value)).encode()).hexdigest()[:32]
+    return _Reader().digest(value)
 
 
 def code_digest(function: object) -> str:
@@ -33,12 +33,17 @@ def code_digest(function: object) -> str:
     return digest([function, _used_by([_unwrapped(function)])])
 
 
-def with_helpers_in(config: object, function: object, code: str) -> str:
-    """The function's `code_digest`, with what the configuration's functions use from its file."""
-    (reader := _Reader()).plain(config)
-    own = ("__main__", _module_of(_unwrapped(function)))
-    used = _used_by(each for each in reader.functions if _module_of(each) in own)
-    return digest([code, used]) if used else code
+def task_digests(function: object, configs: Iterable[object]) -> Iterator[tuple[str, str]]:
+    """For each configuration, its `digest` and that of the code which gives its result.
+
+    That code is the function's, with what the configuration's functions use from the same file.
+    """
+    code, own = code_digest(function), ("__main__", _module_of(_unwrapped(function)))
+    for config in configs:
+        reader = _Reader()
+        key = reader.digest(config)
+        used = _used_by(each for each in reader.functions if _module_of(each) in own)
+        yield key, digest([code, used]) if used else code
 
 
 def _used_by(functions: Iterable[object]) -> dict[str, object]:
@@ -78,7 +83,7 @@ def _is_constant(value: object, depth: int = 4) -> bool:
 
 
 class _Reader:
-    """Turns one value into tuples, lists and text.
+    """Digests one value, by turning it into tuples, lists and text.
 
     Attributes:
         functions: Those that it has met.
@@ -88,10 +93,13 @@ class _Reader:
         self.functions: list[FunctionType] = []
         self._flax_ids: dict[object, int] = {}
 
-    def plain(self, value: Any, parents: tuple[int, ...] = ()) -> object:
+    def digest(self, value: object) -> str:
+        return hashlib.sha256(repr(self._plain(value)).encode()).hexdigest()[:32]
+
+    def _plain(self, value: Any, parents: tuple[int, ...] = ()) -> object:
         if id(value) in parents:
             return "cycle"
-        plain = functools.partial(self.plain, parents=(*parents, id(value)))
+        plain = functools.partial(self._plain, parents=(*parents, id(value)))
         if type(value).__module__ == "numpy" and getattr(value, "shape", None) == ():
             value = value.item()
         if type(value) is float and value.is_integer():  # A DataFrame turns 1 into 1.0.

@@ -20,7 +20,7 @@ from tpukit._model import rules
 from tpukit._model.notices import warn
 from tpukit._render.progress import say
 from tpukit._render.text import counted
-from tpukit._runs.digests import code_digest, digest, with_helpers_in
+from tpukit._runs.digests import task_digests
 from tpukit._runs.executor import TpuExecutor
 from tpukit._runs.kept_results import KeptResults
 from tpukit._runs.tasks import Task
@@ -82,16 +82,16 @@ class _Memory:
     ) -> None:
         self._kept = kept
         try:
-            code, digests = code_digest(function), [digest(each) for each in configs]
-            self._code = [with_helpers_in(each, function, code) for each in configs]
+            digests = list(task_digests(function, configs))
         except Exception as error:
             raise InvalidSpecError(
                 f"The function or a configuration cannot be pickled: {error}",
                 hint="Make open files, locks and handles inside the function.",
             ) from error
         seen: Counter[str] = Counter()
+        self._code = [code for _, code in digests]
         self._keys = []
-        for each in digests:
+        for each, _ in digests:
             self._keys.append(f"{each}-{seen[each]}")
             seen[each] += 1
 
