@@ -2,9 +2,8 @@
 
 from __future__ import annotations
 
-import contextlib
 import functools
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from typing import cast
 
 from tpukit._core import defaults, registry, supervisors
@@ -14,6 +13,7 @@ from tpukit._core.handle import Handle, handle_on
 from tpukit._core.resource import resource_on
 from tpukit._core.rivals import rival_rows
 from tpukit._lifecycle.acquisition import Acquisition
+from tpukit._lifecycle.ledger import Row
 from tpukit._lifecycle.supervisor_leases import active_leases, cancel_supervisors
 from tpukit._lifecycle.teardown import tear_down
 from tpukit._model import labels, rules
@@ -88,52 +88,15 @@ def delete_named(
 
     `confirm` sees them before anything changes, and raises to keep them.
     """
-    rows, unanswered, named = [], [], []
-    lister = functools.cache(lambda: gather(backend.context.poller.survey(registry.drivers(kind))))
     leases = active_leases(backend.context) if registry.kind(kind).supervised else []
-
-    @or_error
-    def find(name: str) -> list[Snapshot]:
-        return _find(backend, name, zone, kind, lister)
-
     distinct = list(dict.fromkeys(names))
-    # Only a zone is read by name. Other names share one listing, which the first of them makes.
-    is_by_name = zone and not backend.context.drivers(registry.drivers(kind)[0]).nested
-    answers = overlap(backend.clock, find, distinct) if is_by_name else map(find, distinct)
-    with _saying_nothing_is_deleted(distinct):
-        for name, found in zip(distinct, answers, strict=True):
-            processes = {lease.process for lease in leases if lease.name == name}
-            try:
-                if isinstance(found, TpukitError):
-                    raise found
-            except NotFoundError as error:
-                if processes and zone:
-                    error.hint = (
-                        "A supervisor keeps a TPU of that name. Leave out the zone to stop it."
-                    )
-                if zone or not processes:
-                    raise
-                continue
-            except CloudError as error:
-                # Only the ledger is needed to stop a supervisor, but its TPU may be in that zone.
-                if zone or not processes:
-                    raise
-                error.hint = (
-                    "Its supervisor gets no other TPU. Try again, to delete any that it has."
-                )
-                unanswered.append(error)
-                continue
-            # A supervisor's requests in several zones count as one TPU.
-            if not {backend.context.row_for(each).process for each in found} <= processes:
-                require_one_race(backend, found)
-            for snapshot in found:
-                backend.require_own(snapshot, force)
-                if refusal := backend.context.drivers(snapshot.ref.driver).why_undeletable(
-                    snapshot
-                ):
-                    raise refusal
-                rows.append(backend.context.row_for(snapshot))
-            named += found
+    try:
+        named, unanswered = _deletable(backend, distinct, zone, kind, leases, force=force)
+    except TpukitError as error:
+        if len(distinct) > 1:  # As with `rm`, the user may think that the others are gone.
+            error.add_note("Nothing was deleted.")
+        raise
+    rows = [backend.context.row_for(each) for each in named]
     if confirm:
         confirm(named)
     # With a zone, the user may mean only the loser of a race, so the supervisor keeps running.
@@ -149,15 +112,56 @@ def delete_named(
         raise unanswered[0]
 
 
-@contextlib.contextmanager
-def _saying_nothing_is_deleted(names: Sequence[str]) -> Iterator[None]:
-    """An error about one name would suggest, as with `rm`, that the others are gone."""
-    try:
-        yield
-    except TpukitError as error:
-        if len(names) > 1:
-            error.add_note("Nothing was deleted.")
-        raise
+def _deletable(
+    backend: Backend,
+    names: Sequence[str],
+    zone: str | None,
+    kind: str,
+    leases: Sequence[Row],
+    *,
+    force: bool,
+) -> tuple[list[Snapshot], list[CloudError]]:
+    """The resources of those names, and the failed look-ups of names that a supervisor keeps.
+
+    Raises if a name is wrong, or its resource may not be deleted.
+    """
+    named, unanswered = list[Snapshot](), list[CloudError]()
+    lister = functools.cache(lambda: gather(backend.context.poller.survey(registry.drivers(kind))))
+
+    @or_error
+    def find(name: str) -> list[Snapshot]:
+        return _find(backend, name, zone, kind, lister)
+
+    # Only a zone is read by name. Other names share one listing, which the first of them makes.
+    is_by_name = zone and not backend.context.drivers(registry.drivers(kind)[0]).nested
+    answers = overlap(backend.clock, find, names) if is_by_name else map(find, names)
+    for name, found in zip(names, answers, strict=True):
+        processes = {lease.process for lease in leases if lease.name == name}
+        try:
+            if isinstance(found, TpukitError):
+                raise found
+        except NotFoundError as error:
+            if processes and zone:
+                error.hint = "A supervisor keeps a TPU of that name. Leave out the zone to stop it."
+            if zone or not processes:
+                raise
+            continue
+        except CloudError as error:
+            # Stopping a supervisor needs only the ledger, but its TPU may be in the failed zone.
+            if zone or not processes:
+                raise
+            error.hint = "Its supervisor gets no other TPU. Try again, to delete any that it has."
+            unanswered.append(error)
+            continue
+        # A supervisor's requests in several zones count as one TPU.
+        if not {backend.context.row_for(each).process for each in found} <= processes:
+            require_one_race(backend, found)
+        for snapshot in found:
+            backend.require_own(snapshot, force)
+            if refusal := backend.context.drivers(snapshot.ref.driver).why_undeletable(snapshot):
+                raise refusal
+        named += found
+    return named, unanswered
 
 
 def _find(
