@@ -14,8 +14,8 @@ import os
 import threading
 import time
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator
-from dataclasses import dataclass
+from collections.abc import Callable, Collection, Iterable, Iterator
+from dataclasses import dataclass, field
 from typing import Generic, TypeVar
 
 from tpukit._clock import Clock
@@ -30,6 +30,7 @@ Item = TypeVar("Item")
 AT_ONCE = 64
 # Windows delivers Ctrl-C only between two waits.
 _WAKE_SECONDS = 0.2
+_GLANCE_SECONDS = 0.05
 # Longer than any pause between two tries. An older rate limit is not what held a request up.
 _RECENT_SECONDS = 20
 
@@ -38,12 +39,20 @@ class OutOfTimeError(CloudError):
     """A request was not sent, or not tried again, because its deadline had passed."""
 
 
+class StillWorkingError(CloudError):
+    """The deadline passed during work that goes on, through no fault of the network."""
+
+    def __init__(self, message: str, hint: str = "Allow a longer timeout.") -> None:
+        super().__init__(message, hint=hint)
+
+
 @dataclass
 class _Limit:
     clock: Clock
     until: float
     outer: _Limit | None
-    asked_at: float | None = None
+    caller: _Limit | None = None
+    asked_at: list[float] = field(default_factory=list)
     rate_limit: tuple[float, CloudError] | None = None
 
     def left(self) -> float:
@@ -106,13 +115,13 @@ def _under(limit: _Limit | None) -> Iterator[None]:
 @contextlib.contextmanager
 def awaiting_reply() -> Iterator[None]:
     """Around one request, so that `Call.silent_for` can tell a hang from a pause between tries."""
-    if call := _local.call:
-        call.asked_at = call.clock.monotonic()
-    try:
+    with contextlib.ExitStack() as stack:
+        call = _local.call
+        while call:
+            call.asked_at.append(now := call.clock.monotonic())
+            stack.callback(call.asked_at.remove, now)
+            call = call.caller
         yield
-    finally:
-        if call:
-            call.asked_at = None
 
 
 class Call(Generic[T]):
@@ -121,7 +130,7 @@ class Call(Generic[T]):
     def __init__(self, clock: Clock, work: Callable[[], T]) -> None:
         self._clock = clock
         self._work = work
-        self._limit = _Limit(clock, math.inf, _local.limit)
+        self._limit = _Limit(clock, math.inf, _local.limit, caller=_local.call)
         self._ended = new_event()
         self._pid = os.getpid()
         self._warnings: list[str] = []
@@ -145,9 +154,9 @@ class Call(Generic[T]):
 
     @property
     def silent_for(self) -> float:
-        """For how many seconds its present request has had no reply."""
-        asked_at = self._limit.asked_at
-        return 0 if asked_at is None else self._clock.monotonic() - asked_at
+        """For how many seconds a request has had no reply, in it or in a call that it began."""
+        now = self._clock.monotonic()
+        return now - min(self._limit.asked_at.copy(), default=now)
 
     def stop(self) -> None:
         """Let it send no further request. One that has left may still take effect."""
@@ -190,13 +199,54 @@ def wait_for(calls: Iterable[Call[T]], seconds: float) -> bool:
     return all([call.wait(until - time.monotonic()) for call in calls])  # noqa: C419
 
 
-def in_time(clock: Clock, work: Callable[[], T]) -> T:
-    """Do the work, but raise at the deadline even if it waits for a lock or a trickling reply."""
-    if seconds_left() == math.inf:
+def wait_for_stragglers(calls: Collection[Call[T]], seconds: float) -> None:
+    """Wait for as long as the calls keep ending, each within that many seconds of the last."""
+    running, glances = len(calls), 0
+    # Glances are counted, since a pause of this whole process is no fault of a call.
+    while seconds_left() and glances * _GLANCE_SECONDS < seconds:
+        if wait_for(calls, _GLANCE_SECONDS):
+            return
+        before, running = running, sum(not call.done for call in calls)
+        glances = glances + 1 if running == before else 0
+
+
+def wait_for_most(calls: Collection[Call[T]], seconds: float) -> None:
+    """Wait for the first call to end, and then as `wait_for_stragglers`."""
+    while calls and seconds_left() and not any(call.done or call.orphaned for call in calls):
+        wait_for(calls, _GLANCE_SECONDS)
+    wait_for_stragglers(calls, seconds)
+
+
+def prompt_answers(
+    clock: Clock, function: Callable[[Item], T], items: Iterable[Item], seconds: float
+) -> dict[Item, T]:
+    """Call the function for all items at once. Leaves out those that `wait_for_most` gives up."""
+    calls: dict[Item, Call[T]] = {}
+    try:
+        for item in items:
+            if len(running := [each for each in calls.values() if not each.done]) >= AT_ONCE:
+                wait_for_most(running, seconds)
+            calls[item] = Call(clock, functools.partial(function, item)).begin()
+        wait_for_most(calls.values(), seconds)
+        return {item: call.result() for item, call in calls.items() if call.done}
+    finally:
+        for call in calls.values():
+            call.stop()
+
+
+def in_time(clock: Clock, work: Callable[[], T], *, silence: float = math.inf) -> T:
+    """Do the work, but raise at the deadline even if it waits for a lock or a trickling reply.
+
+    It also raises once a request has had no reply for `silence` seconds.
+    """
+    if seconds_left() == silence == math.inf:
         return work()
     call = Call(clock, work)
     try:
-        if wait_for([call.begin()], math.inf):
+        call.begin()
+        while not (call.done or call.orphaned) and seconds_left() and call.silent_for < silence:
+            wait_for([call], silence - call.silent_for)
+        if call.done:
             return call.result()
     finally:
         call.stop()

@@ -76,7 +76,7 @@ class Manifests(SuggestsMembers):
             source: A file, a folder, a manifest's text, a spec, or a list of those.
             replace: The names of the resources that may be deleted and created again, where a field
                 cannot change in place. True allows it for all.
-            timeout: How long to wait for each resource to be ready.
+            timeout: How long the plan may take, and then each delete, create or update.
 
         Raises:
             ManifestError: A manifest cannot be read.
@@ -87,7 +87,8 @@ class Manifests(SuggestsMembers):
             tpukit.manifests.apply(manifest, timeout="30m")
             tpukit.manifests.delete(manifest)
         """
-        seconds, work = parse_timeout(timeout), plan_apply(source, self._backend, replace)
+        seconds = parse_timeout(timeout)
+        work = plan_apply(source, self._backend, replace, seconds)
         for notice in work.notices:
             say(notice)
         return applying.apply(work, seconds)

@@ -12,10 +12,10 @@ import pytest
 import tpukit
 from tests.relay import relay, session_through
 from tpukit._core import name_lookups
-from tpukit._lifecycle import exchanges, waiting
+from tpukit._lifecycle import exchanges
 from tpukit._lifecycle.acquisition import Acquisition
 from tpukit._lifecycle.ledger import Ledger
-from tpukit._lifecycle.waiting import GRACE_SECONDS
+from tpukit._lifecycle.timeout import GRACE_SECONDS
 from tpukit._model.buckets import StoragePath
 from tpukit._runs.launched.run import Run
 
@@ -238,7 +238,7 @@ def test_with_spares_another_machines_tpu_that_the_listing_lacked(cloud, network
 
 
 def test_a_short_wait_neither_cuts_off_nor_gives_up_a_slow_create(cloud, network, monkeypatch):
-    monkeypatch.setattr(waiting, "GRACE_SECONDS", 0.4)
+    monkeypatch.setattr("tpukit._lifecycle.timeout.GRACE_SECONDS", 0.4)
     monkeypatch.setattr(Acquisition, "drive_in_background", lambda _: None)
     cloud.delay(create=1, zone=A)
     cloud.stockout(A)

@@ -33,7 +33,7 @@ def plan(files: Files, replace: Replace = None, project: Project = None) -> None
 def apply(
     files: Files,
     replace: Replace = None,
-    timeout: Annotated[str | None, typer.Option(help="For each to be ready, such as 30m.")] = None,
+    timeout: Annotated[str | None, typer.Option(help="For each step, such as 30m.")] = None,
     project: Project = None,
 ) -> None:
     """Create, acquire and update what manifests describe."""
@@ -41,7 +41,7 @@ def apply(
     from tpukit._manifests.planner import plan_apply
 
     seconds = parse_timeout(timeout)
-    work = plan_apply(_sources(files), backend_for(project), replace or ())
+    work = plan_apply(_sources(files), backend_for(project), replace or (), seconds)
     work.require_allowed()
     say(repr(work.plan))
     typer.echo(repr(applying.apply(work, seconds)))

@@ -30,7 +30,14 @@ from tpukit._cloud.retries import Throttle, retrying
 from tpukit._cloud.target import Target, is_loopback
 from tpukit._locks import machine_lock, new_lock
 from tpukit._model import rules
-from tpukit._overlap import AT_ONCE, OutOfTimeError, awaiting_reply, no_deadline, seconds_left
+from tpukit._overlap import (
+    AT_ONCE,
+    OutOfTimeError,
+    awaiting_reply,
+    in_time,
+    no_deadline,
+    seconds_left,
+)
 from tpukit._render.progress import say
 from tpukit.errors import AuthenticationError, CloudError, InvalidSpecError, TpukitError
 
@@ -177,7 +184,7 @@ class Connection:
             try:
                 # Nobody blocks on a create, and to hang up would only leave its outcome in doubt.
                 with no_deadline() if on_unconfirmed else contextlib.nullcontext():
-                    return self._send_once(service, action, send)
+                    return self._send_in_time(service, action, send)
             except CloudError as error:
                 if on_unconfirmed and not isinstance(error, RateLimitError):
                     on_unconfirmed()
@@ -312,18 +319,25 @@ class Connection:
 
         for _ in range(_TIME_REQUEST_TRIES):
             try:
-                self._send_once("tpu", "ask Google for the time", send)
+                self._send_in_time("tpu", "ask Google for the time", send)
             except TpukitError as error:
                 if isinstance(error, CloudError) and not error.google_message and seconds_left():
                     continue
             return
 
+    def _send_in_time(self, service: str, action: str, send: Callable[[], object]) -> Json:
+        """A socket's timeout covers neither the look-up of a host's name nor a trickling reply."""
+        try:
+            with awaiting_reply():
+                return in_time(self.clock, partial(self._send_once, service, action, send))
+        except OutOfTimeError as error:
+            raise self._error_without_reply(requests.Timeout(), service, action) from error
+
     def _send_once(self, service: str, action: str, send: Callable[[], object]) -> Json:
         self._last_replies.reply = self._last_replies.login = None
         sent = self.clock.monotonic()
         try:
-            with awaiting_reply():
-                send()
+            send()
         except Exception as error:
             reply, login = self._last_replies.reply, self._last_replies.login
             # Google's libraries raise all kinds of errors for a body that they do not expect.

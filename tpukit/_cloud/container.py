@@ -15,6 +15,7 @@ from tpukit._locks import delaying_forks
 from tpukit._model.durations import parse_moment
 from tpukit._model.orders import Outcome
 from tpukit._model.snapshots import Ref
+from tpukit._overlap import seconds_left
 from tpukit.errors import NotFoundError, TpukitError, WaitTimeoutError
 
 # Upgrading a large pool takes hours, and blocks other operations on the cluster meanwhile.
@@ -111,7 +112,7 @@ class ContainerApi:
                         hint="Try again later, or allow a longer timeout.",
                         google_message=error.google_message,
                     ) from error
-            clock.sleep(min(_POLL_SECONDS, until - clock.now()))
+            clock.sleep(min(_POLL_SECONDS, until - clock.now(), seconds_left()))
 
     def finish(self, location: str, operation: str, action: str) -> None:
         """Wait for an operation, and raise if it fails."""

@@ -6,6 +6,7 @@ from collections.abc import Callable
 
 from tpukit._clock import Clock
 from tpukit._model.orders import Outcome
+from tpukit._overlap import StillWorkingError, seconds_left
 from tpukit.errors import WaitTimeoutError
 
 
@@ -22,6 +23,8 @@ def await_outcome(
     while not (outcome := read()).done:
         if clock.monotonic() > until:
             raise WaitTimeoutError(f"Google is still working to {action}.", hint="Check it later.")
-        clock.sleep(pause)
+        clock.sleep(min(pause, seconds_left()))
+        if not seconds_left():
+            raise StillWorkingError(f"Google is still working to {action}.")
     if outcome.error:
         raise outcome.error

@@ -168,7 +168,7 @@ class Backend:
     def close(self) -> None:
         if self._context and self._guard:
             self._context.outputs.close()
-            self._context.poller.close()
+            self._context.poller.background.close()
             self._guard.close()
         for other in self._other_projects.values():
             other.close()

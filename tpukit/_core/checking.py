@@ -9,8 +9,8 @@ from tpukit._core import buckets, planning, registry, software_checks
 from tpukit._core.backend import Backend
 from tpukit._core.fleet import gather, quick_survey
 from tpukit._core.quotas import quota_findings
-from tpukit._lifecycle.guard import ephemeral_environment
 from tpukit._lifecycle.poller import SLOW
+from tpukit._lifecycle.process import ephemeral_environment
 from tpukit._lifecycle.reaping import find_leftovers
 from tpukit._lifecycle.ttls import unenforced
 from tpukit._model import labels

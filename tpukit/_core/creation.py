@@ -21,9 +21,8 @@ from tpukit._core.resource import Resource
 from tpukit._core.zone_choice import choose_zones
 from tpukit._lifecycle.acquisition import Acquisition, Found
 from tpukit._lifecycle.claims import FoundLateError
-from tpukit._lifecycle.guard import ephemeral_environment
-from tpukit._lifecycle.process import Process
-from tpukit._lifecycle.waiting import timing_out
+from tpukit._lifecycle.process import Process, ephemeral_environment
+from tpukit._lifecycle.timeout import Timeout
 from tpukit._model import labels
 from tpukit._model.descriptions import Description
 from tpukit._model.notices import warn
@@ -70,22 +69,20 @@ def create(
     if leaves_emulator := defaults.leaves_emulator(backend):
         bills = "" if backend.target.endpoint else " on Google Cloud, where it bills"
         say(f"This is not the emulator: the {description.title} goes to {backend.place}{bills}.")
-    began, spent, seen_in = backend.clock.monotonic(), 0.0, set[str]()
+    limit, seen_in = Timeout(backend.clock, timeout), set[str]()
     while True:
-        with timing_out(backend.clock, timeout, f"Planning the {description.title}", spent):
+        with limit.over(f"Planning the {description.title}"):
             resource = _plan(backend, description, scoped, wait, timeout, retry, seen_in)
         if leaves_emulator:  # Only now, so that a create that follows a failed login says it again.
             defaults.note_left_emulator()
-        spent = backend.clock.monotonic() - began
         try:
-            resource.begin(scoped=scoped, wait=wait, timeout=timeout, spent=spent, prepare=prepare)
+            resource.begin(scoped=scoped, wait=wait, timeout=limit, prepare=prepare)
             break
         except FoundLateError as late:
             say(f"{late.message} tpukit withdraws what it asked for meanwhile.")
             seen_in.add(late.zone)
-            spent = backend.clock.monotonic() - began
     if not resource.created:
-        with timing_out(backend.clock, timeout, f"The update of {resource.snapshot.ref}"):
+        with limit.over(f"The update of {resource.snapshot.ref}"):
             resource.reconcile()
     return handle_on(resource)
 

@@ -3,17 +3,19 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from functools import partial
 
 from tpukit._core.backend import Backend
 from tpukit._model.descriptions import Description
 from tpukit._model.fields import Json
 from tpukit._model.mounts import require_apart, require_outputs_apart
-from tpukit._overlap import deadline, overlap
+from tpukit._overlap import deadline, prompt_answers
 from tpukit._render.progress import say
 from tpukit.errors import InvalidSpecError, NotFoundError, TpukitError
 
-# A zone that hangs may delay the others this long.
+# How long several zones have to answer: in all, and after the last one that did.
 _READ_SECONDS = 5
+_STRAGGLER_SECONDS = 1
 # How the names of the disk types start that each generation takes. Google recommends pd-balanced
 # among the Persistent Disks, and does not say that the others are refused.
 _PERSISTENT, _HYPERDISKS = ("pd-",), ("hyperdisk-balanced", "hyperdisk-ml")
@@ -36,20 +38,23 @@ def usable_zones(
     if not choice.attached_disks:
         return list(zones)
 
-    def problem_in(zone: str) -> TpukitError | None:
+    def problem_in(zone: str, *, may_read: bool) -> TpukitError | None:
         try:
             for source, read_only in choice.attached_disks:
                 _check_zone(source, zone)
-                if ask_google and (disk := _read(backend, choice, source, zone)):
+                if may_read and (disk := _read(backend, choice, source, zone)):
                     _check_type(choice, disk)
                     _check_mode(choice, disk, read_only)
         except (InvalidSpecError, NotFoundError) as error:
             return error
         return None
 
-    with deadline(backend.clock, _READ_SECONDS if len(zones) > 1 else None):
-        found = zip(zones, overlap(backend.clock, problem_in, zones), strict=True)
-    problems = {zone: problem for zone, problem in found if problem}
+    found = {zone: problem_in(zone, may_read=False) for zone in zones}
+    if ask_google:
+        unknown, read = [z for z in zones if not found[z]], partial(problem_in, may_read=True)
+        with deadline(backend.clock, _READ_SECONDS if len(unknown) > 1 else None):
+            found |= prompt_answers(backend.clock, read, unknown, _STRAGGLER_SECONDS)
+    problems = {zone: problem for zone, problem in found.items() if problem}
     if len(problems) == len(zones):
         # A disk that exists and does not fit says more than the zones that lack it.
         cause = min(problems.values(), key=lambda each: isinstance(each, NotFoundError))

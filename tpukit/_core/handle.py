@@ -10,6 +10,7 @@ from tpukit._core import exporting
 from tpukit._core.registry import Kind, Lazy
 from tpukit._core.resource import Resource
 from tpukit._lifecycle import expiry
+from tpukit._lifecycle.timeout import Timeout
 from tpukit._model.durations import Duration, moment, parse_lifetime, parse_timeout
 from tpukit._model.events import Condition, Progress
 from tpukit._model.snapshots import Snapshot
@@ -133,7 +134,9 @@ class Handle(SuggestsMembers):
         return self
 
     def wait(self: H, timeout: Duration | None = None) -> H:
-        """Wait until the resource is ready. An interrupt or a timeout does not cancel it.
+        """Wait until the resource is ready and its hosts are set up.
+
+        An interrupt or a timeout does not cancel the resource. After a timeout, the set-up goes on.
 
         Args:
             timeout: How long to wait, such as "30m". By default there is no limit.
@@ -142,7 +145,7 @@ class Handle(SuggestsMembers):
             WaitTimeoutError: The timeout passed first.
             TpukitError: The resource failed, was preempted or was deleted.
         """
-        self._resource.wait(parse_timeout(timeout))
+        self._resource.wait(Timeout(self._resource.context.clock, parse_timeout(timeout)))
         return self
 
     def extend(self: H, duration: Duration) -> H:

@@ -39,7 +39,7 @@ def zone_of_own(backend: Backend, description: Description, choices: Choices) ->
     known = {row.zone for row in rows if row.name == name and row.driver in drivers}
     if not description.zones:
         with contextlib.suppress(CloudError):
-            listed, _ = gather(context.poller.survey(drivers))
+            listed, _ = gather(context.poller.survey(drivers, hurried=drivers))
             known |= {each.ref.zone for each in listed if each.ref.name == name}
     for zone in sorted(known - planned):
         found = name_lookups.look(backend, drivers, zone, name)

@@ -17,14 +17,23 @@ from tpukit._lifecycle.context import Context
 from tpukit._lifecycle.poller import Poller, Survey
 from tpukit._locks import new_lock
 from tpukit._model.snapshots import Listing, Snapshot
-from tpukit._overlap import AT_ONCE, Call, deadline, no_deadline, seconds_left, wait_for
+from tpukit._overlap import (
+    AT_ONCE,
+    Call,
+    deadline,
+    no_deadline,
+    seconds_left,
+    wait_for,
+    wait_for_most,
+    wait_for_stragglers,
+)
 from tpukit._render.progress import say
 from tpukit.errors import ApiDisabledError, CloudError, TpukitError, ZoneUnavailableError
 
-_LISTING_SECONDS = 3
+# After this long without a listing, each zone is asked by name.
+_LISTING_SECONDS = 1.5
 # How long a zone may keep the create waiting, once another zone has answered. Its look goes on.
 _STRAGGLER_SECONDS = 1
-_GLANCE_SECONDS = 0.02
 
 Look = Call[Snapshot | None]
 
@@ -147,11 +156,9 @@ def _look_in(
                 wait_for(running, _STRAGGLER_SECONDS)
             work = functools.partial(look, backend, drivers, zone, name)
             looks[zone] = Call(clock, work).begin()
-        while len(looks) == len(zones) and seconds_left():
-            if any(each.done for each in looks.values()):
-                break
-            wait_for(looks.values(), _GLANCE_SECONDS)
-        wait_for(looks.values(), _STRAGGLER_SECONDS)
+        has_no_answer = len(looks) == len(zones)  # Otherwise the listing spoke for some zones.
+        wait = wait_for_most if has_no_answer else wait_for_stragglers
+        wait(looks.values(), _STRAGGLER_SECONDS)
         wait_for([call for zone, call in looks.items() if zone in likely], seconds_left())
     except BaseException:
         for call in looks.values():

@@ -11,9 +11,12 @@ from tpukit._lifecycle.tracker import Tracker
 from tpukit._locks import new_lock
 from tpukit._model.notices import listener, warn
 from tpukit._model.snapshots import DEAD, Phase, Snapshot
+from tpukit._overlap import deadline
 from tpukit._render.ipython import CellRun, running_cell
 
 _OVER = (*DEAD, Phase.DELETING, Phase.GONE)
+# A warning is not worth a longer delay of the create.
+_READ_SECONDS = 2
 
 
 @dataclass(frozen=True, eq=False)
@@ -44,7 +47,8 @@ def note_unnamed(resource: Resource) -> None:
 
 def _existing(context: Context, trackers: list[Tracker]) -> list[Snapshot]:
     """Asks Google, since a ttl or another kernel may have deleted them. Silence counts as yes."""
-    answers = context.poller.read([each.snapshot.ref for each in trackers])
+    with deadline(context.clock, _READ_SECONDS):
+        answers = context.poller.read([each.snapshot.ref for each in trackers])
     snapshots = [each.snapshot for each in trackers]
     return [each for each in snapshots if answers.get(each.ref) and each.phase not in _OVER]
 

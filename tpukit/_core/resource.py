@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import math
 import os
 from collections.abc import Sequence
 from dataclasses import replace
@@ -21,16 +22,27 @@ from tpukit._lifecycle.poller import deleted_snapshot
 from tpukit._lifecycle.process import Process
 from tpukit._lifecycle.supervisor_leases import cancel_supervisors
 from tpukit._lifecycle.teardown import finishing_command, hand_over, tear_down
+from tpukit._lifecycle.timeout import Timeout
 from tpukit._lifecycle.tracker import Tracker
-from tpukit._lifecycle.waiting import timing_out, wait_until_ready
+from tpukit._lifecycle.waiting import wait_until_ready
 from tpukit._model import cost, labels, lives
 from tpukit._model.descriptions import Description
 from tpukit._model.durations import format_moment, moment
 from tpukit._model.notices import warn
 from tpukit._model.snapshots import Phase, Snapshot
-from tpukit._overlap import OutOfTimeError, no_deadline, seconds_left
+from tpukit._overlap import (
+    Call,
+    OutOfTimeError,
+    StillWorkingError,
+    no_deadline,
+    seconds_left,
+    wait_for,
+)
 from tpukit._render.progress import say
 from tpukit.errors import AuthenticationError, TeardownError, TpukitError, WaitTimeoutError
+
+# After a timeout, how long a create waits for its deletes before it leaves them to the guard.
+_WITHDRAWAL_SECONDS = 3
 
 
 class Resource:
@@ -63,7 +75,7 @@ class Resource:
         self.created = created
         self.prepared = False
         self._pid = os.getpid()
-        self._spent = 0.0
+        self._preparing: Call[None] | None = None
 
     @property
     def snapshot(self) -> Snapshot:
@@ -142,10 +154,12 @@ class Resource:
             self.context.poller.refresh(self.snapshot.ref)
         return self
 
-    def wait(self, timeout: float | None = None) -> None:
+    def wait(self, timeout: Timeout | None = None) -> None:
+        timeout = timeout or Timeout(self.context.clock)
         self._await_ready(timeout)
         if not self.prepared:
-            self.prepare()
+            with timeout.over(f"The set-up of {self.snapshot.ref}"):
+                self._prepare_in_time()
             self.prepared = True
 
     def delete(self, force: bool = False) -> None:
@@ -199,15 +213,9 @@ class Resource:
             raise not_ready_error(self.snapshot)
         return self.snapshot
 
-    def begin(
-        self, *, scoped: bool, wait: bool, timeout: float | None, spent: float, prepare: bool
-    ) -> None:
-        """Send the create. If that fails or is interrupted, withdraw what was sent.
-
-        `spent` is the part of the timeout that planning has taken.
-        """
+    def begin(self, *, scoped: bool, wait: bool, timeout: Timeout, prepare: bool) -> None:
+        """Send the create. If that fails or is interrupted, withdraw what was sent."""
         assert self.acquisition
-        self._spent = spent
         try:
             with ttls.checking_account(self.context, self.tracker):
                 if wait and prepare:
@@ -217,13 +225,13 @@ class Resource:
                 else:
                     self._send_only(self.acquisition, timeout)
             if not self.created:
-                with timing_out(self.context.clock, timeout, "Attaching"):
+                with timeout.over("Attaching"):
                     self.review_ttl()
         except BaseException as error:
             if isinstance(error, AuthenticationError) and not (scoped or self.acquisition.failed):
                 raise  # The request stays queued, and after a login the same cell attaches.
             if self.created and self.snapshot.phase is Phase.READY:
-                self._exit_on_error(error)
+                self._exit_on_error(error, timeout)
             else:
                 rows = self.acquisition.cancel()
                 for row in rows if isinstance(error, WaitTimeoutError) else ():
@@ -231,7 +239,7 @@ class Resource:
                     self.context.history.decide(row.ref, row.uid, lives.TIMEOUT, reason)
                 if isinstance(error, WaitTimeoutError):
                     rows = self._hand_over_silent(self.acquisition, rows, error)
-                self._clean_up(rows, error)
+                self._clean_up(rows, error, timeout)
             raise
 
     def reconcile(self) -> None:
@@ -264,9 +272,8 @@ class Resource:
                 "until it is started, deleted or reaped."
             )
 
-    def _send_only(self, acquisition: Acquisition, timeout: float | None) -> None:
-        spent, self._spent = self._spent, 0
-        with timing_out(self.context.clock, timeout, f"The create of {self.snapshot.ref}", spent):
+    def _send_only(self, acquisition: Acquisition, timeout: Timeout) -> None:
+        with timeout.over(f"The create of {self.snapshot.ref}"):
             acquisition.step()
             acquisition.drive_in_background()
             if not (seconds_left() or acquisition.is_placed):
@@ -288,15 +295,38 @@ class Resource:
             )
         return [row for row in rows if row not in silent]
 
-    def _await_ready(self, timeout: float | None) -> None:
-        acquisition, spent, self._spent = self.acquisition, self._spent, 0
+    def _await_ready(self, timeout: Timeout) -> None:
+        acquisition = self.acquisition
         try:
             with self.backend.progress() as report:
-                wait_until_ready(self.context, self.tracker, acquisition, timeout, report, spent)
+                wait_until_ready(self.context, self.tracker, acquisition, timeout, report)
         except TpukitError as error:
             if acquisition and acquisition.failed:
-                self._clean_up(acquisition.cancel(), error)
+                self._clean_up(acquisition.cancel(), error, timeout)
             raise
+
+    def _prepare_in_time(self) -> None:
+        """It goes on after the deadline, so that several short waits add up to one long wait."""
+        if self._preparing is None or self._preparing.orphaned:
+            if seconds_left() == math.inf:
+                return self.prepare()
+            with no_deadline():
+                self._preparing = Call(self.context.clock, self.prepare).begin()
+        call = self._preparing
+        try:
+            is_done = wait_for([call], math.inf)
+        except BaseException:
+            self._stop_preparing()
+            raise
+        if not is_done:
+            raise StillWorkingError("Google had granted it, but the set-up counts too.")
+        self._preparing = None
+        return call.result()
+
+    def _stop_preparing(self) -> None:
+        if call := self._preparing:
+            self._preparing = None
+            call.stop()
 
     def _label_as_scoped(self) -> None:
         """Lets `reap` find the owner without the ledger. Some resources refuse the label."""
@@ -305,7 +335,7 @@ class Resource:
             with contextlib.suppress(TpukitError):
                 self.driver.relabel(snapshot, {labels.PROCESS: str(Process.current())})
 
-    def _exit_on_error(self, error: BaseException) -> None:
+    def _exit_on_error(self, error: BaseException, timeout: Timeout | None = None) -> None:
         """Delete the resource, or keep it for `keep_on_error`. Never hides the error."""
         keep, snapshot = self.granted.keep_on_error, self.snapshot
         if keep and isinstance(error, Exception):
@@ -319,12 +349,15 @@ class Resource:
                     kept += f" Nothing may delete it then: {unreliable_reason}"
                 _add_notice(error, f"{kept} To end it sooner: {command}")
                 return
-        self._clean_up(self._all_rows(), error)
+        self._clean_up(self._all_rows(), error, timeout)
 
-    def _clean_up(self, rows: Sequence[Row], error: BaseException) -> None:
+    def _clean_up(
+        self, rows: Sequence[Row], error: BaseException, timeout: Timeout | None = None
+    ) -> None:
+        patience = timeout.left + _WITHDRAWAL_SECONDS if timeout else math.inf
         try:
             with no_deadline():
-                notices = self._tear_down(rows)
+                notices = self._tear_down(rows, patience)
         except TeardownError as failure:
             notices = [str(failure)]
         except Exception as failure:
@@ -338,12 +371,13 @@ class Resource:
         known = any(row.uid == snapshot.uid for row in rows)
         return rows if known or not snapshot.raw else [*rows, self.context.row_for(snapshot)]
 
-    def _tear_down(self, rows: Sequence[Row]) -> list[str]:
+    def _tear_down(self, rows: Sequence[Row], patience: float = math.inf) -> list[str]:
         if not rows:
             return []
+        self._stop_preparing()
         self.before_delete()
         with self.backend.progress() as report:
-            notices = tear_down(self.context, rows, report)
+            notices = tear_down(self.context, rows, report, patience)
         snapshot = self.snapshot
         if not notices and (not snapshot.raw or any(row.uid == snapshot.uid for row in rows)):
             self.tracker.set_snapshot(deleted_snapshot(snapshot))

@@ -129,7 +129,8 @@ class Spec(SuggestsMembers, Generic[D, H]):
 
         Args:
             wait: Wait until the resource is ready. If False, return its handle at once.
-            timeout: How long to wait, such as "30m". By default there is no limit.
+            timeout: How long to wait, such as "30m", the hosts' set-up included. By default there
+                is no limit.
 
         Raises:
             InvalidSpecError: The settings do not go together, or your profile refuses them.

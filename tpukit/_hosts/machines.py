@@ -23,6 +23,7 @@ from tpukit._model.buckets import JAX_CACHE
 from tpukit._model.hosts import Host, HostSource, Login
 from tpukit._model.masking import Mask
 from tpukit._model.software import VARIABLE_NAME, Software
+from tpukit._overlap import StillWorkingError, seconds_left
 from tpukit._render.output import Console, console_maker
 from tpukit.errors import TpukitError
 
@@ -117,10 +118,16 @@ class Machines:
             self._preludes.clear()
 
     def block(self, work: Callable[[Console], Coroutine[Any, Any, T]]) -> T:
-        """Run `work` on the loop, and show its output from this thread."""
+        """Run `work` on the loop, and show its output from this thread, until its deadline."""
         console = console_maker.get()(self.mask, hold_seconds=self.timeouts.output_hold)
+
+        def tick() -> bool | None:
+            if not seconds_left():
+                raise StillWorkingError(f"The hosts of {self.name} had not finished.")
+            return console.drain()
+
         try:
-            return loop.block(work(console), console.drain)
+            return loop.block(work(console), tick)
         finally:
             console.close()
 

@@ -492,7 +492,8 @@ class Acquisition:
 
     def _step_removals(self) -> None:
         steps = {removal: removal.step for removal in self._removals}
-        for step in self._removal_steps.take(steps, patient=False).values():
+        silent = all(removal.row.ref in self._exchanges.silent for removal in self._removals)
+        for step in self._removal_steps.take(steps, 0 if silent else FAST, patient=False).values():
             try:
                 step.result()
             except TpukitError:

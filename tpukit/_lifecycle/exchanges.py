@@ -20,16 +20,19 @@ from tpukit._overlap import (
     recent_rate_limit,
     seconds_left,
     wait_for,
+    wait_for_most,
+    wait_for_stragglers,
 )
 from tpukit.errors import CloudError, TpukitError
 
-# How long a step waits for the slowest zone. Its call then goes on, and a later step takes it up.
-_STRAGGLER_SECONDS = 2
-# A read that all candidates share may take this long. Then each is read alone for a while.
+# How long a step waits for a zone after the others. Its call goes on, and a later step takes it up.
+_STRAGGLER_SECONDS = 0.5
+# A read that all candidates share may take this long. Then each is read alone, until all answer.
 _SHARED_READ_SECONDS = 3
 _ALONE_SECONDS = 60
 # A create without a reply is given up after this long, if another choice waits behind it.
 _SILENT_CREATE_SECONDS = 15
+_SHORTEST_SILENCE_SECONDS = 2
 _HANGING_SECONDS = 5
 _GLANCE_SECONDS = 0.05
 _ENDING_SECONDS = 0.2
@@ -89,7 +92,7 @@ class Exchanges:
         # Half of a short timeout is left for the next choice.
         left = self._until - self._clock.monotonic()
         patience = min(_SILENT_CREATE_SECONDS, left / 2) if left > 0 else _SILENT_CREATE_SECONDS
-        patience = max(patience, _STRAGGLER_SECONDS)
+        patience = max(patience, _SHORTEST_SILENCE_SECONDS)
         self._sends[attempt] = _Send(call := Call(self._clock, submit), patience)
         call.begin()
 
@@ -100,7 +103,7 @@ class Exchanges:
             if wait_for([send.call for send in sends], _GLANCE_SECONDS):
                 return
             if self._is_one_accepted():
-                wait_for([send.call for send in sends], _STRAGGLER_SECONDS)
+                wait_for_stragglers([send.call for send in sends], _STRAGGLER_SECONDS)
                 return
             if has_next and self._all_hang():
                 return
@@ -138,12 +141,21 @@ class Exchanges:
         """For each candidate that could be read, a function that acts as its `check_reading`."""
         now, seconds = self._clock.monotonic(), _SHARED_READ_SECONDS if has_several else None
         free = [each for each in attempts if each not in self._sends and each not in self._checks]
-        alone = [each for each in free if now < self._alone_until.get(each.row.ref, now)]
+        self._alone_until = {
+            ref: now + _ALONE_SECONDS if self.silent & self._alone_until.keys() else until
+            for ref, until in self._alone_until.items()
+            if now < until
+        }
+        alone = [each for each in free if each.row.ref in self._alone_until]
         shared = [each for each in free if each not in alone]
         checks = self._check_together(shared, interval, seconds) if shared else {}
         for attempt in alone:
-            self._checks[attempt] = Call(self._clock, functools.partial(self._check_alone, attempt))
-        wait_for([self._checks[attempt].begin() for attempt in alone], _STRAGGLER_SECONDS)
+            check = functools.partial(self._check_alone, attempt)
+            self._checks[attempt] = Call(self._clock, check).begin()
+        awaited = [each for each in alone if each.row.ref not in self.silent]
+        awaited = awaited if awaited or shared else alone
+        with deadline(self._clock, _SHARED_READ_SECONDS):
+            wait_for_most([self._checks[each] for each in awaited], _STRAGGLER_SECONDS)
         for attempt, call in list(self._checks.items()):
             if call.done or call.orphaned:
                 checks[attempt] = self._checks.pop(attempt).result
@@ -155,6 +167,7 @@ class Exchanges:
             send.call.stop()
         if check := self._checks.pop(attempt, None):
             check.stop()
+        self._alone_until.pop(attempt.row.ref, None)
 
     def _is_one_accepted(self) -> bool:
         return any(call.done and call.result() is None for call, _ in self._sends.values())

@@ -49,15 +49,6 @@ else:
     flags = s.DETACHED_PROCESS | s.CREATE_NEW_PROCESS_GROUP
     s.Popen(command, stdin=0, stdout=1, stderr=2, creationflags=flags)
 """
-_EPHEMERAL_ENVIRONMENTS = {
-    "COLAB_RELEASE_TAG": "Colab",
-    "KAGGLE_KERNEL_RUN_TYPE": "Kaggle",
-    "SLURM_JOB_ID": "a Slurm job",
-    "KUBERNETES_SERVICE_HOST": "a container",
-    "APPTAINER_CONTAINER": "a container",
-    "container": "a container",
-}
-_CONTAINER_FILES = ("/.dockerenv", "/run/.containerenv")
 
 _guards: weakref.WeakSet[DetachedGuard] = weakref.WeakSet()
 
@@ -66,14 +57,6 @@ def guarded_processes(context: Context) -> set[str]:
     """The processes that have a running detached guard, and those guards themselves."""
     guards = context.ledger.guards().values()
     return {each for pair in guards if not Process.parse(pair[1]).is_dead() for each in pair}
-
-
-def ephemeral_environment() -> str | None:
-    """The name of this environment, if it ends all its processes together, guards included."""
-    for variable, place in _EPHEMERAL_ENVIRONMENTS.items():
-        if os.environ.get(variable):
-            return place
-    return "a container" if any(map(os.path.exists, _CONTAINER_FILES)) else None
 
 
 class ThreadGuard:

@@ -3,40 +3,46 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import itertools
-import logging
 import math
 import threading
 import weakref
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
-from typing import Any, Protocol, TypeVar
+from typing import Any
 
 from tpukit._clock import Clock
 from tpukit._lifecycle import absence
 from tpukit._lifecycle.absence import DOUBT_SECONDS, HOLD_SECONDS, create_error, is_newer_resource
+from tpukit._lifecycle.background import Background
 from tpukit._lifecycle.callbacks import Callbacks
 from tpukit._lifecycle.driver import Driver
-from tpukit._lifecycle.readings import Answer, LatestListings, Reading, Survey, snapshots_in
-from tpukit._locks import new_event, new_lock
+from tpukit._lifecycle.readings import (
+    FAST,
+    SLOW,
+    STEADY,
+    Answer,
+    Follower,
+    Place,
+    Reading,
+    Survey,
+    snapshots_in,
+)
+from tpukit._locks import new_lock
 from tpukit._model.snapshots import DELETED, Listing, Phase, Ref, Snapshot
-from tpukit._overlap import OutOfTimeError, overlap, request_seconds, seconds_left
+from tpukit._overlap import OutOfTimeError, in_time, overlap, request_seconds, seconds_left
 from tpukit.errors import CloudError, TpukitError
 
-# Seconds between reads. FAST: during a delete and at the start of a create. STEADY: while Google
-# provisions, which takes minutes. SLOW: in a long queue, or for a resource that is only watched.
-FAST = 1.0
-STEADY = 1.5
-SLOW = 5.0
 _HURRIED_SECONDS = 10
+# One zone can hold up a listing of all zones. Each zone is then read on its own for a while.
+_SILENT_LISTING_SECONDS = 3
+_APART_SECONDS = 300
 
 __all__ = ["FAST", "SLOW", "STEADY", "Answer", "Poller", "Reading", "Survey", "deleted_snapshot"]
 
-T = TypeVar("T")
-
+_Readings = dict[Ref, Reading]
 _NEVER = Reading(None, -1, 0)
-
-_log = logging.getLogger("tpukit")
 
 
 def deleted_snapshot(snapshot: Snapshot) -> Snapshot:
@@ -45,22 +51,10 @@ def deleted_snapshot(snapshot: Snapshot) -> Snapshot:
     return replace(snapshot, state=DELETED, phase=Phase.GONE, changed_time=None, **cleared)
 
 
-class Follower(Protocol):
-    """Receives every reading of its resource, whoever asked for the read."""
-
-    @property
-    def snapshot(self) -> Snapshot: ...
-
-    @property
-    def missing(self) -> bool: ...
-
-    def receive(self, reading: Reading) -> None: ...
-
-
 class Poller:
     """Waiters wake on the same tick and share one read: a get for one resource, else a listing.
 
-    Waiters poll from their own threads. The background thread runs only while something is watched.
+    Waiters poll from their own threads. `background` polls what is only watched.
     """
 
     def __init__(
@@ -77,16 +71,13 @@ class Poller:
         self._sequence = itertools.count()
         self._lock = new_lock()
         self._turns: weakref.WeakValueDictionary[object, Any] = weakref.WeakValueDictionary()
-        self._unlisted: dict[Ref, Reading] = {}
-        self._readings: dict[Ref, Reading] = {}
+        self._unlisted: _Readings = {}
+        self._readings: _Readings = {}
         self._wanted_until: dict[Ref, float] = {}
         self._changed_at: dict[Ref, int] = {}
         self._followers: weakref.WeakSet[Follower] = weakref.WeakSet()
-        self._watched: set[Follower] = set()
-        self._listing_callbacks: dict[Callable[[Survey], None], Sequence[str]] = {}
-        self._shown = LatestListings()
-        self._wake = new_event()
-        self._thread: threading.Thread | None = None
+        self._apart_until: dict[str, float] = {}
+        self.background = Background(self, clock)
 
     def until_tick(self, interval: float) -> float:
         return interval - self._clock.monotonic() % interval + 1e-4
@@ -99,17 +90,10 @@ class Poller:
             for ref in [ref for ref, until in self._wanted_until.items() if until < now]:
                 for table in (self._wanted_until, self._readings, self._unlisted, self._changed_at):
                     table.pop(ref, None)
-        since, answers = now - now % interval, dict[Ref, Answer]()
-
-        def of_driver(driver: str) -> tuple[dict[Ref, Reading], dict[Ref, Reading]]:
-            asked = [ref for ref in dict.fromkeys(refs) if ref.driver == driver]
-            return self._fetch(driver, asked, since)
-
-        drivers = list(dict.fromkeys(ref.driver for ref in refs))
-        for known, fresh in self._for_each(of_driver, drivers):
-            self._deliver(fresh)
-            answers.update((ref, reading.answer) for ref, reading in (known | fresh).items())
-        return {ref: answers[ref] for ref in refs}
+        known, fresh = self._fetch(refs, now - now % interval)
+        self._deliver(fresh)
+        readings = known | fresh
+        return {ref: readings[ref].answer for ref in refs}
 
     def refresh(self, ref: Ref) -> Snapshot | None:
         """Read a resource now. If a handle's resource is missing, repeat until that is certain."""
@@ -141,9 +125,8 @@ class Poller:
         """List the resources of those drivers now. A `hurried` one fails soon if it hangs."""
         sequence = next(self._sequence)
         survey, readings = self._list(drivers, zone, hurried)
-        with self._lock:
-            if self._listing_callbacks and zone is None:
-                self._shown.record(survey, sequence)
+        if zone is None:
+            self.background.record(survey, sequence)
         self._deliver(self._store(readings))
         return survey
 
@@ -190,34 +173,22 @@ class Poller:
         with self._lock:
             self._followers.add(follower)
 
-    def watch(self, follower: Follower, on: bool = True) -> None:
-        """Start or stop polling a follower's resource in the background."""
-        with self._lock:
-            (self._watched.add if on else self._watched.discard)(follower)
-            self._wake_or_start()
+    def place_of(self, ref: Ref) -> Place:
+        """The resources of one place are read together."""
+        return ref.driver, ref.zone if self._is_apart(ref.driver) else None
 
-    def watch_all(self, callback: Callable[[Survey], None], drivers: Sequence[str]) -> None:
-        """Call back with each new listing of those drivers. Pass no drivers to stop."""
+    def latest(self) -> _Readings:
+        """The last reading of each resource that is being read."""
         with self._lock:
-            self._listing_callbacks.pop(callback, None)
-            if drivers:
-                self._listing_callbacks[callback] = drivers
-            self._wake_or_start()
+            return dict(self._readings)
 
-    def close(self) -> None:
-        with self._lock:
-            self._watched.clear()
-            self._listing_callbacks.clear()
-            self._wake_or_start()
-
-    def _for_each(self, work: Callable[[str], T], drivers: Sequence[str]) -> list[T]:
+    def _load(self, drivers: Iterable[str]) -> None:
         for driver in drivers:
             self._drivers(driver)  # Threads that import Google's packages at once can fail.
-        return overlap(self._clock, work, drivers)
 
     def _reusable(
         self, readings: Mapping[Ref, Reading], refs: Iterable[Ref], since: float
-    ) -> dict[Ref, Reading]:
+    ) -> _Readings:
         with self._lock:
             return {
                 ref: reading
@@ -242,13 +213,28 @@ class Poller:
             if is_held:
                 lock.release()
 
-    def _fetch(
-        self, driver: str, asked: Sequence[Ref], since: float
-    ) -> tuple[dict[Ref, Reading], dict[Ref, Reading]]:
+    def _fetch(self, refs: Sequence[Ref], since: float) -> tuple[_Readings, _Readings]:
         """Returns the readings that were there already, and the new ones."""
-        known, fresh = self._reusable(self._readings, asked, since), dict[Ref, Reading]()
+        places: dict[Place, list[Ref]] = {}
+        for ref in dict.fromkeys(refs):
+            places.setdefault(self.place_of(ref), []).append(ref)
+        self._load(driver for driver, _ in places)
+        known, fresh = _Readings(), _Readings()
+        for old, new in overlap(self._clock, lambda e: self._fetch_in(*e, since), places.items()):
+            known |= old
+            fresh |= new
+        return known, fresh
+
+    def _fetch_in(
+        self, place: Place, asked: Sequence[Ref], since: float
+    ) -> tuple[_Readings, _Readings]:
+        known, fresh = self._reusable(self._readings, asked, since), _Readings()
+        driver, zone = place
         with self._lock:
-            wanted = {ref for ref in self._wanted_until if ref.driver == driver} | set(asked)
+            wanted = {
+                r for r in self._wanted_until if r.driver == driver and zone in (None, r.zone)
+            }
+        wanted.update(asked)
         if len(wanted) > 1 and len(known) < len(asked):
             zones = {ref.zone for ref in wanted}
             zone = zones.pop() if len(zones) == 1 else None
@@ -256,6 +242,8 @@ class Poller:
                 known = self._reusable(self._readings, asked, since)
                 if len(known | self._reusable(self._unlisted, asked, since)) < len(asked):
                     known, fresh = {}, self._list_wanted(driver, zone, wanted)
+            if zone is None and not fresh and self._is_apart(driver):
+                return self._fetch(asked, since)
 
         def get(ref: Ref) -> None:
             with self._turn(ref):
@@ -270,10 +258,11 @@ class Poller:
         overlap(self._clock, get, [ref for ref in asked if ref not in known and ref not in fresh])
         return known, fresh
 
-    def _list_wanted(self, driver: str, zone: str | None, wanted: set[Ref]) -> dict[Ref, Reading]:
+    def _list_wanted(self, driver: str, zone: str | None, wanted: set[Ref]) -> _Readings:
         sequence, time = next(self._sequence), self._clock.monotonic()
-        survey, readings = self._list([driver], zone)
-        listing = survey[driver]
+        survey, readings = self._list([driver], zone) if zone else self._list_unless_silent(driver)
+        if (listing := survey.get(driver)) is None:
+            return {}
         for ref in wanted - readings.keys():
             if isinstance(listing, CloudError):
                 readings[ref] = Reading(listing, sequence, time)
@@ -285,6 +274,19 @@ class Poller:
             self._unlisted.update(dict.fromkeys(unlisted, Reading(None, sequence, time)))
         return self._store(readings)
 
+    def _list_unless_silent(self, driver: str) -> tuple[Survey, _Readings]:
+        """List all zones. If that hangs, it gives nothing, and the zones are read apart."""
+        clock, work = self._clock, functools.partial(self._list, [driver], None)
+        if not self._is_apart(driver):
+            with contextlib.suppress(OutOfTimeError):
+                return in_time(clock, work, silence=_SILENT_LISTING_SECONDS)
+            if seconds_left():
+                self._apart_until[driver] = clock.monotonic() + _APART_SECONDS
+        return {}, {}
+
+    def _is_apart(self, driver: str) -> bool:
+        return self._clock.monotonic() < self._apart_until.get(driver, -math.inf)
+
     def _get(self, ref: Ref) -> Reading:
         sequence, time = next(self._sequence), self._clock.monotonic()
         try:
@@ -294,7 +296,7 @@ class Poller:
 
     def _list(
         self, drivers: Sequence[str], zone: str | None, hurried: Collection[str] = ()
-    ) -> tuple[Survey, dict[Ref, Reading]]:
+    ) -> tuple[Survey, _Readings]:
         sequence, time = next(self._sequence), self._clock.monotonic()
         survey: dict[str, Listing | TpukitError] = {}
 
@@ -319,11 +321,12 @@ class Poller:
                 raise listing
             return listing
 
-        asked = dict(zip(drivers, self._for_each(listed, drivers), strict=True))
+        self._load(drivers)
+        asked = dict(zip(drivers, overlap(self._clock, listed, drivers), strict=True))
         readings = {each.ref: Reading(each, sequence, time) for each in snapshots_in(asked)}
         return asked | survey, readings
 
-    def _store(self, readings: dict[Ref, Reading]) -> dict[Ref, Reading]:
+    def _store(self, readings: _Readings) -> _Readings:
         found = [each.answer for each in readings.values() if isinstance(each.answer, Snapshot)]
         for snapshot in found:
             self.absences.record_present(snapshot)
@@ -343,65 +346,3 @@ class Poller:
         for follower in self._all_followers() if readings else ():
             if reading := readings.get(follower.snapshot.ref):
                 follower.receive(reading)
-
-    def _wake_or_start(self) -> None:
-        if not (self._watched or self._listing_callbacks):
-            self._wake.set()
-        elif self._thread is None or not self._thread.is_alive():
-            self._thread = threading.Thread(target=self._run, name="tpukit-poller", daemon=True)
-            self._thread.start()
-
-    def _run(self) -> None:
-        paces, polled = {FAST}, dict[float, float]()
-        while True:
-            self._clock.wait(self._wake, min(map(self.until_tick, paces)))
-            with self._lock:
-                self._wake.clear()
-                if not self._listing_callbacks:
-                    self._shown.clear()
-                    if not self._watched:
-                        self._thread = None
-                        return
-            now = self._clock.monotonic()
-            due = [pace for pace in (SLOW, STEADY, FAST) if polled.get(pace) != now // pace]
-            polled.update((pace, now // pace) for pace in due)
-            try:
-                self._poll_once(due)
-            except Exception:
-                _log.exception("A poll failed; polling continues")
-            with self._lock:
-                paces = {_pace_of(follower.snapshot) for follower in self._watched}
-                paces.add(FAST if self._listing_callbacks else SLOW)
-
-    def _poll_once(self, due: Sequence[float]) -> None:
-        """Only the SLOW tick lists. Between two, listings take in what waiters have read."""
-        with self._lock:
-            watched = [follower.snapshot for follower in self._watched]
-            callbacks = dict(self._listing_callbacks)
-        drivers = list(dict.fromkeys(name for names in callbacks.values() for name in names))
-        listed: set[Ref] = set()
-        if drivers and SLOW in due:
-            with self._lock:
-                self._shown.clear()
-            survey = self.survey(drivers)
-            listed = {snapshot.ref for snapshot in snapshots_in(survey)}
-            _tell(callbacks, survey)
-        for pace in due:
-            refs = {each.ref for each in watched if _pace_of(each) == pace}
-            self.read(list(refs - listed), pace)
-        with self._lock:
-            changed = self._shown.take_in(self._readings)
-        if changed:
-            _tell(callbacks, changed)
-
-
-def _pace_of(snapshot: Snapshot) -> float:
-    return {Phase.DELETING: FAST, Phase.PROVISIONING: STEADY}.get(snapshot.phase, SLOW)
-
-
-def _tell(callbacks: Iterable[Callable[[Survey], None]], survey: Survey) -> None:
-    for callback in callbacks:
-        try:
-            callback(survey)
-        except Exception:
-            _log.exception("A watcher failed; polling continues")

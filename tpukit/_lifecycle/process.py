@@ -17,6 +17,23 @@ from pathlib import Path
 
 _PROC = Path("/proc")
 _ROOT_PID_NAMESPACE = "pid:[4026531836]"
+_EPHEMERAL_ENVIRONMENTS = {
+    "COLAB_RELEASE_TAG": "Colab",
+    "KAGGLE_KERNEL_RUN_TYPE": "Kaggle",
+    "SLURM_JOB_ID": "a Slurm job",
+    "KUBERNETES_SERVICE_HOST": "a container",
+    "APPTAINER_CONTAINER": "a container",
+    "container": "a container",
+}
+_CONTAINER_FILES = ("/.dockerenv", "/run/.containerenv")
+
+
+def ephemeral_environment() -> str | None:
+    """The name of this environment, if it ends all its processes together, guards included."""
+    for variable, place in _EPHEMERAL_ENVIRONMENTS.items():
+        if os.environ.get(variable):
+            return place
+    return "a container" if any(map(os.path.exists, _CONTAINER_FILES)) else None
 
 
 @dataclass(frozen=True)

@@ -4,11 +4,19 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
-from typing import NamedTuple
+from typing import NamedTuple, Protocol
 
 from tpukit._model.snapshots import Listing, Phase, Ref, Snapshot
 from tpukit.errors import TpukitError
 
+# Seconds between reads. FAST: during a delete and at the start of a create. STEADY: while Google
+# provisions, which takes minutes. SLOW: in a long queue, or for a resource that is only watched.
+FAST = 1.0
+STEADY = 1.5
+SLOW = 5.0
+
+Place = tuple[str, str | None]
+"""A driver, and a zone or None for all zones."""
 Answer = Snapshot | TpukitError | None
 Survey = Mapping[str, Listing | TpukitError]
 
@@ -24,6 +32,18 @@ class Reading(NamedTuple):
     answer: Answer
     sequence: int
     time: float
+
+
+class Follower(Protocol):
+    """Receives every reading of its resource, whoever asked for the read."""
+
+    @property
+    def snapshot(self) -> Snapshot: ...
+
+    @property
+    def missing(self) -> bool: ...
+
+    def receive(self, reading: Reading) -> None: ...
 
 
 def snapshots_in(survey: Survey) -> Iterator[Snapshot]:

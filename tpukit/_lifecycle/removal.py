@@ -59,6 +59,16 @@ class Removal:
         return self._context.clock.monotonic() - self._blocked_since
 
     @property
+    def is_under_way(self) -> bool:
+        """Whether Google has accepted the delete."""
+        return self._operation is not None
+
+    @property
+    def is_refused_for_now(self) -> bool:
+        """Whether Google refuses the delete until the resource has finished changing state."""
+        return isinstance(self.obstacle, ConflictError) and self.in_transition
+
+    @property
     def is_held_up(self) -> bool:
         """Whether the delete waits for an obstacle or for the last copy of the outputs."""
         return self.obstacle is not None or self._is_copying

@@ -7,7 +7,7 @@ from collections.abc import Callable, Hashable, Mapping
 from typing import Generic, TypeVar
 
 from tpukit._clock import Clock
-from tpukit._lifecycle.poller import FAST
+from tpukit._lifecycle.readings import FAST
 from tpukit._overlap import AT_ONCE, Call, wait_for
 
 Key = TypeVar("Key", bound=Hashable)
@@ -28,9 +28,9 @@ class Steps(Generic[Key, T]):
         return bool(self._calls)
 
     def take(
-        self, steps: Mapping[Key, Callable[[], T]], *, patient: bool = True
+        self, steps: Mapping[Key, Callable[[], T]], seconds: float = FAST, *, patient: bool = True
     ) -> dict[Key, Call[T]]:
-        """Begin the steps whose last is over, and wait briefly. Returns all that have ended.
+        """Begin the steps whose last is over, and wait that long. Returns all that have ended.
 
         A caller with other work is not `patient`: it waits only for the steps that begin now.
         """
@@ -41,7 +41,7 @@ class Steps(Generic[Key, T]):
                     time.sleep(_SLOT_SECONDS)
                 self._calls[key] = call = Call(self._clock, step)
                 begun.append(call.begin())
-        wait_for(self._calls.values() if patient and not begun else begun, FAST)
+        wait_for(self._calls.values() if patient and not begun else begun, seconds)
         return {key: self._calls.pop(key) for key, call in list(self._calls.items()) if call.done}
 
     def stop(self, unwanted: Callable[[Key], bool] = lambda _: True) -> None:

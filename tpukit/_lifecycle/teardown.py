@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import math
 import shlex
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
@@ -12,14 +13,14 @@ from tpukit._lifecycle.context import Context, Report
 from tpukit._lifecycle.driver import InUseError
 from tpukit._lifecycle.ledger import Mode, Row
 from tpukit._lifecycle.poller import FAST
-from tpukit._lifecycle.process import Process
+from tpukit._lifecycle.process import Process, ephemeral_environment
 from tpukit._lifecycle.removal import Removal
 from tpukit._lifecycle.steps import Steps
 from tpukit._model.events import Progress
 from tpukit._model.notices import warn
 from tpukit._model.snapshots import DELETED
 from tpukit._overlap import seconds_left
-from tpukit.errors import ConflictError, LedgerError, TeardownError, TpukitError
+from tpukit.errors import LedgerError, TeardownError, TpukitError
 
 _REFUSAL_SECONDS = 15
 _MENTIONED_SECONDS = 10
@@ -27,19 +28,25 @@ _OUTAGE_SECONDS = 60
 _DELETE_SECONDS = 20 * 60
 
 
-def tear_down(context: Context, rows: Sequence[Row], report: Report) -> list[str]:
-    """Delete the resources together and confirm it. Returns a notice for each left to the guard."""
+def tear_down(
+    context: Context, rows: Sequence[Row], report: Report, patience: float = math.inf
+) -> list[str]:
+    """Delete the resources together and confirm it. Returns a notice for each left to the guard.
+
+    After `patience` seconds the guard gets the rest, as soon as that is safe.
+    """
     pending = [Removal(context, replace(row, delete_after=0)) for row in rows]
     notices: list[str] = []
     failures: list[tuple[Row, TpukitError]] = []
     started, steps = context.clock.monotonic(), Steps[Removal, bool](context.clock)
+    needs_threads = len(rows) > 1 or patience < math.inf
     try:
         if rows:
             with contextlib.suppress(LedgerError):  # A full disk must not block a delete.
                 context.ledger.update_all(rows, mode=Mode.CLOSING, delete_after=0)
         while pending:
             tick = context.clock.monotonic() + context.poller.until_tick(FAST)
-            for removal, result in _take_steps(steps, pending, len(rows)).items():
+            for removal, result in _take_steps(steps, pending, needs_threads).items():
                 try:
                     done = _judge(context, removal, result(), started, notices, pending)
                 except TpukitError as error:
@@ -48,6 +55,11 @@ def tear_down(context: Context, rows: Sequence[Row], report: Report) -> list[str
                 report(_progress_of(removal))
                 if done:
                     pending.remove(removal)
+            is_late = context.clock.monotonic() - started >= patience
+            if pending and is_late and _can_leave(context, pending):
+                steps.stop()
+                notices += [_left_to_guard(context, removal) for removal in pending]
+                break
             if pending:
                 rest = tick - context.clock.monotonic()  # A slow step has used some of the pause.
                 pause = rest if steps.busy else context.poller.until_tick(FAST)
@@ -92,9 +104,9 @@ def finishing_command(context: Context, row: Row) -> str:
 
 
 def _take_steps(
-    steps: Steps[Removal, bool], pending: Sequence[Removal], total: int
+    steps: Steps[Removal, bool], pending: Sequence[Removal], needs_threads: bool
 ) -> dict[Removal, Callable[[], bool]]:
-    """For each step that has ended, a function that gives its result. One alone needs no thread."""
+    """For each step that has ended, a function that gives its result."""
 
     def step(removal: Removal) -> bool:
         was_unblocked = not removal.is_held_up
@@ -102,7 +114,7 @@ def _take_steps(
         return was_unblocked
 
     work: dict[Removal, Callable[[], bool]] = {r: functools.partial(step, r) for r in pending}
-    return work if total == 1 else {r: call.result for r, call in steps.take(work).items()}
+    return {r: call.result for r, call in steps.take(work).items()} if needs_threads else work
 
 
 def _judge(
@@ -134,16 +146,12 @@ def _judge(
                 remedy = f"Run `tpukit reap` in ten minutes: {unreliable_reason}"
             notices.append(f"{problem} {remedy}")
         return True
-    if isinstance(obstacle, ConflictError) and removal.in_transition:
+    if obstacle and removal.is_refused_for_now:
         if removal.blocked_for < _REFUSAL_SECONDS:
             return False
         if hand_over(context, [row]):
             raise obstacle
-        notices.append(
-            f"Google refuses to delete {row.ref} while it is {removal.state}. tpukit's guard "
-            "keeps trying in the background, and needs this machine to stay on. To make sure, "
-            f"run this later: {finishing_command(context, row)}"
-        )
+        notices.append(_left_to_guard(context, removal))
         return True
     if obstacle and removal.blocked_for >= _OUTAGE_SECONDS:
         raise obstacle
@@ -152,6 +160,27 @@ def _judge(
     if now - started >= _DELETE_SECONDS:
         raise TeardownError(f"It is still being deleted after {_DELETE_SECONDS // 60} minutes.")
     return False
+
+
+def _can_leave(context: Context, pending: Sequence[Removal]) -> bool:
+    """Hand the deletes to the guard, unless it may die before one of them is sent."""
+    is_mortal = context.guard.outlives_owner and ephemeral_environment()
+    if is_mortal and not all(each.is_under_way or each.is_refused_for_now for each in pending):
+        return False
+    return not hand_over(context, [each.row for each in pending])
+
+
+def _left_to_guard(context: Context, removal: Removal) -> str:
+    ref = removal.row.ref
+    if removal.is_under_way:
+        return f"Google is still deleting {ref}. tpukit's guard checks that the delete ends."
+    problem = f"Google has not confirmed the delete of {ref}."
+    if removal.is_refused_for_now:
+        problem = f"Google refuses to delete {ref} while it is {removal.state}."
+    return (
+        f"{problem} tpukit's guard keeps trying in the background, and needs this machine to stay "
+        f"on. To make sure, run this later: {finishing_command(context, removal.row)}"
+    )
 
 
 def _unfinished_error(
@@ -177,7 +206,6 @@ def _progress_of(removal: Removal) -> Progress:
     """Google's state is told only if it delays the delete: a half-deleted slice can show any."""
     if removal.state == DELETED:
         return Progress(removal.row.ref, DELETED)
-    is_refused = isinstance(removal.obstacle, ConflictError) and removal.in_transition
-    is_delayed = is_refused and removal.blocked_for >= _MENTIONED_SECONDS
+    is_delayed = removal.is_refused_for_now and removal.blocked_for >= _MENTIONED_SECONDS
     note = f"Google refuses while it is {removal.state}" if is_delayed else ""
     return Progress(removal.row.ref, "DELETING", note)

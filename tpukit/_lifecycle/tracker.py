@@ -145,7 +145,9 @@ class Tracker:
         return events
 
     def _update_polling(self) -> None:
-        self._poller.watch(self, bool(self._listeners) and self.snapshot.phase is not Phase.GONE)
+        self._poller.background.watch(
+            self, bool(self._listeners) and self.snapshot.phase is not Phase.GONE
+        )
 
     def _notify_listeners(self, events: list[Event]) -> None:
         listeners = self._listeners

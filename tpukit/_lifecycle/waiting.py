@@ -2,11 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
-import math
-from collections.abc import Iterator
-
-from tpukit._clock import Clock
 from tpukit._lifecycle.absence import create_error
 from tpukit._lifecycle.acquisition import Acquisition
 from tpukit._lifecycle.attempt import is_stalled, not_ready_error
@@ -14,72 +9,38 @@ from tpukit._lifecycle.context import Context, Report
 from tpukit._lifecycle.exchanges import silence_note
 from tpukit._lifecycle.expiry import start_ttl
 from tpukit._lifecycle.poller import FAST, SLOW
+from tpukit._lifecycle.timeout import Timeout, blaming_rate_limit
 from tpukit._lifecycle.tracker import Tracker
-from tpukit._model.durations import format_duration
 from tpukit._model.events import Progress
 from tpukit._model.snapshots import DEAD, Phase
-from tpukit._overlap import OutOfTimeError, deadline, in_time, recent_rate_limit, seconds_left
-from tpukit.errors import CloudError, TeardownError, TpukitError, WaitTimeoutError
-
-# The last read is sent as the timeout passes, and has this long.
-GRACE_SECONDS = 2
-_SLOW_HINT = "Check the network, or allow a longer timeout."
-
-
-@contextlib.contextmanager
-def timing_out(clock: Clock, timeout: float | None, what: str, spent: float = 0) -> Iterator[None]:
-    """Make a timeout hold for the block's calls to Google. `what` is the subject of the error.
-
-    `spent` is the part of the timeout that has passed already.
-    """
-    seconds = None if timeout is None else max(timeout - spent, 0) + GRACE_SECONDS
-    with deadline(clock, seconds):
-        try:
-            yield
-        except (CloudError, TeardownError) as error:
-            if seconds_left():
-                raise
-            late = f"{what} had not ended after {format_duration(timeout or 0)}."
-            if isinstance(error, TeardownError):
-                raise WaitTimeoutError(f"{late} {error.message}", hint=error.hint) from error
-            slow = WaitTimeoutError(f"{late} {error.message}", hint=_SLOW_HINT)
-            raise _blaming_rate_limit(late) or slow from error
-
-
-def _blaming_rate_limit(late: str) -> WaitTimeoutError | None:
-    """The timeout's error, if the time went into retries after a rate limit."""
-    if not (cause := recent_rate_limit()):
-        return None
-    return WaitTimeoutError(
-        f"{late} {cause.message}",
-        hint="Wait a minute and try again, or allow a longer timeout.",
-        google_message=cause.google_message,
-    )
+from tpukit._overlap import OutOfTimeError, StillWorkingError, in_time, seconds_left
+from tpukit.errors import CloudError, TpukitError, WaitTimeoutError
 
 
 def wait_until_ready(
     context: Context,
     tracker: Tracker,
     acquisition: Acquisition | None,
-    timeout: float | None,
+    timeout: Timeout,
     report: Report,
-    spent: float = 0,
 ) -> None:
     """Keeps waiting through outages: only an answer from Google or the timeout ends the wait."""
-    until = math.inf if timeout is None else context.clock.monotonic() + timeout - spent
-    with timing_out(context.clock, timeout, f"The wait for {tracker.snapshot.ref}", spent):
+    until = context.clock.monotonic() + min(timeout.left, seconds_left())
+    with timeout.over(f"The wait for {tracker.snapshot.ref}"):
         if _becomes_ready(context, tracker, acquisition, until, report):
             return
         snapshot = tracker.snapshot
         what = f"{snapshot.ref} was still {snapshot.state}"
         if acquisition and not acquisition.is_placed:
             what = f"Google had confirmed no create of {snapshot.ref.name}"
-        late = f"{what} after {format_duration(timeout or 0)}."
+        if timeout.seconds is None:  # The deadline is that of a longer step, which reports it.
+            raise StillWorkingError(f"{what}.")
+        late = f"{what} after {timeout}."
         slow = WaitTimeoutError(late, hint="Allow a longer timeout, or give more zones.")
         standings = acquisition.standings if acquisition and not acquisition.finished else {}
         if standings.get(snapshot.ref) == Progress(snapshot.ref, snapshot.state):
             raise slow  # Google answers for this one, whatever another zone has met.
-        raise _blaming_rate_limit(late) or slow
+        raise blaming_rate_limit(late) or slow
 
 
 def _becomes_ready(

@@ -9,7 +9,7 @@ from tpukit._core.handle import Handle, handle_on
 from tpukit._core.resource import Resource
 from tpukit._lifecycle.ledger import Mode
 from tpukit._lifecycle.poller import SLOW
-from tpukit._lifecycle.waiting import timing_out
+from tpukit._lifecycle.timeout import Timeout
 from tpukit._manifests.deleting import delete_in_order
 from tpukit._manifests.planner import Task, Work, changes_of
 from tpukit._manifests.results import Result, Results
@@ -24,7 +24,7 @@ def apply(work: Work, timeout: float | None) -> Results:
     results: list[Result] = []
     try:
         replaced = [task for task in reversed(work.tasks) if task.step.action == "replace"]
-        delete_in_order(replaced, force=False)
+        delete_in_order(replaced, force=False, timeout=timeout)
         for task in work.tasks:
             step = task.step
             results.append(Result(step.action, step.kind, step.name, _carry_out(task, timeout)))
@@ -47,6 +47,14 @@ def _carry_out(task: Task, timeout: float | None) -> Handle:
             _wait_until_deletable(resource, timeout)
         created: Handle = task.target.spec.create(timeout=timeout)
         return created
+    limit = Timeout(resource.context.clock, timeout)
+    with limit.over(f"The update of {resource.snapshot.ref}"):
+        _update(task, resource, limit)
+    return handle_on(resource)
+
+
+def _update(task: Task, resource: Resource, timeout: Timeout) -> None:
+    step = task.step
     # Time may have passed, and a change must not reach another resource of the same name.
     if resource.existing().phase not in (Phase.READY, Phase.STOPPED):
         _wait_until_ready_or_stopped(resource, timeout)
@@ -64,19 +72,18 @@ def _carry_out(task: Task, timeout: float | None) -> Handle:
             resource.driver.reconcile(wanted, resource.existing())
     if resource.refresh().snapshot.phase is not Phase.STOPPED:
         _wait_until_ready_or_stopped(resource, timeout)
-    return handle_on(resource)
 
 
 def _wait_until_deletable(leaving: Resource, timeout: float | None) -> None:
     """Google cannot delete during a create, so an interrupted create can still hold the name."""
     clock = leaving.context.clock
     until = clock.monotonic() + (_DEFAULT_WAIT_SECONDS if timeout is None else timeout)
-    with timing_out(clock, timeout, f"The wait for {leaving.snapshot.ref}"):
+    with Timeout(clock, timeout).over(f"The wait for {leaving.snapshot.ref}"):
         while leaving.refresh().snapshot.phase is Phase.PROVISIONING and clock.monotonic() < until:
             clock.sleep(min(SLOW, until - clock.monotonic()))
 
 
-def _wait_until_ready_or_stopped(resource: Resource, timeout: float | None) -> None:
+def _wait_until_ready_or_stopped(resource: Resource, timeout: Timeout) -> None:
     try:
         resource.wait(timeout)
     except ConflictError:

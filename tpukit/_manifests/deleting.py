@@ -8,6 +8,7 @@ from tpukit._core.resource import Resource
 from tpukit._core.rivals import rival_rows
 from tpukit._lifecycle.supervisor_leases import cancel_supervisors
 from tpukit._lifecycle.teardown import tear_down
+from tpukit._lifecycle.timeout import Timeout
 from tpukit._manifests.planner import Task
 from tpukit._manifests.targets import ManifestTarget
 from tpukit._model.notices import warn
@@ -15,14 +16,17 @@ from tpukit._model.snapshots import Phase
 from tpukit._overlap import or_error, overlap
 
 
-def delete_in_order(tasks: Iterable[Task], force: bool) -> None:
-    """Each task must come before those that it depends on."""
+def delete_in_order(tasks: Iterable[Task], force: bool, timeout: float | None = None) -> None:
+    """Each task must come before those that it depends on. `timeout` is for each resource."""
     for batch in _batches(tasks):
-        resources = [task.resource for task in batch if task.resource]
-        if len(resources) == 1:
-            resources[0].delete(force)
-        elif resources:
-            _delete_together(resources, force)
+        if not (resources := [task.resource for task in batch if task.resource]):
+            continue
+        names = ", ".join(each.snapshot.ref.name for each in resources)
+        with Timeout(resources[0].context.clock, timeout).over(f"The delete of {names}"):
+            if len(resources) == 1:
+                resources[0].delete(force)
+            else:
+                _delete_together(resources, force)
 
 
 def _batches(tasks: Iterable[Task]) -> Iterator[list[Task]]:

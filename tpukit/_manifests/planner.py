@@ -12,6 +12,7 @@ from tpukit._core.backend import Backend
 from tpukit._core.exporting import rules_for
 from tpukit._core.fleet import gather
 from tpukit._core.resource import Resource
+from tpukit._lifecycle.timeout import Timeout
 from tpukit._locks import new_lock
 from tpukit._manifests.results import Plan, Step
 from tpukit._manifests.targets import ManifestTarget, Sources, in_order, specs_in
@@ -20,7 +21,7 @@ from tpukit._model.changes import Change
 from tpukit._model.descriptions import Description
 from tpukit._model.durations import format_duration
 from tpukit._model.snapshots import DEAD, Phase, Snapshot
-from tpukit._overlap import overlap
+from tpukit._overlap import OutOfTimeError, overlap, seconds_left
 from tpukit.errors import ConflictError, ManifestError
 
 T = TypeVar("T")
@@ -52,7 +53,10 @@ class Work:
 
 
 def plan_apply(
-    source: Sources, backend: Backend | None, replace: bool | str | Collection[str]
+    source: Sources,
+    backend: Backend | None,
+    replace: bool | str | Collection[str],
+    timeout: float | None = None,
 ) -> Work:
     specs, notices = specs_in(source, backend)
     targets = in_order(specs)
@@ -76,7 +80,13 @@ def plan_apply(
     def task(target: ManifestTarget) -> Task:
         return _apply_task(target, target.name in named, unclaimed)
 
-    return Work(_for_each(task, targets), notices)
+    if not targets:
+        return Work([], notices)
+    with Timeout(targets[0].backend.clock, timeout).over("The plan"):
+        tasks = _for_each(task, targets)
+        if not seconds_left():  # A read that was cut short may have hidden a resource.
+            raise OutOfTimeError("Nothing was changed.")
+    return Work(tasks, notices)
 
 
 def plan_delete(source: Sources, backend: Backend | None, force: bool) -> Work:

@@ -20,7 +20,7 @@ from tpukit._lifecycle.ledger import LEAVING, Row
 from tpukit._lifecycle.poller import SLOW
 from tpukit._lifecycle.removal import Removal
 from tpukit._lifecycle.supervisor_leases import SupervisorLease, Waiting
-from tpukit._lifecycle.waiting import GRACE_SECONDS
+from tpukit._lifecycle.timeout import GRACE_SECONDS
 from tpukit._model.tiers import FLEX_START
 from tpukit._render.progress import Story
 from tpukit._runs.kept_bucket import KeptBucket

@@ -32,7 +32,7 @@ class _Watch:
         self._stopped = False
         self._unlisten = self._tracker.listen(None, lambda _: self._redraw())
         self._poller.follow(self)
-        self._poller.watch(self, self.snapshot.phase is not Phase.GONE)
+        self._poller.background.watch(self, self.snapshot.phase is not Phase.GONE)
 
     @property
     def snapshot(self) -> Snapshot:
@@ -51,7 +51,7 @@ class _Watch:
     def stop(self) -> None:
         self._stopped = True
         self._unlisten()
-        self._poller.watch(self, False)
+        self._poller.background.watch(self, False)
 
     def _redraw(self) -> None:
         if self.snapshot.phase is Phase.GONE:

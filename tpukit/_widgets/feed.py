@@ -98,7 +98,7 @@ class Feed:
         with self._lock:
             if self._poller:
                 drivers = () if self.closed.is_set() else registry.drivers(self.kind)
-                self._poller.watch_all(self._receive, drivers)
+                self._poller.background.watch_all(self._receive, drivers)
 
     def _receive(self, survey: Survey) -> None:
         kind = self.kind

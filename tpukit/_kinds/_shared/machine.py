@@ -19,6 +19,7 @@ from tpukit._lifecycle import ttls
 from tpukit._lifecycle.absence import HOLD_SECONDS
 from tpukit._lifecycle.attempt import not_ready_error
 from tpukit._lifecycle.context import Context
+from tpukit._lifecycle.timeout import Timeout
 from tpukit._lifecycle.tracker import Tracker
 from tpukit._model import events, labels, rules
 from tpukit._model.durations import moment
@@ -137,7 +138,7 @@ class MachineResource(Resource, ABC):
         if software.env:
             self._local_copy().save(software)
 
-    def wait(self, timeout: float | None = None) -> None:
+    def wait(self, timeout: Timeout | None = None) -> None:
         if self.acquisition is None:
             return super().wait(timeout)
         self.acquisition.on_ready = self._connect_early

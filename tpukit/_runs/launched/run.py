@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Self
 
 from tpukit._core import defaults
 from tpukit._core.backend import Backend
-from tpukit._lifecycle.waiting import GRACE_SECONDS
+from tpukit._lifecycle.timeout import GRACE_SECONDS
 from tpukit._model import cost, rules
 from tpukit._model.buckets import StoragePath
 from tpukit._model.durations import Duration, format_moment, moment, parse_timeout

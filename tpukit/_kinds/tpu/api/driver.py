@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import fnmatch
-import itertools
 import shlex
 from abc import abstractmethod
 from collections.abc import Callable, Iterable, Mapping, Sequence
@@ -40,12 +39,13 @@ from tpukit._model.lives import DELETED, IDLE, Milestone
 from tpukit._model.orders import Order, Outcome
 from tpukit._model.snapshots import Listing, Ref, Snapshot
 from tpukit._model.tiers import FLEX_START
-from tpukit._overlap import deadline, overlap
+from tpukit._overlap import deadline, overlap, prompt_answers
 from tpukit.errors import TpukitError
 
 _OVERLAP_SECONDS = 120
-# A zone that hangs may delay a pattern's other zones this long.
+# How long a pattern's zones have to answer: in all, and after the last one that did.
 _OFFER_SECONDS = 3
+_STRAGGLER_SECONDS = 1
 _SWITCHES = {"stop": ("STOPPING", "STOPPED"), "start": ("STARTING", "READY")}
 
 
@@ -116,7 +116,8 @@ class TpuApiDriver(TpuDriver):
             return ()
         zones = [z for z in fnmatch.filter(self.api.zones(), pattern) if z not in tpu.known_zones]
         with deadline(self._clock, _OFFER_SECONDS):
-            return list(itertools.compress(zones, overlap(self._clock, offers, zones)))
+            answers = prompt_answers(self._clock, offers, zones, _STRAGGLER_SECONDS)
+        return [zone for zone in zones if answers.get(zone)]
 
     def findings(self, order: Order) -> Iterable[Finding]:
         return checks.findings(self.api, TpuDescription.of(order.description), order.ref.zone)
