@@ -1,6 +1,7 @@
 """A loopback proxy in front of the emulator, through which a test bends or delays replies."""
 
 import contextlib
+import sys
 import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
@@ -31,6 +32,11 @@ def relay(cloud):
 
     class Server(ThreadingHTTPServer):
         request_queue_size = 128
+
+        def handle_error(self, *arguments):
+            """A request that was held back can outlast the emulator."""
+            if not isinstance(sys.exception(), requests.ConnectionError):
+                super().handle_error(*arguments)
 
     with Server(("127.0.0.1", 0), Handler) as server:
         server.url, server.hook = f"http://127.0.0.1:{server.server_port}", lambda *_: None

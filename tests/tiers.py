@@ -16,6 +16,7 @@ tests/capacity/test_searches.py::test_a_fork_that_waits_for_its_parents_failover
 tests/capacity/test_shared_ttl.py
 tests/capacity/test_slow_networks.py
 tests/capacity/test_supervising.py
+tests/capacity/test_timeouts.py
 tests/compute/test_disks.py::test_an_emulated_host_mounts_nothing_and_says_so
 tests/compute/test_evidence.py
 tests/compute/test_tpus.py::test_a_run_in_flight_learns_that_google_took_its_vm

@@ -113,6 +113,17 @@ def _under(limit: _Limit | None) -> Iterator[None]:
 
 
 @contextlib.contextmanager
+def held_in_time(lock: threading.RLock) -> Iterator[None]:
+    """Take turns at a request. At the deadline the block runs without the lock, and soon fails."""
+    is_held = lock.acquire(timeout=min(seconds_left(), threading.TIMEOUT_MAX))
+    try:
+        yield
+    finally:
+        if is_held:
+            lock.release()
+
+
+@contextlib.contextmanager
 def awaiting_reply() -> Iterator[None]:
     """Around one request, so that `Call.silent_for` can tell a hang from a pause between tries."""
     with contextlib.ExitStack() as stack:

@@ -1,67 +1,31 @@
-"""Requests overlap, a zone that hangs delays no other, and a timeout holds."""
+"""Requests overlap, and a zone that hangs delays no other."""
 
 import contextlib
+import re
 import signal
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
-from types import SimpleNamespace
 
 import pytest
 
 import tpukit
-from tests.relay import relay, session_through
 from tpukit._core import name_lookups
-from tpukit._lifecycle import exchanges
+from tpukit._lifecycle import exchanges, poller
 from tpukit._lifecycle.acquisition import Acquisition
 from tpukit._lifecycle.ledger import Ledger
-from tpukit._lifecycle.timeout import GRACE_SECONDS
-from tpukit._model.buckets import StoragePath
-from tpukit._runs.launched.run import Run
 
 A, B = "us-east5-a", "us-east5-b"
 ZONES = [f"us-west{number}-z" for number in range(11, 23)]
-RATE_LIMIT = "Quota exceeded for quota metric 'Requests' and limit 'Requests per minute'"
 
 pytestmark = pytest.mark.filterwarnings("ignore::tpukit.TpukitWarning")
 
 
-def until(condition):
-    end = time.monotonic() + 60
+def until(condition, seconds=60):
+    end = time.monotonic() + seconds
     while not condition():
         assert time.monotonic() < end
         time.sleep(0.02)
-
-
-class Network:
-    """Holds back the requests that `hangs` picks, until `heal`. They then take effect."""
-
-    def __init__(self, proxy, session):
-        self.proxy, self.session, self.held = proxy, session, []
-        self.hangs, self._healed = lambda method, path: False, threading.Event()
-        self.heal = self._healed.set
-        proxy.hook = self._hook
-
-    def _hook(self, method, path):
-        if self.hangs(method, path):
-            self.held.append((method, path))
-            self._healed.wait(120)
-
-    def tpu(self, *zones):
-        return self.session.tpu("v6e-4").zones(*zones)
-
-
-@pytest.fixture
-def network(cloud, monkeypatch):
-    monkeypatch.setattr(name_lookups, "_STRAGGLER_SECONDS", 0.3)
-    monkeypatch.setattr(exchanges, "_STRAGGLER_SECONDS", 0.3)
-    monkeypatch.setattr(exchanges, "_HANGING_SECONDS", 0.3)
-    with relay(cloud) as proxy, session_through(proxy, cloud) as session:
-        network = Network(proxy, session)
-        try:
-            yield network
-        finally:
-            network.heal()
 
 
 def zones_of(resources):
@@ -72,7 +36,10 @@ def creates_in(cloud, zone):
     return [c for c in cloud.calls if c.method == "POST" and f"/{zone}/" in c.path]
 
 
-def test_a_named_race_asks_all_zones_at_once_and_withdraws_its_losers_at_once(cloud, network):
+def test_a_named_race_asks_all_zones_at_once_and_withdraws_its_losers_at_once(
+    cloud, network, monkeypatch
+):
+    monkeypatch.setattr(name_lookups, "_LISTING_SECONDS", 25)
     for zone in ZONES:
         cloud.offer(zone, "v6e-4")
     cloud.stockout()
@@ -96,7 +63,10 @@ def test_a_named_race_asks_all_zones_at_once_and_withdraws_its_losers_at_once(cl
     assert not any(meeting.broken for meeting in meetings.values())
 
 
-def test_named_creates_at_once_share_their_look_ups_and_still_find_a_taken_name(cloud, network):
+def test_named_creates_at_once_share_their_look_ups_and_still_find_a_taken_name(
+    cloud, network, monkeypatch
+):
+    monkeypatch.setattr(name_lookups, "_LISTING_SECONDS", 25)
     for zone in ZONES:
         cloud.offer(zone, "v6e-4")
     network.tpu(ZONES[11]).name("taken").create(wait=False)
@@ -110,10 +80,10 @@ def test_named_creates_at_once_share_their_look_ups_and_still_find_a_taken_name(
             return network.tpu(zone).name(name).spot().create(wait=False).name
 
     network.hangs = lambda method, path: not path.endswith("/locations")
-    poller = network.session._backend.context.poller
+    own = network.session._backend.context.poller
     with ThreadPoolExecutor(12) as pool:
         made = pool.map(create, names, ZONES)
-        until(lambda: poller in shared and shared[poller].lookups == 12)
+        until(lambda: own in shared and shared[own].lookups == 12)
         network.heal()
         assert list(made) == [*names[:11], None]
     assert sum("/instances/" in call.path for call in cloud.calls[before:]) <= 2
@@ -254,96 +224,65 @@ def test_a_short_wait_neither_cuts_off_nor_gives_up_a_slow_create(cloud, network
     assert len(creates_in(cloud, B)) == 1
 
 
-@contextlib.contextmanager
-def within(sim, timeout):
-    began = sim.clock.now()
-    yield
-    assert sim.clock.now() - began <= timeout + GRACE_SECONDS + 0.01
+def test_creates_at_once_ask_for_googles_time_once(cloud):
+    for zone in ZONES:
+        cloud.offer(zone, "v6e-4")
+    cloud.latency(0.3)
+    session = tpukit.Session(cloud.project, cloud.token, cloud.endpoint, progress=False)
+    with ThreadPoolExecutor(12) as pool:
+        list(pool.map(lambda zone: session.tpu("v6e-4").zones(zone).create(wait=False), ZONES))
+    assert sum(call.path.endswith("/locations") for call in cloud.calls) == 1
 
 
-@pytest.mark.parametrize("named", [False, True])
-@pytest.mark.parametrize("wait", [False, True])
-def test_a_creates_timeout_holds_through_a_rate_limit(sim, named, wait):
-    spec = tpukit.tpu("v6e-4").zones(A)
-    sim.fail(429, RATE_LIMIT, times=None)
-    with within(sim, 10), pytest.raises(tpukit.WaitTimeoutError, match=r"10s.*rate limit") as late:
-        (spec.name("train") if named else spec).create(wait=wait, timeout=10)
-    assert RATE_LIMIT in late.value.google_message
-    assert "did not answer" not in str(late.value)
-    assert not sim.nodes()
+@pytest.fixture
+def hang_a(network, monkeypatch):
+    """Makes zone A hang, and with it every listing of all zones. A try lasts 30 seconds."""
+    monkeypatch.setattr(poller, "_SILENT_LISTING_SECONDS", 0.5)
+
+    def hang():
+        network.hangs = lambda method, path: bool(re.search(f"/({A}|-|aggregated)/", path))
+
+    return hang
 
 
-def test_a_timeout_names_a_rate_limit_that_another_thread_met(cloud, capsys):
-    cloud.fail(429, RATE_LIMIT, method="POST", times=None)
-    with pytest.raises(tpukit.WaitTimeoutError, match=r"confirmed no create.*rate limit"):
-        tpukit.tpu("v6e-4").zones(A).create(timeout=5)
-    assert "no answer" not in capsys.readouterr().err
+def test_a_wait_ends_although_a_wait_in_another_zone_hangs(cloud, network, hang_a):
+    cloud.stockout()
+    first, second = (network.tpu(zone).queued().create(wait=False) for zone in (A, B))
+    hang_a()
+    with ThreadPoolExecutor(1) as pool:
+        other = pool.submit(first.wait)
+        try:
+            until(lambda: network.held)
+            cloud.restock()
+            assert second.wait(25).state == "READY"
+            assert not other.done()
+        finally:
+            network.heal()
+        assert other.result().state == "READY"
 
 
-def test_a_timeout_does_not_blame_the_rate_limit_of_a_zone_that_has_lost(cloud):
-    cloud.delay(create=20)
-    cloud.fail(429, RATE_LIMIT, method="POST", path=f"/{B}/", times=None)
-    with pytest.raises(tpukit.WaitTimeoutError, match="more zones"):
-        tpukit.tpu("v6e-4").zones(A, B).queued().create(timeout=8)
+@pytest.mark.parametrize("with_dashboard", [False, True])
+def test_a_preemption_is_heard_although_another_watched_zone_hangs(
+    cloud, network, hang_a, with_dashboard
+):
+    tpus, heard = [network.tpu(zone).spot().create() for zone in (A, B)], []
+    with contextlib.ExitStack() as stack:
+        if with_dashboard:
+            stack.callback(network.session.dashboard().close)
+        for tpu in tpus:
+            tpu.on("state", lambda event, tpu=tpu: heard.append(tpu.zone))
+        hang_a()
+        until(lambda: any(f"/{A}/" in path for _, path in network.held))
+        cloud.preempt(tpus[1].name)
+        until(lambda: heard, 25)
+        assert (heard, tpus[1].state) == ([B], "PREEMPTED")
+        network.heal()
 
 
-def test_a_timeout_does_not_blame_a_rate_limit_for_the_outage_after_it(sim):
-    sim.delay(create=60)
-    tpu = tpukit.tpu("v6e-4").zones(A).create(wait=False)
-    sim.fail(429, RATE_LIMIT)
-    sim.fail(503, times=None)
-    with pytest.raises(tpukit.WaitTimeoutError) as late:
-        tpu.wait(8)
-    assert {429, 503} <= {call.status for call in sim.calls}
-    assert "rate limit" not in str(late.value)
-
-
-def test_a_timeout_does_not_blame_a_rate_limit_that_has_passed(sim):
-    sim.stockout()
-    sim.fail(429, RATE_LIMIT, method="POST", times=2)
-    with pytest.raises(tpukit.WaitTimeoutError, match="more zones") as late:
-        tpukit.tpu("v6e-4").zones(A).queued().create(timeout=10)
-    assert "rate limit" not in str(late.value)
-
-
-def test_a_waits_timeout_holds_through_retries_and_the_deadlines_label(sim):
-    sim.delay(create=60)
-    tpu = tpukit.tpu("v6e-4").zones(A).ttl("1h").create(wait=False)
-    sim.fail(429, RATE_LIMIT, times=None)
-    with within(sim, 10), pytest.raises(tpukit.WaitTimeoutError, match="rate limit"):
-        tpu.wait(10)
-    sim.heal()
-    sim.clock.advance(60)
-    sim.fail(429, RATE_LIMIT, method="PATCH", times=None)
-    with within(sim, 10):
-        assert tpu.wait(10).expires_at
-
-
-def test_a_runs_wait_ends_in_time_through_a_rate_limit(sim):
-    record = SimpleNamespace(name="train", command="true", id="1")
-    run = Run(sim.session()._backend, StoragePath("lab", "runs"), record)
-    sim.fail(429, RATE_LIMIT, times=None)
-    with within(sim, 10), pytest.raises(tpukit.WaitTimeoutError, match="goes on"):
-        run.wait(10)
-    assert sim.calls[-1].status == 429
-
-
-def test_applys_timeout_holds_through_a_rate_limit(sim):
-    manifest = tpukit.tpu("v6e-4").name("dev").zones(A).to_manifest()
-    sim.fail(429, RATE_LIMIT, method="POST", times=None)
-    with within(sim, 10), pytest.raises(tpukit.WaitTimeoutError, match="rate limit"):
-        tpukit.manifests.apply(manifest, timeout=10)
-    assert not sim.nodes()
-
-
-def test_a_supervisors_timeout_holds_and_does_not_reach_into_the_job(sim):
-    def job(tpu):
-        sim.clock.advance(100)
-        return tpu.refresh().state
-
-    spec = tpukit.tpu("v6e-4").zones(A).spot()
-    assert tpukit.supervise(spec, job, timeout=10) == "READY"
-    sim.fail(429, RATE_LIMIT, method="POST", times=None)
-    with within(sim, 10), pytest.raises(tpukit.WaitTimeoutError, match="rate limit"):
-        tpukit.supervise(spec, job, timeout=10)
-    assert not sim.nodes()
+def test_a_pattern_goes_on_without_a_zone_that_hangs(cloud, network, monkeypatch):
+    monkeypatch.setattr("tpukit._kinds.tpu.api.driver._OFFER_SECONDS", 120)
+    for zone in ZONES[:3]:
+        cloud.offer(zone, "v6e-4")
+    network.hangs = lambda method, path: f"/{ZONES[0]}/" in path
+    assert network.tpu("us-west1?-z").create(timeout=25).zone == ZONES[1]
+    assert len(network.held) == 1

@@ -34,6 +34,7 @@ from tpukit._overlap import (
     AT_ONCE,
     OutOfTimeError,
     awaiting_reply,
+    held_in_time,
     in_time,
     no_deadline,
     seconds_left,
@@ -94,6 +95,8 @@ class Connection:
         self.target = target
         self.clock = clock
         self._lock = new_lock()
+        self._asking_time = new_lock()
+        self._time_requests = 0
         self._last_replies = threading.local()
         self._credentials = credentials
         self._default_project: str | None = None
@@ -311,6 +314,14 @@ class Connection:
                     raise
 
     def _request_time(self) -> None:
+        """Threads that need the time at once share one request."""
+        before = self._time_requests
+        with held_in_time(self._asking_time):
+            if self._time_requests == before:
+                self._send_time_request()
+                self._time_requests += bool(seconds_left())
+
+    def _send_time_request(self) -> None:
         """Send a small request for its Date header. Even a refusal has that header."""
 
         def send() -> None:

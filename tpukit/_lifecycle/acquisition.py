@@ -39,7 +39,8 @@ from tpukit.errors import (
     TpukitError,
 )
 
-_FAST_POLL_SECONDS = 5
+# Refusals come early, and a VM is often ready within this time.
+_FAST_POLL_SECONDS = 30
 _LONG_QUEUE_SECONDS = 60
 # A caller that does not wait may exit next, so it stays this long for a slow zone's answer.
 _LATE_LOOK_SECONDS = 15

@@ -6,9 +6,8 @@ import contextlib
 import functools
 import itertools
 import math
-import threading
 import weakref
-from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -31,7 +30,14 @@ from tpukit._lifecycle.readings import (
 )
 from tpukit._locks import new_lock
 from tpukit._model.snapshots import DELETED, Listing, Phase, Ref, Snapshot
-from tpukit._overlap import OutOfTimeError, in_time, overlap, request_seconds, seconds_left
+from tpukit._overlap import (
+    OutOfTimeError,
+    held_in_time,
+    in_time,
+    overlap,
+    request_seconds,
+    seconds_left,
+)
 from tpukit.errors import CloudError, TpukitError
 
 _HURRIED_SECONDS = 10
@@ -201,17 +207,10 @@ class Poller:
                 and not isinstance(reading.answer, OutOfTimeError)
             }
 
-    @contextlib.contextmanager
-    def _turn(self, request: object) -> Iterator[None]:
+    def _turn(self, request: object) -> contextlib.AbstractContextManager[None]:
         """Wait while another thread makes the same request, but not past the deadline."""
         with self._lock:
-            lock = self._turns.setdefault(request, new_lock())
-        is_held = lock.acquire(timeout=min(seconds_left(), threading.TIMEOUT_MAX))
-        try:
-            yield
-        finally:
-            if is_held:
-                lock.release()
+            return held_in_time(self._turns.setdefault(request, new_lock()))
 
     def _fetch(self, refs: Sequence[Ref], since: float) -> tuple[_Readings, _Readings]:
         """Returns the readings that were there already, and the new ones."""

@@ -19,7 +19,7 @@ from tpukit._lifecycle.steps import Steps
 from tpukit._model.events import Progress
 from tpukit._model.notices import warn
 from tpukit._model.snapshots import DELETED
-from tpukit._overlap import seconds_left
+from tpukit._overlap import deadline, seconds_left
 from tpukit.errors import LedgerError, TeardownError, TpukitError
 
 _REFUSAL_SECONDS = 15
@@ -39,14 +39,21 @@ def tear_down(
     notices: list[str] = []
     failures: list[tuple[Row, TpukitError]] = []
     started, steps = context.clock.monotonic(), Steps[Removal, bool](context.clock)
-    needs_threads = len(rows) > 1 or patience < math.inf
+    needs_threads, leave_at = len(rows) > 1 or patience < math.inf, started + patience
     try:
         if rows:
             with contextlib.suppress(LedgerError):  # A full disk must not block a delete.
                 context.ledger.update_all(rows, mode=Mode.CLOSING, delete_after=0)
         while pending:
             tick = context.clock.monotonic() + context.poller.until_tick(FAST)
-            for removal, result in _take_steps(steps, pending, needs_threads).items():
+            patience_left = leave_at - context.clock.monotonic()
+            if patience_left <= 0 and _can_leave(context, pending):
+                steps.stop()
+                notices += [_left_to_guard(context, removal) for removal in pending]
+                break
+            with deadline(context.clock, patience_left if patience_left > 0 else None):
+                results = _take_steps(steps, pending, needs_threads)
+            for removal, result in results.items():
                 try:
                     done = _judge(context, removal, result(), started, notices, pending)
                 except TpukitError as error:
@@ -55,11 +62,6 @@ def tear_down(
                 report(_progress_of(removal))
                 if done:
                     pending.remove(removal)
-            is_late = context.clock.monotonic() - started >= patience
-            if pending and is_late and _can_leave(context, pending):
-                steps.stop()
-                notices += [_left_to_guard(context, removal) for removal in pending]
-                break
             if pending:
                 rest = tick - context.clock.monotonic()  # A slow step has used some of the pause.
                 pause = rest if steps.busy else context.poller.until_tick(FAST)

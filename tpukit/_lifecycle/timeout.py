@@ -25,7 +25,8 @@ class Timeout:
         self._until = clock.monotonic() + (math.inf if seconds is None else seconds)
 
     def __str__(self) -> str:
-        return format_duration(self.seconds or 0)
+        seconds = self.seconds or 0
+        return format_duration(seconds) if seconds >= 1 else f"{seconds:g}s"
 
     @property
     def left(self) -> float:

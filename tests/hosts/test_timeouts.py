@@ -1,0 +1,66 @@
+"""A timeout holds while hosts are set up, and while a host does not answer."""
+
+import shlex
+
+import pytest
+
+import tpukit
+from tests.hosts.sshd import set_timeouts
+from tests.scenes import eventually, press_ctrl_c, remains, small
+from tpukit._core.handle import resource_of
+
+
+@pytest.fixture
+def gated(tmp_path):
+    """A spec whose set-up notes each start, and ends once the file `go` exists."""
+    script = f"cd {shlex.quote(str(tmp_path))}; echo >>began; until [ -e go ]; do sleep 0.1; done"
+    yield small().setup(script)
+    (tmp_path / "go").touch()
+
+
+def test_a_create_whose_set_up_outlasts_the_timeout_leaves_nothing(cloud, gated):
+    with pytest.raises(tpukit.WaitTimeoutError, match=r"set-up of .* had not ended after 8s"):
+        gated.create(timeout=8)
+    eventually(lambda: not remains(cloud))
+
+
+def test_short_waits_add_up_to_one_set_up(cloud, gated, tmp_path):
+    tpu = gated.create(wait=False)
+    for _ in range(3):
+        with pytest.raises(tpukit.WaitTimeoutError):
+            tpu.wait(0.1)
+    eventually((tmp_path / "began").exists)
+    (tmp_path / "go").touch()
+    assert tpu.wait().run("echo up")[0].stdout == "up\n"
+    assert (tmp_path / "began").read_text() == "\n"
+
+
+def test_a_set_up_that_fails_between_two_waits_is_reported_by_the_second(cloud, tmp_path):
+    go = shlex.quote(str(tmp_path / "go"))
+    tpu = small().setup(f"until [ -e {go} ]; do sleep 0.1; done; exit 3").create(wait=False)
+    with pytest.raises(tpukit.WaitTimeoutError):
+        tpu.wait(2)
+    (tmp_path / "go").touch()
+    with pytest.raises(tpukit.RemoteError, match="code 3"):
+        tpu.wait(60)
+
+
+def test_ctrl_c_ends_a_set_up_that_a_timeout_had_left_running(cloud, gated, monkeypatch):
+    tpu = gated.create(wait=False)
+    eventually(lambda: tpu.refresh().state == "READY")
+    with pytest.raises(tpukit.WaitTimeoutError, match="set-up"):
+        tpu.wait(0.1)
+    running = resource_of(tpu)._preparing
+    monkeypatch.setattr("tpukit._core.resource.wait_for", lambda *_: press_ctrl_c())
+    with pytest.raises(KeyboardInterrupt):
+        tpu.wait(60)
+    eventually(lambda: running.done)
+    assert tpu.refresh().state == "READY"
+
+
+def test_a_commands_timeout_holds_while_a_host_does_not_answer(box, servers):
+    set_timeouts(box, command_preparation=0.1)
+    servers[1].stop()
+    with pytest.raises(tpukit.WaitTimeoutError, match=r"had not started after 0\.5 s"):
+        box.run("touch started", timeout=0.5)
+    assert not (servers[0].home / "started").exists()
