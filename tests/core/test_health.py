@@ -102,6 +102,16 @@ def test_a_waiter_looks_more_often_than_every_two_seconds(sim):
     assert sim.clock.now() - sim.history()[0].ready < 2
 
 
+def test_a_read_that_answers_for_several_is_made_every_second_at_first(sim):
+    sim.delay(create=60)
+    began = sim.clock.now()
+    sim.stockout(duration=45)
+    tpukit.tpu("v6e-4").zones("us-east5-a", "us-east5-b").queued().ttl("1h").create()
+    times = {int(call.time) - int(began) for call in sim.calls if call.path.endswith("Resources")}
+    assert times >= set(range(2, 30))
+    assert len(times & set(range(33, 42))) == 6
+
+
 def test_many_watchers_share_one_listing(sim):
     for index in range(20):
         foreign_node(sim, f"n{index}", (A, B)[index % 2])

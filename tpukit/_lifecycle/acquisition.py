@@ -39,8 +39,9 @@ from tpukit.errors import (
     TpukitError,
 )
 
-# Refusals come early, and a VM is often ready within this time.
-_FAST_POLL_SECONDS = 30
+_FAST_POLL_SECONDS = 5
+# A read that answers for several resources costs less for each, so it stays frequent for longer.
+_SHARED_FAST_POLL_SECONDS = 30
 _LONG_QUEUE_SECONDS = 60
 # A caller that does not wait may exit next, so it stays this long for a slow zone's answer.
 _LATE_LOOK_SECONDS = 15
@@ -112,7 +113,9 @@ class Acquisition:
     def interval(self) -> float:
         """Seconds until the next step."""
         waited = self._context.clock.monotonic() - self._started
-        if self._removals or not self._live or waited <= _FAST_POLL_SECONDS:
+        is_shared = self._context.poller.reads_several
+        fast_for = _SHARED_FAST_POLL_SECONDS if is_shared else _FAST_POLL_SECONDS
+        if self._removals or not self._live or waited <= fast_for:
             return FAST
         queued = all(attempt.snapshot.phase is Phase.WAITING for attempt in self._live)
         return SLOW if queued and waited > _LONG_QUEUE_SECONDS else STEADY

@@ -85,6 +85,11 @@ class Poller:
         self._apart_until: dict[str, float] = {}
         self.background = Background(self, clock)
 
+    @property
+    def reads_several(self) -> bool:
+        """Whether several resources are being waited for or watched."""
+        return len(self._wanted_until) > 1
+
     def until_tick(self, interval: float) -> float:
         return interval - self._clock.monotonic() % interval + 1e-4
 
