@@ -8,7 +8,6 @@ from __future__ import annotations
 
 import contextlib
 import errno
-import hashlib
 import os
 import sys
 import threading
@@ -105,6 +104,9 @@ _files_lock = new_lock()
 @contextlib.contextmanager
 def machine_lock(home: Path, *key: str) -> Iterator[None]:
     """Exclude the other threads and processes that use this home and key. It is re-entrant."""
+    with delaying_forks():
+        import hashlib  # It loads OpenSSL, which building a spec does not need.
+
     path = home.resolve() / _FILE_NAME
     byte = int.from_bytes(hashlib.sha256("\n".join(key).encode()).digest()[:4]) >> 1
     with _opened(path) as file:

@@ -1,10 +1,14 @@
 """What pip() and workdir() make of their input, before anything is created."""
 
+import itertools
+
 import pytest
+from packaging.requirements import InvalidRequirement, Requirement
 
 import tpukit
 from tests.hosts.wheels import write_files
 from tests.scenes import small
+from tpukit._hosts.setup.pip_arguments import is_requirement
 from tpukit.errors import InvalidSpecError
 
 PROJECT = '[project]\nname = "p"\nversion = "1"\n'
@@ -181,3 +185,17 @@ def test_dependencies_are_found_wherever_the_project_lists_them(sim, tmp_path, f
     write_files(tmp_path, files)
     (finding,) = [each for each in small().workdir(".").check() if each.check == "software"]
     assert "The project needs JAX" in finding.detail
+
+
+def test_a_requirement_is_what_packaging_says_it_is():
+    def is_valid(text):
+        try:
+            return bool(Requirement(text))
+        except InvalidRequirement:
+            return False
+
+    names = ["jax", "a.b-c_9", "9", "a--b", "a-", "-a", "é", ""]
+    extras = ["", "[tpu]", "[a,b-c]", "[]", "[a,]", "[a", "[-]"]
+    bounds = ["", ">=0.6", "==1,!=1.2", "<2", "=1", "==", "==1.", "~=1", "==\N{SUPERSCRIPT TWO}"]
+    texts = list(map("".join, itertools.product(names, extras, bounds, ["", ",", "\n"])))
+    assert [text for text in texts if is_requirement(text) != is_valid(text)] == []

@@ -1,6 +1,7 @@
 """What holds the package's layout together, beside import-linter's contracts."""
 
 import dataclasses
+import os
 import re
 import subprocess
 import sys
@@ -47,7 +48,17 @@ def test_importing_loads_only_the_errors():
 def test_building_specs_loads_no_slow_library():
     specs = "tpukit.tpu('v6e-4').pip('jax'), tpukit.instance('e2-small'), tpukit.node_pool('c')"
     slow = {"asyncssh", "google.auth", "ipywidgets", "pandas", "requests", "sqlite3", "yaml"}
+    slow |= {"difflib", "packaging"}
     assert loaded_by(f"{specs}, tpukit.reservation('e2-small')") & slow == set()
+
+
+def test_a_first_create_loads_nothing_for_retries_charts_or_history(cloud, tmp_path):
+    program = "import sys, tpukit; tpukit.tpu('v6e-4').create(); print(*sys.modules)"
+    environment = os.environ | cloud.environment() | {"TPUKIT_HOME": str(tmp_path)}
+    said = subprocess.check_output([sys.executable, "-c", program], text=True, env=environment)
+    unneeded = {"statistics", "tenacity", "tpukit._core.history", "tpukit._render.usage"}
+    assert len(cloud.nodes()) == 1
+    assert set(said.split()) & unneeded == set()
 
 
 def test_the_version_is_the_installed_one():

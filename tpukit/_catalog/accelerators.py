@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-import difflib
 import re
 from dataclasses import dataclass
 
 from tpukit._catalog.generations import Generation, generation_spelt, generations
+from tpukit._locks import delaying_forks
 from tpukit.errors import InvalidSpecError
 
 _CHIPS_PER_SLICE_VM = 4
@@ -93,6 +93,9 @@ def _checked(generation: Generation, size: int, text: str) -> Accelerator:
 
 
 def _suggestion(cleaned: str) -> str:
+    with delaying_forks():
+        import difflib
+
     names = [
         f"{spelling}-{size}"
         for each in generations().values()

@@ -10,7 +10,7 @@ from pathlib import Path
 
 import requests.adapters
 
-# The standard library, requests and google-auth import these on first use.
+# The standard library, requests, google-auth and tpukit import these on first use.
 _LAZILY_IMPORTED = (
     "_strptime",
     "concurrent.futures.thread",
@@ -20,6 +20,7 @@ _LAZILY_IMPORTED = (
     "fcntl" if os.name == "posix" else "msvcrt",
     "gc",
     "netrc",
+    "tenacity",
     "unicodedata",
     "google.auth.compute_engine",
     "google.auth.identity_pool",

@@ -5,11 +5,9 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import TypeVar
 
-import tenacity
-
 from tpukit._clock import Clock
 from tpukit._cloud.refusals import RateLimitError
-from tpukit._locks import new_lock
+from tpukit._locks import delaying_forks, new_lock
 from tpukit._overlap import deadline, record_rate_limit, request_seconds, seconds_left
 from tpukit.errors import CloudError
 
@@ -23,7 +21,28 @@ _RATE_LIMIT_SECONDS = 180
 
 def retrying(attempt: Callable[[], T], clock: Clock) -> T:
     """Call `attempt` until it succeeds, raises a permanent error, or runs out of tries or time."""
-    started, was_limited = clock.monotonic(), False
+    started = clock.monotonic()
+    with deadline(clock, request_seconds.get()):
+        try:
+            return attempt()
+        except CloudError as error:
+            if not error.transient:
+                raise
+            failure = error
+        return _retried(attempt, clock, started, failure)
+
+
+def _retried(attempt: Callable[[], T], clock: Clock, started: float, failure: CloudError) -> T:
+    """Go on after the first try's `failure`."""
+    with delaying_forks():
+        import tenacity  # Slow to import, and most processes never retry.
+
+    unreported, was_limited = [failure], False
+
+    def next_try() -> T:
+        if unreported:  # So that tenacity counts the first try, and waits after it.
+            raise unreported.pop()
+        return attempt()
 
     def should_stop(state: tenacity.RetryCallState) -> bool:
         nonlocal was_limited
@@ -44,8 +63,7 @@ def retrying(attempt: Callable[[], T], clock: Clock) -> T:
         sleep=lambda seconds: clock.sleep(min(seconds, seconds_left())),
         reraise=True,
     )
-    with deadline(clock, request_seconds.get()):
-        answer = tries(attempt)
+    answer = tries(next_try)
     if was_limited:
         record_rate_limit(None)
     return answer

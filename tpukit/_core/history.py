@@ -14,17 +14,16 @@ from datetime import UTC, date, datetime, time, timedelta
 from typing import TYPE_CHECKING, Any
 
 from tpukit._catalog.accelerators import parse_accelerator
-from tpukit._cloud.target import GOOGLE
 from tpukit._core import defaults, driver_history
 from tpukit._core.backend import Backend
-from tpukit._lifecycle.history_file import HistoryFile
+from tpukit._core.past_requests import history_file
 from tpukit._lifecycle.history_updates import catch_up
 from tpukit._model import cost
 from tpukit._model.durations import Duration, moment, parse_duration
 from tpukit._model.lives import DRIVER_VM, JobNote, Life
 from tpukit._model.notices import warn
 from tpukit._render import frames, spend
-from tpukit.errors import InvalidSpecError, LedgerError, TpukitError
+from tpukit.errors import InvalidSpecError, TpukitError
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -91,19 +90,6 @@ def _rows(backend: Backend, since: Since, *, ask_google: bool) -> Iterator[dict[
         _row(each, price(each.accelerator, each.slices, each.tier, each.zone), jobs, now)
         for each in lives
     )
-
-
-def history_file(backend: Backend) -> HistoryFile:
-    """It needs no login if the project is known."""
-    project = backend.known_project or backend.project
-    return HistoryFile(backend.home, backend.target.endpoint or GOOGLE, project)
-
-
-def past_requests(backend: Backend, accelerator_type: str, since: float = 0) -> list[Life]:
-    """The requests for a type, with no call to Google. Empty if the history cannot be read."""
-    with contextlib.suppress(LedgerError):
-        return history_file(backend).lives_of(accelerator_type, since)
-    return []
 
 
 def _update(backend: Backend) -> str | None:

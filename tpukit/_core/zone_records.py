@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-import statistics
 from collections import defaultdict
 from dataclasses import dataclass, field
 
 from tpukit._core.backend import Backend
-from tpukit._core.history import past_requests
+from tpukit._core.past_requests import past_requests
+from tpukit._locks import delaying_forks
 from tpukit._model import lives
 from tpukit._model.descriptions import Description
 
@@ -68,4 +68,9 @@ def zone_records(backend: Backend, description: Description) -> defaultdict[str,
 
 def _median(values: list[float | None]) -> float | None:
     known = [each for each in values if each is not None]
-    return statistics.median(known) if known else None
+    if not known:
+        return None
+    with delaying_forks():
+        import statistics
+
+    return statistics.median(known)

@@ -5,15 +5,17 @@ from __future__ import annotations
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from datetime import timedelta
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from tpukit._model.cost import bounded, dollars
 from tpukit._model.durations import format_duration
 from tpukit._model.snapshots import DEAD, Phase, Snapshot, Unenforced
 from tpukit._render import status
 from tpukit._render.markup import Html, Tone, join, marked, meter, tag, tile
-from tpukit._render.text import coarse, counted
-from tpukit._render.usage import Use, percent
+from tpukit._render.text import coarse, counted, percent
+
+if TYPE_CHECKING:
+    from tpukit._render.usage import Use
 
 NOTHING = tag("span.tk-sub", "\N{EN DASH}")
 

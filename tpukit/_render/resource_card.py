@@ -4,7 +4,9 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
+from typing import TYPE_CHECKING
 
+from tpukit._locks import delaying_forks
 from tpukit._model.cost import Estimate, dollars, total_text
 from tpukit._model.durations import format_duration, format_moment, moment
 from tpukit._model.events import Event, Progress
@@ -26,9 +28,10 @@ from tpukit._render.markup import (
     tag,
 )
 from tpukit._render.text import aligned, coarse, counted
-from tpukit._render.usage import Use
-from tpukit._render.usage_charts import host_cells
 from tpukit._render.views import View
+
+if TYPE_CHECKING:
+    from tpukit._render.usage import Use
 
 _NEWEST_EVENTS = 8
 _NEWEST_SYMPTOMS = 5
@@ -61,6 +64,9 @@ def host_grid(
     snapshot: Snapshot, probes: Sequence[Probe] = (), note: str = "", use: Use | None = None
 ) -> Html:
     """A cell for each host, coloured by its chips if they report, and otherwise by its probe."""
+    with delaying_forks():
+        from tpukit._render.usage_charts import host_cells  # Every create loads this module.
+
     if not snapshot.hosts:
         return Html()
     by_worker = {probe.worker: probe for probe in probes}

@@ -12,6 +12,10 @@ def counted(number: int, noun: str) -> str:
     return f"{number:,} {noun}{'' if number == 1 else 's'}"
 
 
+def percent(value: float | None) -> str:
+    return "\N{EN DASH}" if value is None else f"{value:.0f}%"
+
+
 def coarse(seconds: float) -> str:
     """A duration in whole minutes, so that it seldom needs to be redrawn."""
     return "<1m" if seconds < 60 else format_duration(seconds // 60 * 60)

@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING
 from tpukit._model.cost import dollars
 from tpukit._model.durations import format_duration
 from tpukit._model.results import worker_ranges
-from tpukit._render.text import coarse
+from tpukit._render.text import coarse, percent
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -163,10 +163,6 @@ class Use:
         if per_hour is None or self.idle_seconds is None:
             return None
         return per_hour * self.idle_seconds / 3600
-
-
-def percent(value: float | None) -> str:
-    return "\N{EN DASH}" if value is None else f"{value:.0f}%"
 
 
 def by_host(metrics: pd.DataFrame) -> pd.DataFrame:

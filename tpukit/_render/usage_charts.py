@@ -15,6 +15,7 @@ from typing import TYPE_CHECKING
 from tpukit._model.durations import moment
 from tpukit._model.results import worker_ranges
 from tpukit._render.markup import Html, callout, glyph, join, standalone, stylesheet, tag
+from tpukit._render.text import percent
 from tpukit._render.usage import (
     NEEDED,
     POINTS,
@@ -23,7 +24,6 @@ from tpukit._render.usage import (
     Usage,
     Use,
     by_host,
-    percent,
     usage_of,
 )
 

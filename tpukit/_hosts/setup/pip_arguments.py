@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-import difflib
 import os
 import re
 import shlex
 from collections.abc import Iterable, Iterator
 from urllib.parse import urlsplit
 
+from tpukit._locks import delaying_forks
 from tpukit.errors import InvalidSpecError
 
 ARCHIVES = (".whl", ".tar.gz", ".tgz", ".tar.bz2", ".tar.xz", ".zip")
@@ -59,6 +59,9 @@ INSTALLER_OF = {word.rstrip("="): key for key, each in _GROUPS.items() for word 
 _COMMAND = re.compile(r"^[!%]?(uv\s+|python[\d.]*\s+-m\s+)?pip[\d.]*\s+install\s+")
 _COMMENT = re.compile(r"(^|\s)#.*")
 _LOGIN_IN_URL = re.compile(r"(?<=://)[^/@\s]+@")
+_NAME = r"[A-Za-z0-9]+(?:[._-][A-Za-z0-9]+)*"
+_BOUND = r"(?:[<>=!]=|[<>])[0-9]+(?:\.[0-9]+)*"
+_PLAIN_REQUIREMENT = re.compile(rf"{_NAME}(?:\[{_NAME}(?:,{_NAME})*\])?(?:{_BOUND}(?:,{_BOUND})*)?")
 _PACKAGE_PATH = re.compile(
     r"(?:[\w.-]+\s*(?P<named>\[[^\]]*\])?\s*@\s*(?=file:|[./~]))?"
     r"(?P<path>.+?)(?P<extras>\[[^\]]*\])?\s*(?P<marker>;.*)?"
@@ -84,7 +87,10 @@ def lines(text: str) -> Iterator[tuple[int, str]]:
 
 def is_requirement(text: str) -> bool:
     """Whether it is one requirement in the standard form, such as ``jax[tpu] >= 0.6``."""
-    from packaging.requirements import InvalidRequirement, Requirement
+    if _PLAIN_REQUIREMENT.fullmatch(text):  # Most are, and packaging is slow to import.
+        return True
+    with delaying_forks():
+        from packaging.requirements import InvalidRequirement, Requirement
 
     try:
         Requirement(text)
@@ -167,6 +173,9 @@ def _known(option: str) -> str:
             hint="Leave it out, or run the whole command with setup('pip install ...').",
         )
     if option not in INSTALLER_OF:
+        with delaying_forks():
+            import difflib
+
         close = difflib.get_close_matches(option, INSTALLER_OF, n=1, cutoff=0.8)
         raise InvalidSpecError(
             f"{option} is not an option of pip install that tpukit knows.",
