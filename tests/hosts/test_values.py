@@ -30,6 +30,14 @@ def test_arrays_and_frames_come_back_exactly_as_they_went(box):
     got["array"][0] = got["table"].loc[0, "loss"] = 1
 
 
+def test_long_text_in_any_script_arrives_unchanged_and_is_sent_once(box):
+    def work(first, *, second):
+        return type(first), first is second, first
+
+    text = "aé語\N{SNAKE}\udc80" * 250_000
+    assert box.workers(0).call(work, text, second=text) == [(str, True, text)]
+
+
 @pytest.mark.parametrize("has_ml_dtypes", [True, False])
 def test_narrow_numbers_arrive_with_or_without_ml_dtypes(box, monkeypatch, has_ml_dtypes):
     def work():

@@ -25,6 +25,7 @@ from tpukit.errors import InvalidSpecError, RemoteError
 
 # cloudpickle's list of modules that go by value is global.
 _registering = new_lock()
+_LONG_TEXT = 1 << 20
 
 # Returns the local working folder, if any, and the paths in it that the hosts also have.
 WorkdirFiles = Callable[[], tuple[Path, Collection[str]] | None]
@@ -109,12 +110,43 @@ class _ArgumentPickler(pickling.ArrayPickler):
         return "/".join(parts[: -len(names)]) if parts[-len(names) :] == names else None
 
 
-def pack(value: object, shipped: Collection[str], workdir: WorkdirFiles) -> Payload:
-    """Pickle for the hosts, which can import the shipped modules and the working folder's."""
+class _LongText:
+    """Pickles as its text, with one encoded copy. pickle makes two of text that is not ASCII."""
+
+    def __init__(self, text: str) -> None:
+        self._text = text
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        codec = "utf-8", "surrogatepass"
+        return str, (self._text.encode(*codec), *codec)
+
+
+def _with_long_texts(parts: tuple[Any, ...]) -> tuple[Any, ...]:
+    """Only whole arguments are replaced. Looking inside them would slow every other call."""
+    texts: dict[int, _LongText] = {}
+
+    def argument(value: Any) -> Any:
+        if type(value) is str and len(value) >= _LONG_TEXT and not value.isascii():
+            return texts.setdefault(id(value), _LongText(value))
+        return value
+
+    def part(value: Any) -> Any:
+        if type(value) is dict:
+            return {name: argument(each) for name, each in value.items()}
+        return tuple(map(argument, value)) if type(value) is tuple else value
+
+    return tuple(map(part, parts))
+
+
+def pack(parts: tuple[Any, ...], shipped: Collection[str], workdir: WorkdirFiles) -> Payload:
+    """Pickle for the hosts, which can import the shipped modules and the working folder's.
+
+    `parts` are the code, and the tuples and dicts that hold its arguments.
+    """
     with _registering:
         pickler = _ArgumentPickler(shipped, workdir)
         try:
-            pickler.dump(value)
+            pickler.dump(_with_long_texts(parts))
         except Exception as error:
             raise InvalidSpecError(
                 f"This cannot be sent to the hosts: {error}",
