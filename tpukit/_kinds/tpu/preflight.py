@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from dataclasses import replace
+from typing import TYPE_CHECKING
 
 from tpukit import errors
 from tpukit._catalog.zones import region_of
@@ -11,23 +12,28 @@ from tpukit._cloud import tpu_alpha
 from tpukit._cloud.compute import BOOKINGS, RESERVATIONS, ComputeApi, relative
 from tpukit._cloud.connection import Connection, Json
 from tpukit._cloud.refusals import ACCESS_ERRORS
-from tpukit._kinds._shared import reservations
 from tpukit._kinds._shared.machine_types import tpu_machine_type
-from tpukit._kinds._shared.network_checks import network_findings, no_ttl_finding
-from tpukit._kinds._shared.reservations import ReservationSnapshot
 from tpukit._kinds._shared.reserved import Reserved, is_calendar
 from tpukit._kinds._shared.vm_fields import Network, short
 from tpukit._kinds.tpu.description import TpuDescription
 from tpukit._kinds.tpu.ttl_checks import ttl_finding
+from tpukit._locks import delaying_forks
 from tpukit._model.findings import Finding
 from tpukit._model.orders import Order
 from tpukit.errors import TpukitError
+
+# Most creates need neither reservations nor findings, so those modules load on first use.
+if TYPE_CHECKING:
+    from tpukit._kinds._shared.reservations import ReservationSnapshot
 
 
 def network_and_ttl_findings(
     connection: Connection, tpu: TpuDescription, zone: str, by_google: str | None
 ) -> Iterator[Finding]:
     """The ttl's finding comes last. `by_google` is its text if Google itself ends the TPU."""
+    with delaying_forks():
+        from tpukit._kinds._shared.network_checks import network_findings, no_ttl_finding
+
     deletes_itself, account = bool(tpu.ttl) and not by_google, tpu.service_account
     calls_api = deletes_itself or bool(tpu.idle_timeout)
     yield from network_findings(
@@ -94,6 +100,9 @@ def require_tpu_fit(connection: Connection, order: Order) -> ReservationSnapshot
     reserved, accelerator = tpu.reserved, tpu.accelerator
     if reserved is None or accelerator.generation is None:
         return None
+    with delaying_forks():
+        from tpukit._kinds._shared import reservations
+
     if tpu.route == "compute":
         machine, hosts = tpu_machine_type(accelerator), accelerator.hosts or 1
         several = len(tpu.zones) > 1
@@ -132,6 +141,9 @@ def may_be_booked(
 def _read_for_tpu_api(
     connection: Connection, reserved: Reserved, zone: str
 ) -> ReservationSnapshot | None:
+    with delaying_forks():
+        from tpukit._kinds._shared import reservations
+
     if reserved.project in (None, connection.project):
         for each in map(reservations.tpu_api_snapshot, tpu_alpha.reservations(connection, zone)):
             if each.ref.name == reserved.name:
