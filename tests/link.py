@@ -43,6 +43,33 @@ class Link:
     up = property(lambda self: self._count("up"))
     down = property(lambda self: self._count("down"))
 
+    @contextlib.contextmanager
+    def forwarding(self, port):
+        """A loopback port that leads over the link to `port`, for traffic that is not SSH's."""
+
+        def hand_over(client):
+            with client, socket.socket(socket.AF_UNIX) as link, contextlib.suppress(OSError):
+                client.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+                link.connect(self._path)
+                socket.send_fds(link, [str(port).encode()], [client.fileno()] * 2)
+                link.recv(1)
+                client.shutdown(socket.SHUT_RDWR)
+
+        def accept():
+            while (client := listener.accept()[0]) and not ended.is_set():
+                _in_thread(hand_over, client)
+            client.close()
+
+        ended = threading.Event()
+        with socket.create_server(("127.0.0.1", 0)) as listener:
+            accepting = _in_thread(accept)
+            try:
+                yield listener.getsockname()[1]
+            finally:
+                ended.set()
+                socket.create_connection(listener.getsockname()).close()
+                accepting.join()
+
 
 @contextlib.contextmanager
 def slow_link(round_trip=0.05, megabits=20):

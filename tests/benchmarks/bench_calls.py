@@ -1,6 +1,7 @@
 """What a call costs the client: memory, descriptors, threads, bytes and round trips."""
 
 import ctypes
+import fcntl
 import gc
 import os
 import resource
@@ -22,6 +23,9 @@ from tpukit._hosts.files import spread
 MEGABYTES = 200
 SIZE = MEGABYTES * 10**6
 ROUND_TRIPS = 0.05, 0.45
+HOSTS_GIGABYTES = 19
+FAST_MEGABITS = 400
+FAST = f"at {FAST_MEGABITS} Mbit/s"
 
 
 def spec(shape):
@@ -37,36 +41,45 @@ def memory(what, make, send, megabytes=MEGABYTES):
     against(f"Growth for {megabytes} MB of {what}", grown / megabytes, 1.5, f"{grown:.0f} MB.")
 
 
+def one_array():
+    return np.ones(SIZE // 8)
+
+
 def arguments():
+    """Over a faster link, since each would take 80 s on a laptop's."""
     kinds = {
         "bytes": lambda: os.urandom(SIZE),
-        "one array": lambda: np.ones(SIZE // 8),
+        "one array": one_array,
         "a strided array": lambda: np.ones(SIZE // 4)[::2],
         "a dict of 2,500 arrays": lambda: {n: np.ones(10_000) for n in range(2500)},
+        "arrays of 1 kB in a list": lambda: [np.ones(125) for _ in range(SIZE // 1000)],
+        "one str that is not ASCII, as UTF-8": lambda: "\N{CYRILLIC SMALL LETTER YA}" * (SIZE // 2),
     }
-    with spec("v6e-16") as tpu:
-        tpu.call(int)
-        memory("one array, on 1 host", kinds["one array"], lambda e: tpu.workers(0).call(len, e))
-        for name, make in kinds.items():
-            memory(f"{name}, on 4 hosts", make, lambda each: tpu.call(len, each))
-    with tpukit.executor(spec("v6e-4"), tpus=1) as pool:
-        pool.submit(int).result()
-        memory("one array, in a task", kinds["one array"], lambda e: pool.submit(len, e).result())
+    with slow_link(megabits=FAST_MEGABITS):
+        with spec("v6e-16") as tpu:
+            tpu.call(int)
+            for name, make in kinds.items():
+                memory(f"{name}, on 4 hosts, {FAST}", make, lambda each: tpu.call(len, each))
+        with tpukit.executor(spec("v6e-4"), tpus=1) as pool:
+            pool.submit(int).result()
+            what = f"one array, in a task, {FAST}"
+            memory(what, one_array, lambda each: pool.submit(len, each).result())
 
 
 def hosts_apart():
     """A quarter of 200 MB on a quarter of 64 hosts. SSH's buffers fill only on a slow link."""
     with (
         mock.patch.object(spread, "_pairs", return_value=[]),  # As behind a known firewall.
-        slow_link(megabits=400),
+        slow_link(megabits=FAST_MEGABITS),
         spec("v6e-64") as tpu,
     ):
         tpu.call(int)
-        what = "one array, on 16 hosts that cannot reach each other"
+        what = f"one array, on 16 hosts that cannot reach each other, {FAST}"
         memory(what, lambda: np.random.rand(SIZE // 32), lambda e: tpu.call(len, e), 50)
 
 
 def many_hosts():
+    """Not over the link, whose proxy command would add its own pipes and threads to the count."""
     process, counts = psutil.Process(), {}
     resource.setrlimit(resource.RLIMIT_NOFILE, (1024, 1024))
     with spec("v6e-256") as tpu:
@@ -78,8 +91,40 @@ def many_hosts():
         against("Descriptors after a call on 64 hosts", files, 1024, detail, unit="")
         detail = f"{threads} and {few_threads}."
         against("Threads on 64 hosts, beside 16", threads / few_threads, 1.0, detail)
-        some = tpu.workers(range(16))
-        memory("one array, on 16 hosts", lambda: np.ones(SIZE // 8), lambda e: some.call(len, e))
+
+
+class Turn:
+    """An argument that makes the hosts unpickle the next ones in turns, until each closes it."""
+
+    def __reduce__(self):
+        def take(path):
+            file = open(path, "w")  # noqa: SIM115
+            fcntl.flock(file, fcntl.LOCK_EX)
+            return file
+
+        return take, (os.path.join(os.environ["TPUKIT_HOME"], "turn"),)
+
+
+def large_argument():
+    """All 64 hosts hold the pickle in this machine's memory. There is no room for 64 arrays too."""
+
+    def size(turn, array):
+        turn.close()
+        return array.nbytes
+
+    def to_all(array):
+        assert tpu.call(size, Turn(), array) == [SIZE] * 64
+
+    process, has_room = psutil.Process(), psutil.virtual_memory().available > HOSTS_GIGABYTES * 1e9
+    with slow_link(), spec("v6e-256") as tpu:
+        tpu.call(int)
+        counts = f"{process.num_fds()} descriptors and {process.num_threads()} threads"
+        print(f"With a proxy command for each of 64 hosts: {counts}.", flush=True)
+        memory("one array, on 1 host", one_array, lambda each: tpu.workers(0).call(len, each))
+        if has_room:
+            memory("one array, on 64 hosts", one_array, to_all)
+        else:
+            print(f"NOT MEASURED on 64 hosts, which need {HOSTS_GIGABYTES} GB of free memory.")
 
 
 def waits(round_trip):
@@ -120,7 +165,7 @@ def round_trips():
         print(f"Round trips in {what}: {count:.1f}. It takes {seconds:.2f} s at 50 ms.", flush=True)
 
 
-def main(parts=(arguments, hosts_apart, round_trips, many_hosts)):
+def main(parts=(arguments, hosts_apart, round_trips, many_hosts, large_argument)):
     with (
         tempfile.TemporaryDirectory() as folder,
         mock.patch.dict(os.environ, TPUKIT_HOME=folder, IPYTHONDIR=folder),

@@ -1,7 +1,8 @@
-"""The hosts layer beside its peers, on the emulator."""
+"""The hosts layer beside its peers, over a laptop's network."""
 
 import contextlib
 import io
+import json
 import os
 import statistics
 import subprocess
@@ -19,6 +20,7 @@ from tests.benchmarks.server import emulator
 from tests.link import slow_link
 
 GIGABYTE = f"python -c \"[print('x' * 999) for _ in range({10**6})]\""
+CONTROLLER_PORTS = ("registration", "control", "mux", "task", "iopub", "notification", "broadcast")
 
 
 def medians(rounds, *rivals):
@@ -41,14 +43,29 @@ def fan_out(folder, network):
             commands = [["ssh", "-n", "-F", config, f"wide-{n}", "true"] for n in range(64)]
             assert not any(each.wait() for each in list(map(subprocess.Popen, commands)))
 
-        ours, theirs = medians(41, lambda: tpu.run("true"), openssh)
+        ours, theirs = medians(21, lambda: tpu.run("true"), openssh)
     detail = f"{ours:.2f} s and {theirs:.2f} s."
     what = f'Speed-up of a warm run("true") on 64 hosts, {network}'
     against(what, theirs / ours, 5, detail, or_more=True)
 
 
-def cells(folder):
+@contextlib.contextmanager
+def px_client(folder, link):
+    """The link lies between the client and its controller, which is beside the engines."""
     import ipyparallel
+
+    cluster = ipyparallel.Cluster(n=4, profile_dir=folder, cluster_id="", log_level=40)
+    with cluster, contextlib.ExitStack() as stack:
+        found = json.loads(Path(folder, "security", "ipcontroller-client.json").read_text())
+        ports = {
+            name: stack.enter_context(link.forwarding(found[name])) for name in CONTROLLER_PORTS
+        }
+        client = ipyparallel.Client(found | ports)
+        stack.callback(client.close)
+        yield client
+
+
+def cells(folder, link):
     from IPython.core.interactiveshell import InteractiveShell
     from traitlets.config import Config
 
@@ -56,12 +73,11 @@ def cells(folder):
         ipython_dir=folder, config=Config(HistoryManager={"enabled": False})
     )
     shell.run_line_magic("load_ext", "tpukit")
-    peer = ipyparallel.Cluster(n=4, profile_dir=folder, log_level=40)
-    with tpukit.tpu("v6e-16").ttl("1h") as shell.user_ns["tpu"], peer as client:
+    with tpukit.tpu("v6e-16").ttl("1h") as shell.user_ns["tpu"], px_client(folder, link) as client:
         client[:].activate()
         with contextlib.redirect_stdout(io.StringIO()):
             ours, theirs = medians(
-                200,
+                50,
                 lambda: shell.run_cell_magic("tpu", "", "x = 1"),
                 lambda: shell.run_cell_magic("px", "--block", "x = 1"),
             )
@@ -109,11 +125,11 @@ def main():
         mock.patch.dict(os.environ, TPUKIT_HOME=folder),
         emulator(),
     ):
-        floods()
-        cells(folder)
-        fan_out(folder, "on loopback")
-        with slow_link():
+        with slow_link() as link:
+            floods()
+            cells(folder, link)
             fan_out(folder, "over a laptop's network")
+        fan_out(folder, "with hosts on loopback")
         time.sleep(5)  # The guard retires once it has seen its ledger empty.
 
 

@@ -12,6 +12,7 @@ from tests.benchmarks.bench_hosts import medians
 from tests.benchmarks.reporting import against
 from tests.link import slow_link
 from tests.scenes import eventually
+from tests.trips import LATENCY
 
 SAMPLED_SECONDS = 45
 
@@ -33,6 +34,7 @@ def main():
         slow_link(),
         tpukit.tpu("v6e-256").ttl("1h") as tpu,
     ):
+        cloud.latency(LATENCY)
         cloud.chips(tpu.name, duty_cycle=90, hbm_used=2**34)
         tpu.run("true")
         eventually(lambda: tpu.metrics().duty_cycle.tolist() == [90] * 256)

@@ -1,4 +1,4 @@
-"""Watching and deleting many TPUs, and watching for a day."""
+"""Watching many TPUs and for a day, on a simulated clock, and deleting many with slow replies."""
 
 import gc
 import math
@@ -16,6 +16,7 @@ import tpukit
 from tests.benchmarks.reporting import against
 from tests.benchmarks.server import emulator
 from tests.scenes import A, B, foreign_node
+from tests.trips import LATENCY
 from tpukit._lifecycle.poller import SLOW
 
 PAGE, DELETE_SECONDS = 200, 10
@@ -68,7 +69,7 @@ def a_day():
     with (
         tempfile.TemporaryDirectory() as home,
         mock.patch.dict(os.environ, TPUKIT_HOME=home),
-        emulator(),
+        emulator(latency=0),
     ):
         session = tpukit.Session(progress=False)
         session._backend.clock = clock
@@ -100,6 +101,7 @@ def deleting(count):
             f"import tpukit\nfor n in {names}: tpukit.tpu('v6e-4').zones({A!r}).name(n).create()",
         )
         cloud.delay(delete=DELETE_SECONDS)
+        cloud.latency(LATENCY)
         began = time.time()
         python("-m", "tpukit", "down", *names)
         assert cloud.nodes() == []
