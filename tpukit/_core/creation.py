@@ -27,7 +27,7 @@ from tpukit._model import labels
 from tpukit._model.descriptions import Description
 from tpukit._model.notices import warn
 from tpukit._model.orders import Order, Waves
-from tpukit._overlap import OutOfTimeError, seconds_left
+from tpukit._overlap import Call, OutOfTimeError, seconds_left
 from tpukit._render.progress import say
 
 
@@ -111,10 +111,10 @@ def _plan(
     if backend.profile.grant_ends and not choices[0][0].ttl:
         say(f"With no ttl, nothing deletes it when the grant ends on {backend.profile.grant_ends}.")
     marks = {labels.OWNER: backend.owner_label}
-    if timeout:
-        backend.connection.require_time()
-    else:
-        context.clock.sync()
+    ask_time = backend.connection.require_time if timeout else context.clock.sync
+    asking = Call[object](context.clock, ask_time).begin()
+    context.drivers(choices[0][0].driver)  # Its first import takes longer than that round trip.
+    asking.result()
     marks |= {labels.PROCESS: str(Process.current())} if scoped else {}
     until = _valid_until(backend, choices, timeout, retry.expires)
     waves = planning.plan(backend, choices, marks, until, name=retry.name, expires=retry.expires)

@@ -11,15 +11,16 @@ from tpukit._core.registry import Kind, Lazy
 from tpukit._core.resource import Resource
 from tpukit._lifecycle import expiry
 from tpukit._lifecycle.timeout import Timeout
+from tpukit._locks import delaying_forks
 from tpukit._model.durations import Duration, moment, parse_lifetime, parse_timeout
 from tpukit._model.events import Condition, Progress
 from tpukit._model.snapshots import Snapshot
 from tpukit._model.spelling import SuggestsMembers
-from tpukit._render.resource_card import CardData, card_html, card_text
-from tpukit._render.views import View
 from tpukit.errors import TpukitError
 
 if TYPE_CHECKING:
+    from tpukit._render.resource_card import CardData
+    from tpukit._render.views import View
     from tpukit._widgets.card import Card
 
 # In place of `Self`, for the reason that `_core/spec.py` gives.
@@ -30,11 +31,17 @@ _CARD: Lazy[type[Card]] = Lazy("tpukit._widgets", "card:Card")
 
 
 def view_of(kind: Kind) -> View:
+    with delaying_forks():
+        from tpukit._render.views import View
+
     return kind.view.value if kind.view else View(f"{kind.name.replace('_', ' ').capitalize()}s")
 
 
 def card_data(resource: Resource, now: float | None = None) -> CardData:
     """Gather what a resource's card shows. This never calls Google."""
+    with delaying_forks():
+        from tpukit._render.resource_card import CardData
+
     snapshot, tracker, context = resource.snapshot, resource.tracker, resource.context
     now = context.clock.now() if now is None else now
     standings = dict(resource.acquisition.standings) if resource.acquisition else {}
@@ -198,9 +205,15 @@ class Handle(SuggestsMembers):
         self._resource.exit(error)
 
     def _repr_html_(self) -> str:
+        with delaying_forks():
+            from tpukit._render.resource_card import card_html
+
         return str(card_html(card_data(self._resource)))
 
     def _repr_mimebundle_(self, **_: object) -> dict[str, str]:
+        with delaying_forks():
+            from tpukit._render.resource_card import card_text
+
         return {"text/plain": card_text(card_data(self._resource))}
 
     def _where_to_find(self, name: str) -> str | None:

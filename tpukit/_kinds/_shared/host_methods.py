@@ -9,16 +9,16 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, ParamSpec
 
 from tpukit._hosts.lazy_hosts import LazyHosts
+from tpukit._locks import delaying_forks
 from tpukit._model import rules
 from tpukit._model.durations import Duration, parse_duration, parse_timeout
-from tpukit._model.results import PerHost
 from tpukit._model.spelling import SuggestsMembers
 from tpukit.errors import InvalidSpecError
 
 if TYPE_CHECKING:
     from tpukit._hosts.commands.jobs import Job
     from tpukit._hosts.ssh.tunnels import Forward
-    from tpukit._model.results import Probe, RunResult, Transfer
+    from tpukit._model.results import PerHost, Probe, RunResult, Transfer
 
     Command = str | Sequence[str | os.PathLike[str]]
     AnyPath = str | os.PathLike[str]
@@ -134,6 +134,9 @@ class _WorkerMethods(SuggestsMembers, ABC):
         Raises:
             RemoteError: A host could not be reached.
         """
+        with delaying_forks():
+            from tpukit._model.results import PerHost
+
         return PerHost(map(self._hosts.job, self._hosts.open().jobs(self._chosen)))
 
     def forward(self, port: int, *, local_port: int = 0) -> Forward:
