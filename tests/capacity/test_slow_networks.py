@@ -286,3 +286,77 @@ def test_a_pattern_goes_on_without_a_zone_that_hangs(cloud, network, monkeypatch
     network.hangs = lambda method, path: f"/{ZONES[0]}/" in path
     assert network.tpu("us-west1?-z").create(timeout=25).zone == ZONES[1]
     assert len(network.held) == 1
+
+
+def test_a_patterns_slow_zone_is_still_tried_after_the_others(cloud, network):
+    for zone in ZONES[:2]:
+        cloud.offer(zone, "v6e-4")
+    cloud.stockout(ZONES[1])
+    network.hangs = lambda method, path: f"/{ZONES[0]}/acceleratorTypes" in path
+    assert network.tpu("us-west1?-z").create(timeout=25).zone == ZONES[0]
+    assert creates_in(cloud, ZONES[1])[0].time < creates_in(cloud, ZONES[0])[0].time
+
+
+def test_a_delete_that_a_timeout_cut_short_cannot_hit_the_next_tpu_of_that_name(cloud, network):
+    cloud.stockout()
+    spec = network.tpu(A).name("train").queued()
+    network.hangs = lambda method, path: method == "DELETE" and not network.held
+    with pytest.raises(tpukit.WaitTimeoutError):
+        spec.create(timeout=2)
+    until(lambda: not cloud.queued_resources())
+    cloud.restock()
+    with pytest.raises(tpukit.WaitTimeoutError):
+        spec.create(timeout=1)
+    assert len(creates_in(cloud, A)) == 1
+    network.heal()
+    assert spec.create(timeout=60).refresh().state == "READY"
+
+
+def test_a_zone_that_never_answered_a_create_does_not_hold_up_the_next(cloud, network):
+    network.hangs = lambda method, path: f"/{A}/" in path
+    spec = network.tpu(A, B).name("train").queued()
+    cloud.stockout()
+    with pytest.raises(tpukit.WaitTimeoutError):
+        spec.create(timeout=3)
+    cloud.restock()
+    first = spec.create(timeout=25)
+    assert (first.zone, spec.create(timeout=25).labels) == (B, first.labels)
+
+
+def test_a_preempted_tpu_is_replaced_although_a_losing_zone_hangs(cloud, network):
+    def job(tpu):
+        if tpu.attempt == 1:
+            cloud.preempt(tpu.name, zone=B)
+            raise tpukit.PreemptedError("It was preempted.")
+        return tpu.attempt, tpu.zone
+
+    network.hangs = lambda method, path: f"/{A}/" in path
+    spec = network.tpu(A, B).spot().queued().ttl("1h")
+    assert network.session.supervise(spec, job, timeout=25) == (2, B)
+
+
+def test_a_name_without_zones_is_created_in_time_although_the_listing_hangs(cloud, network):
+    network.hangs = lambda method, path: "/-/" in path or "/aggregated/" in path
+    assert network.session.tpu("v6e-4").name("train").create(timeout=9).state == "READY"
+
+
+@pytest.mark.parametrize("is_interrupted", [False, True])
+def test_keep_on_error_neither_outlasts_a_timeout_nor_leaves_a_tpu_unguarded(
+    cloud, network, monkeypatch, is_interrupted
+):
+    def prepare(resource):
+        network.hangs = hangs
+        raise tpukit.RemoteError("The set-up failed.")
+
+    def hangs(method, path):
+        if is_interrupted:
+            network.hangs = lambda *_: False
+            signal.pthread_kill(threading.main_thread().ident, signal.SIGINT)
+        return True
+
+    monkeypatch.setattr("tpukit._kinds._shared.machine.MachineResource.prepare", prepare)
+    with pytest.raises(KeyboardInterrupt if is_interrupted else tpukit.RemoteError):
+        network.tpu(A).keep_on_error("1s").create(timeout=5)
+    assert len(network.held) == 1
+    network.heal()
+    until(lambda: not cloud.nodes())

@@ -17,7 +17,7 @@ from tpukit._model.buckets import StoragePath
 from tpukit._runs.launched.run import Run
 
 RATE_LIMIT = "Quota exceeded for quota metric 'Requests' and limit 'Requests per minute'"
-# The most by which docs/errors.md lets a create with its withdrawal pass the timeout.
+# The last request, the withdrawal, and a poll of each.
 OVERRUN = 7
 LARGER = annotated(edited(VM, "standard-4", "standard-8"), "allow-stopping-for-update", "true")
 

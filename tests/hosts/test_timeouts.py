@@ -1,11 +1,16 @@
-"""A timeout holds while hosts are set up, and while a host does not answer."""
+"""A timeout holds while hosts are set up."""
 
+import os
 import shlex
+import subprocess
+import sys
+import threading
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
 import tpukit
-from tests.hosts.sshd import set_timeouts
+from tests.relay import relay
 from tests.scenes import eventually, press_ctrl_c, remains, small
 from tpukit._core.handle import resource_of
 
@@ -19,8 +24,8 @@ def gated(tmp_path):
 
 
 def test_a_create_whose_set_up_outlasts_the_timeout_leaves_nothing(cloud, gated):
-    with pytest.raises(tpukit.WaitTimeoutError, match=r"set-up of .* had not ended after 8s"):
-        gated.create(timeout=8)
+    with pytest.raises(tpukit.WaitTimeoutError, match=r"set-up of .* had not ended after 15s"):
+        gated.create(timeout=15)
     eventually(lambda: not remains(cloud))
 
 
@@ -50,17 +55,45 @@ def test_ctrl_c_ends_a_set_up_that_a_timeout_had_left_running(cloud, gated, monk
     eventually(lambda: tpu.refresh().state == "READY")
     with pytest.raises(tpukit.WaitTimeoutError, match="set-up"):
         tpu.wait(0.1)
-    running = resource_of(tpu)._preparing
-    monkeypatch.setattr("tpukit._core.resource.wait_for", lambda *_: press_ctrl_c())
+    running = resource_of(tpu)._preparation._call
+    monkeypatch.setattr("tpukit._core.preparation.wait_for", lambda *_: press_ctrl_c())
     with pytest.raises(KeyboardInterrupt):
         tpu.wait(60)
     eventually(lambda: running.done)
     assert tpu.refresh().state == "READY"
 
 
-def test_a_commands_timeout_holds_while_a_host_does_not_answer(box, servers):
-    set_timeouts(box, command_preparation=0.1)
-    servers[1].stop()
-    with pytest.raises(tpukit.WaitTimeoutError, match=r"had not started after 0\.5 s"):
-        box.run("touch started", timeout=0.5)
-    assert not (servers[0].home / "started").exists()
+def test_a_delete_ends_another_threads_wait_for_the_set_up(cloud, gated, tmp_path):
+    tpu = gated.create(wait=False)
+    with ThreadPoolExecutor(1) as pool:
+        waiting = pool.submit(tpu.wait, 600)
+        eventually((tmp_path / "began").exists)
+        tpu.delete()
+        error = waiting.exception(60)
+    assert isinstance(error, tpukit.TpukitError)
+    assert "timeout" not in str(error)
+
+
+def test_a_script_exits_although_its_request_for_the_hosts_keys_hangs(cloud):
+    small().name("dev").create()
+    healed, held = threading.Event(), []
+    program = (
+        "import tpukit\n"
+        "try: tpukit.tpu('v6e-4').zones('us-east5-a').name('dev').setup('true').create(timeout=8)\n"
+        "except tpukit.WaitTimeoutError as error: print(error)"
+    )
+
+    def hook(method, path):
+        if "getGuestAttributes" in path:
+            held.append(path)
+            healed.wait(120)
+
+    with relay(cloud) as proxy:
+        proxy.hook = hook
+        environment = os.environ | cloud.environment() | {"TPUKIT_ENDPOINT": proxy.url}
+        try:
+            said = subprocess.check_output([sys.executable, "-c", program], env=environment)
+        finally:
+            healed.set()
+    assert b"had not ended after 8s" in said
+    assert len(held) <= 1  # A second try would follow after 30 seconds.

@@ -319,7 +319,8 @@ class Connection:
         with held_in_time(self._asking_time):
             if self._time_requests == before:
                 self._send_time_request()
-                self._time_requests += bool(seconds_left())
+                if seconds_left():  # One that a deadline cut short does not count for the others.
+                    self._time_requests += 1
 
     def _send_time_request(self) -> None:
         """Send a small request for its Date header. Even a refusal has that header."""

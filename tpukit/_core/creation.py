@@ -27,6 +27,7 @@ from tpukit._model import labels
 from tpukit._model.descriptions import Description
 from tpukit._model.notices import warn
 from tpukit._model.orders import Order, Waves
+from tpukit._model.snapshots import Ref
 from tpukit._overlap import Call, OutOfTimeError, seconds_left
 from tpukit._render.progress import say
 
@@ -40,12 +41,14 @@ class RetryContext:
         expires: The deadline that the first TPU set.
         check: Raises once the resource is no longer wanted.
         said: The notices that need not be repeated.
+        avoided: Where an earlier request may still hold the name. Other zones are asked instead.
     """
 
     name: str | None = None
     expires: float | None = None
     check: Callable[[], None] = lambda: None
     said: set[str] = field(default_factory=set)
+    avoided: Collection[Ref] = ()
 
 
 def create(
@@ -129,6 +132,9 @@ def _plan(
     claim = name_conflicts.claim_for(backend, waves, scoped, late) if is_shared else None
     waves = buckets.narrowed(waves, [order for order, _ in found], retry.said)
     waves = zone_choice.narrowed(waves, found)
+    if retry.avoided:
+        others = ([order for order in wave if order.ref not in retry.avoided] for wave in waves)
+        waves = list(filter(None, others)) or waves
     if not seconds_left():  # A read that was cut short may have hidden a resource of that name.
         raise OutOfTimeError("Nothing was created.")
     acquisition = Acquisition(

@@ -20,8 +20,12 @@ from tpukit._model.descriptions import Description
 from tpukit._model.durations import format_moment, moment
 from tpukit._model.orders import Order, Waves
 from tpukit._model.snapshots import DEAD, Phase, Snapshot
+from tpukit._overlap import deadline, seconds_left
 from tpukit._render.progress import say
 from tpukit.errors import CloudError, ConflictError, TpukitError
+
+# Without zones to ask by name, only a listing can show a resource that another machine made.
+_LISTING_SECONDS = 10
 
 
 def zone_of_own(backend: Backend, description: Description, choices: Choices) -> str | None:
@@ -35,11 +39,14 @@ def zone_of_own(backend: Backend, description: Description, choices: Choices) ->
         return None
     drivers = registry.drivers(description.kind)
     planned = {zone for _, zones in choices for zone in zones}
-    rows = context.ledger.rows()
+    rows = [row for row in context.ledger.rows() if not context.is_leaving(row)]
     known = {row.zone for row in rows if row.name == name and row.driver in drivers}
     if not description.zones:
-        with contextlib.suppress(CloudError):
-            listed, _ = gather(context.poller.survey(drivers, hurried=drivers))
+        for driver in drivers:
+            context.drivers(driver)  # Loading it is no part of the listing's time.
+        seconds = min(_LISTING_SECONDS, seconds_left() / 2)
+        with contextlib.suppress(CloudError), deadline(context.clock, seconds):
+            listed, _ = gather(context.poller.survey(drivers))
             known |= {each.ref.zone for each in listed if each.ref.name == name}
     for zone in sorted(known - planned):
         found = name_lookups.look(backend, drivers, zone, name)

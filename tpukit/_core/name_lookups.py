@@ -59,10 +59,12 @@ def with_name(
 ) -> tuple[list[Snapshot], list[Look]]:
     """The resources of that name in those zones, and the looks that slow zones have yet to answer.
 
-    Waits for the zones in which the ledger or a listing has the name, and for those of `seen_in`.
+    Waits for the zones of `seen_in`, and for those in which a listing or the ledger has the name.
+    A resource that the ledger knows to be leaving cannot be attached to, so it is not waited for.
     """
     context = backend.context
-    known = {row.zone for row in context.ledger.rows() if row.name == name}.union(seen_in)
+    rows = [row for row in context.ledger.rows() if row.name == name]
+    known = {row.zone for row in rows if not context.is_leaving(row)}.union(seen_in)
     with _lock:
         shared = _shared.setdefault(context.poller, _Shared())
         shared.lookups += 1
@@ -73,6 +75,7 @@ def with_name(
             named = (s for each in listings for s in each.snapshots if s.ref.name == name)
             listed = {snapshot.ref.zone for snapshot in named}
             unsure = known.union(listed, *(each.unreachable for each in listings))
+            unsure.update(row.zone for row in rows)
         else:
             listed = set()
         looks = _look_in(backend, drivers, zones, name, unsure, known | listed)

@@ -11,6 +11,7 @@ from typing import ClassVar, Self
 
 from tpukit._core import registry
 from tpukit._core.backend import Backend
+from tpukit._core.preparation import Preparation
 from tpukit._core.registry import Kind
 from tpukit._core.rivals import rival_rows
 from tpukit._lifecycle import expiry, ttls
@@ -30,14 +31,7 @@ from tpukit._model.descriptions import Description
 from tpukit._model.durations import format_moment, moment
 from tpukit._model.notices import warn
 from tpukit._model.snapshots import Phase, Snapshot
-from tpukit._overlap import (
-    Call,
-    OutOfTimeError,
-    StillWorkingError,
-    no_deadline,
-    seconds_left,
-    wait_for,
-)
+from tpukit._overlap import OutOfTimeError, deadline, no_deadline, seconds_left
 from tpukit._render.progress import say
 from tpukit.errors import AuthenticationError, TeardownError, TpukitError, WaitTimeoutError
 
@@ -75,7 +69,7 @@ class Resource:
         self.created = created
         self.prepared = False
         self._pid = os.getpid()
-        self._preparing: Call[None] | None = None
+        self._preparation = Preparation(self.context.clock)
 
     @property
     def snapshot(self) -> Snapshot:
@@ -159,7 +153,7 @@ class Resource:
         self._await_ready(timeout)
         if not self.prepared:
             with timeout.over(f"The set-up of {self.snapshot.ref}"):
-                self._prepare_in_time()
+                self._preparation.run(self.prepare)
             self.prepared = True
 
     def delete(self, force: bool = False) -> None:
@@ -305,29 +299,6 @@ class Resource:
                 self._clean_up(acquisition.cancel(), error, timeout)
             raise
 
-    def _prepare_in_time(self) -> None:
-        """It goes on after the deadline, so that several short waits add up to one long wait."""
-        if self._preparing is None or self._preparing.orphaned:
-            if seconds_left() == math.inf:
-                return self.prepare()
-            with no_deadline():
-                self._preparing = Call(self.context.clock, self.prepare).begin()
-        call = self._preparing
-        try:
-            is_done = wait_for([call], math.inf)
-        except BaseException:
-            self._stop_preparing()
-            raise
-        if not is_done:
-            raise StillWorkingError("Google had granted it, but the set-up counts too.")
-        self._preparing = None
-        return call.result()
-
-    def _stop_preparing(self) -> None:
-        if call := self._preparing:
-            self._preparing = None
-            call.stop()
-
     def _label_as_scoped(self) -> None:
         """Lets `reap` find the owner without the ledger. Some resources refuse the label."""
         snapshot = self.snapshot
@@ -337,27 +308,39 @@ class Resource:
 
     def _exit_on_error(self, error: BaseException, timeout: Timeout | None = None) -> None:
         """Delete the resource, or keep it for `keep_on_error`. Never hides the error."""
-        keep, snapshot = self.granted.keep_on_error, self.snapshot
-        if keep and isinstance(error, Exception):
-            with contextlib.suppress(TpukitError):
-                snapshot = self.refresh().snapshot
-            if snapshot.phase in (Phase.READY, Phase.BUSY, Phase.STOPPED):
-                until, unreliable_reason = expiry.keep_for(self.context, snapshot, keep)
-                command = finishing_command(self.context, self.context.row_for(snapshot))
-                kept = f"{snapshot.ref} is kept until {format_moment(moment(until))}."
-                if unreliable_reason:
-                    kept += f" Nothing may delete it then: {unreliable_reason}"
-                _add_notice(error, f"{kept} To end it sooner: {command}")
-                return
-        self._clean_up(self._all_rows(), error, timeout)
+        notice = None
+        if self.granted.keep_on_error and isinstance(error, Exception):
+            try:
+                with deadline(self.context.clock, _patience(timeout)):
+                    notice = self._keep(self.granted.keep_on_error)
+            except BaseException as interruption:
+                self._clean_up(self._all_rows(), interruption, timeout)
+                raise
+        if notice:
+            _add_notice(error, notice)
+        else:
+            self._clean_up(self._all_rows(), error, timeout)
+
+    def _keep(self, seconds: float) -> str | None:
+        """Returns what to tell the user, or None if there is nothing to look at."""
+        with contextlib.suppress(TpukitError):
+            self.refresh()
+        snapshot = self.snapshot
+        if snapshot.phase not in (Phase.READY, Phase.BUSY, Phase.STOPPED):
+            return None
+        until, unreliable_reason = expiry.keep_for(self.context, snapshot, seconds)
+        command = finishing_command(self.context, self.context.row_for(snapshot))
+        kept = f"{snapshot.ref} is kept until {format_moment(moment(until))}."
+        if unreliable_reason:
+            kept += f" Nothing may delete it then: {unreliable_reason}"
+        return f"{kept} To end it sooner: {command}"
 
     def _clean_up(
         self, rows: Sequence[Row], error: BaseException, timeout: Timeout | None = None
     ) -> None:
-        patience = timeout.left + _WITHDRAWAL_SECONDS if timeout else math.inf
         try:
             with no_deadline():
-                notices = self._tear_down(rows, patience)
+                notices = self._tear_down(rows, _patience(timeout))
         except TeardownError as failure:
             notices = [str(failure)]
         except Exception as failure:
@@ -374,7 +357,7 @@ class Resource:
     def _tear_down(self, rows: Sequence[Row], patience: float = math.inf) -> list[str]:
         if not rows:
             return []
-        self._stop_preparing()
+        self._preparation.stop()
         self.before_delete()
         with self.backend.progress() as report:
             notices = tear_down(self.context, rows, report, patience)
@@ -391,6 +374,10 @@ def resource_on(
     context, kind = backend.context, registry.kind_of(snapshot.ref.driver)
     tracker = Tracker(context.poller, context.clock, snapshot)
     return kind.resource.value(backend, tracker, description=description)
+
+
+def _patience(timeout: Timeout | None) -> float:
+    return timeout.left + _WITHDRAWAL_SECONDS if timeout else math.inf
 
 
 def _add_notice(error: BaseException, notice: str) -> None:

@@ -86,17 +86,15 @@ class Access:
 
         async def work(console: Console) -> PerHost[RunResult]:
             choose = machines.program_links if names_program(text, "python") else machines.links
-            async with runner.starting(machines, text, timeout) as limit:
-                links = await choose(workers)
-                await self.environments.for_command(links, text, console)
-                await connect(links, console.note if stream else loop.do_nothing)
+            links = await choose(workers)
+            await self.environments.for_command(links, text, console)
             async with (
                 self._notices.over_work(links, console.note if stream else loop.do_nothing),
                 probes.watching_jax(machines, links, console.note),
                 self.environments.keeping_metrics(links, text),
             ):
                 return await runner.run(
-                    machines, links, text, console, check, limit, stream=stream, settings=settings
+                    machines, links, text, console, check, timeout, stream=stream, settings=settings
                 )
 
         try:

@@ -5,6 +5,8 @@ from __future__ import annotations
 import _asyncio
 import asyncio
 import atexit
+import concurrent.futures
+import contextvars
 import os
 import threading
 import time
@@ -114,6 +116,22 @@ def call(function: Callable[[], object]) -> None:
         function()
 
     block(work())
+
+
+async def in_daemon_thread(function: Callable[[], T]) -> T:
+    """Like `asyncio.to_thread`, for a call to Google: if it hangs, Python can still exit."""
+    outcome: concurrent.futures.Future[T] = concurrent.futures.Future()
+    outcome.set_running_or_notify_cancel()
+
+    def work() -> None:
+        try:
+            outcome.set_result(function())
+        except BaseException as error:
+            outcome.set_exception(error)
+
+    run = contextvars.copy_context().run
+    threading.Thread(target=run, args=[work], name="tpukit-call", daemon=True).start()
+    return await asyncio.wrap_future(outcome)
 
 
 async def together(work: Iterable[Coroutine[Any, Any, T]]) -> list[T]:

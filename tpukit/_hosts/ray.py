@@ -79,7 +79,7 @@ async def _await_nodes(machines: Machines, links: Sequence[Link], job: str, addr
 
     count = shlex.join(["python", "-c", _COUNT_NODES, address, str(len(links))])
     limit = machines.timeouts.ray_start
-    counting = runner.run(machines, links[:1], count, None, check=True, limit=runner.Limit(limit))
+    counting = runner.run(machines, links[:1], count, None, check=True, timeout=limit)
     tasks: list[asyncio.Task[object]] = [asyncio.create_task(counting)]
     tasks += [asyncio.create_task(fail_if_it_ends(link)) for link in links]
     try:

@@ -47,8 +47,6 @@ class Timeouts:
 
     command_grace: float = 15.0
     """After a command or job fails on one host, for the others. They may wait for it for ever."""
-    command_preparation: float = 5.0
-    """Logins and set-up before a command may take this long without using any of its timeout."""
     command_start: float = 5.0
     """For a command that is being stopped to finish starting, so that it has a process id."""
     command_kill: float = 2.0

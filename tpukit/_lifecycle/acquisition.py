@@ -206,7 +206,7 @@ class Acquisition:
     def _is_still_placing(self) -> bool:
         """Whether creates would be lost if the process ended now."""
         with self._lock:
-            awaits_name = self._waiting_for_name and not self._live
+            awaits_name = bool(self._waiting_for_name or self._unsent) and not self._live
             is_young = self._context.clock.monotonic() - self._started < _LATE_LOOK_SECONDS
             awaits_name |= bool(is_young and self._claim and self._claim.late_looks)
             return not self.finished and (awaits_name or self._exchanges.is_getting_on)
@@ -336,6 +336,7 @@ class Acquisition:
             self._unsent = self._waves.popleft()
         racing = len(self._unsent) + len(self._live) > 1
         taken = {removal.row.ref for removal in self._removals if not removal.gone}
+        taken |= {e.ref for e in self._unsent if self._context.abandoned_delete(e.ref).was(True)}
         sent: list[Attempt] = []
         for order in [order for order in self._unsent if order.ref not in taken]:
             mode = Mode.SCOPED if self._scoped else Mode.RACING if racing else Mode.KEPT

@@ -26,6 +26,9 @@ from tpukit._model.snapshots import Ref, Snapshot
 from tpukit._model.software import SshOptions
 from tpukit.errors import LedgerError
 
+# As long as any request is waited for.
+_IN_FLIGHT_SECONDS = 30
+
 Report = Callable[[Progress], None]
 
 
@@ -184,6 +187,11 @@ class Context:
 
     def last_change(self, topic: str, ref: Ref) -> LastChange:
         return LastChange(self.ledger.path.parent, self.clock, topic, self.project, *ref)
+
+    def abandoned_delete(self, ref: Ref) -> LastChange:
+        """A delete that a deadline cut short may still arrive, and hit the name's next holder."""
+        key = "abandoned delete", self.project, *ref
+        return LastChange(self.ledger.path.parent, self.clock, *key, seconds=_IN_FLIGHT_SECONDS)
 
     def was_deleted(self, snapshot: Snapshot) -> bool:
         """Whether this machine has just deleted the resource, so only a lagging read shows it."""

@@ -19,12 +19,15 @@ def _digest(value: object) -> str:
 
 
 class LastChange:
-    """The latest value written under one key, remembered for as long as a read may lag.
+    """The latest value written under one key, remembered by default for as long as a read may lag.
 
     Only a digest is stored. If the home folder cannot be written, nothing is remembered.
     """
 
-    def __init__(self, home: Path | None, clock: Clock, *key: str) -> None:
+    def __init__(
+        self, home: Path | None, clock: Clock, *key: str, seconds: float = HOLD_SECONDS
+    ) -> None:
+        self._seconds = seconds
         self._path = home and home / "recent" / _digest(key)
         self._clock = clock
 
@@ -50,6 +53,6 @@ class LastChange:
             return None
         with contextlib.suppress(OSError, ValueError):
             when, digest = self._path.read_text().split()
-            if abs(self._clock.now() - float(when)) < HOLD_SECONDS:
+            if abs(self._clock.now() - float(when)) < self._seconds:
                 return digest
         return None

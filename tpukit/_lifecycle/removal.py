@@ -10,7 +10,7 @@ from tpukit._lifecycle.driver import InUseError
 from tpukit._lifecycle.ledger import Mode, Row
 from tpukit._lifecycle.poller import FAST, SLOW
 from tpukit._model.snapshots import DELETED, Phase, Snapshot
-from tpukit._overlap import overlap
+from tpukit._overlap import OutOfTimeError, overlap, seconds_left
 from tpukit.errors import (
     CloudError,
     ConflictError,
@@ -134,6 +134,10 @@ class Removal:
             self._operation = ""
         except InUseError:
             history.kept(self.row)
+            raise
+        except CloudError as error:
+            if not (seconds_left() or error.google_message or isinstance(error, OutOfTimeError)):
+                self._context.abandoned_delete(self.row.ref).record(True)
             raise
         history.ended(self.row.ref, self.row.uid)
         self._context.poller.changed(self.row.ref)

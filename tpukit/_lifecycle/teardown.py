@@ -47,7 +47,7 @@ def tear_down(
         while pending:
             tick = context.clock.monotonic() + context.poller.until_tick(FAST)
             patience_left = leave_at - context.clock.monotonic()
-            if patience_left <= 0 and _can_leave(context, pending):
+            if patience_left <= 0 and _try_to_hand_over(context, pending):
                 steps.stop()
                 notices += [_left_to_guard(context, removal) for removal in pending]
                 break
@@ -164,10 +164,10 @@ def _judge(
     return False
 
 
-def _can_leave(context: Context, pending: Sequence[Removal]) -> bool:
+def _try_to_hand_over(context: Context, pending: Sequence[Removal]) -> bool:
     """Hand the deletes to the guard, unless it may die before one of them is sent."""
-    is_mortal = context.guard.outlives_owner and ephemeral_environment()
-    if is_mortal and not all(each.is_under_way or each.is_refused_for_now for each in pending):
+    may_be_killed = context.guard.outlives_owner and ephemeral_environment()
+    if may_be_killed and not all(each.is_under_way or each.is_refused_for_now for each in pending):
         return False
     return not hand_over(context, [each.row for each in pending])
 

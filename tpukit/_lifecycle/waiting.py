@@ -31,6 +31,8 @@ def wait_until_ready(
             return
         snapshot = tracker.snapshot
         what = f"{snapshot.ref} was still {snapshot.state}"
+        if acquisition and not snapshot.raw and snapshot.ref in acquisition.silent:
+            what = f"Google had not answered for {snapshot.ref}"
         if acquisition and not acquisition.is_placed:
             what = f"Google had confirmed no create of {snapshot.ref.name}"
         if timeout.seconds is None:  # The deadline is that of a longer step, which reports it.

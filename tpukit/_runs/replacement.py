@@ -21,6 +21,7 @@ from tpukit._lifecycle.poller import SLOW
 from tpukit._lifecycle.removal import Removal
 from tpukit._lifecycle.supervisor_leases import SupervisorLease, Waiting
 from tpukit._lifecycle.timeout import GRACE_SECONDS
+from tpukit._model.snapshots import Ref
 from tpukit._model.tiers import FLEX_START
 from tpukit._render.progress import Story
 from tpukit._runs.kept_bucket import KeptBucket
@@ -34,6 +35,7 @@ from tpukit.errors import (
 )
 
 _RETRY_SECONDS = 60
+_LOSER_SECONDS = 3
 _QUOTA_SECONDS = 30 * 60
 
 
@@ -69,6 +71,7 @@ class Replacements:
         self._lease = SupervisorLease(self._context, self._name, check)
         self._bucket = bucket or KeptBucket(backend, description, self.story.tell)
         self._said: set[str] = set()
+        self._avoided: set[Ref] = set()
         self._last_row: Row | None = None
         self._deadline = deadline
         self._expires = deadline or math.inf
@@ -148,7 +151,11 @@ class Replacements:
         self._expires = min(self._expires, self._deadline or math.inf)
 
     def _await_removal(self, give_up: float) -> None:
-        """Wait until earlier TPUs are gone: they hold the name, and a host may still be writing."""
+        """Wait until earlier TPUs are gone: they hold the name, and a host may still be writing.
+
+        A request that never ran the job is not waited for if its zone does not answer.
+        """
+        self._avoided = set()
         if not self._last_row:
             return
         rows = {self._last_row.uid: self._last_row}
@@ -160,9 +167,16 @@ class Replacements:
         pending, announced = [Removal(self._context, row) for row in rows.values()], False
         while True:
             with _overlap.deadline(self._clock, give_up - self._clock.now() + GRACE_SECONDS):
-                for removal in pending:
-                    removal.step()
-            if not (pending := [removal for removal in pending if not removal.gone]):
+                _overlap.overlap(self._clock, self._step, pending)
+            for removal in pending:
+                if self._never_ran(removal) and isinstance(removal.obstacle, CloudError):
+                    self._avoided.add(removal.row.ref)
+            pending = [
+                each
+                for each in pending
+                if not (each.gone or (self._never_ran(each) and each.row.ref in self._avoided))
+            ]
+            if not pending:
                 return
             ref = pending[0].row.ref
             if self._clock.now() >= give_up:
@@ -173,6 +187,13 @@ class Replacements:
                 )
             announced = True
             self._lease.pause(SLOW)
+
+    def _never_ran(self, removal: Removal) -> bool:
+        return bool(self._last_row and removal.row.uid != self._last_row.uid)
+
+    def _step(self, removal: Removal) -> None:
+        with _overlap.deadline(self._clock, _LOSER_SECONDS if self._never_ran(removal) else None):
+            removal.step()
 
     def _create(self, give_up: float) -> Tpu:
         description, now = self._bucket.applied_to(self._description), self._clock.now()
@@ -189,7 +210,9 @@ class Replacements:
             scoped=self.is_scoped,
             timeout=None if give_up == math.inf else max(give_up - now, 0),
             prepare=False,
-            retry=RetryContext(self._name, expires, self._lease.raise_if_cancelled, self._said),
+            retry=RetryContext(
+                self._name, expires, self._lease.raise_if_cancelled, self._said, self._avoided
+            ),
         )
         assert isinstance(tpu, Tpu)
         return tpu

@@ -11,8 +11,7 @@ import shlex
 import signal
 import time
 import uuid
-from collections.abc import AsyncIterator, Callable, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -71,44 +70,13 @@ def shown(command: str) -> str:
     return text if len(text) <= 80 else text[:79] + "…"
 
 
-@dataclass
-class Limit:
-    """A command's timeout, and the part of it that has gone before the command starts."""
-
-    seconds: float
-    spent: float = 0
-
-
-@contextlib.asynccontextmanager
-async def starting(
-    machines: Machines, command: str, timeout: float | None
-) -> AsyncIterator[Limit | None]:
-    """Make a command's timeout hold for the logins and the set-up in the block."""
-    if timeout is None:
-        yield None
-        return
-    limit, began, free = Limit(timeout), time.monotonic(), machines.timeouts.command_preparation
-    try:
-        async with asyncio.timeout(max(timeout, free)) as timer:
-            yield limit
-    except TimeoutError:
-        if not timer.expired():
-            raise
-        raise WaitTimeoutError(
-            f"`{shown(machines.mask(command))}` had not started after {timeout:g} s, since a host "
-            f"of {machines.name} was not yet connected or set up.",
-            hint="Allow a longer timeout. probe() shows which hosts answer.",
-        ) from None
-    limit.spent = max(time.monotonic() - began - free, 0)
-
-
 async def run(
     machines: Machines,
     links: Sequence[Link],
     command: str,
     console: Console | None,
     check: bool,
-    limit: Limit | None,
+    timeout: float | None,
     *,
     stream: bool = True,
     settings: str = "",
@@ -128,7 +96,6 @@ async def run(
     try:
         async with machines.liveness.watching(links, runs[0].note):
             try:
-                timeout = limit.seconds - limit.spent if limit else None
                 await _await_ends(tasks, check, timeout, machines.timeouts.command_grace)
             except ConnectionDropped as error:
                 # Google may be slow to report a preemption. Reconnecting shows whether the host is
@@ -137,10 +104,9 @@ async def run(
                 raise
         failed = check and any(task.done() and task.result().exit_code for task in tasks)
         stopped, left = await _stop(runs)
-        if limit and stopped and not failed:
+        if stopped and not failed:
             raise WaitTimeoutError(
-                f"{what} was still running on worker {worker_ranges(stopped)} after "
-                f"{limit.seconds:g} s, "
+                f"{what} was still running on worker {worker_ranges(stopped)} after {timeout:g} s, "
                 + (f"and could not be stopped. {left}" if left else "and was stopped."),
                 hint=stopping.HINT if left else None,
             )

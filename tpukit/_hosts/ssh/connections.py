@@ -46,7 +46,7 @@ class _SharedCall(Generic[T]):
 
     async def __call__(self) -> T:
         if self._task is None or self._task.done():
-            self._task = asyncio.create_task(asyncio.to_thread(self._function))
+            self._task = asyncio.create_task(loop.in_daemon_thread(self._function))
             self._task.add_done_callback(lambda task: task.cancelled() or task.exception())
         return await asyncio.shield(self._task)
 

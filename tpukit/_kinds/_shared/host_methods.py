@@ -53,8 +53,8 @@ class _WorkerMethods(SuggestsMembers, ABC):
             command: Text for bash, or a list of words that no shell interprets.
             check: If the command fails on a host, raise `RemoteError` and soon stop the others.
             stream: Show output as it comes, after the worker's number.
-            timeout: After this long, stop the command and raise `WaitTimeoutError`. The wait for a
-                host counts too.
+            timeout: After this long, stop the command and raise `WaitTimeoutError`. It counts from
+                the command's start. `ssh(timeout=...)` limits the wait for a host.
             cwd: The folder to run in. A relative path starts from the hosts' working folder.
             env: Variables for this command only, on top of the spec's.
 

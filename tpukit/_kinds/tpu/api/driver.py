@@ -117,7 +117,8 @@ class TpuApiDriver(TpuDriver):
         zones = [z for z in fnmatch.filter(self.api.zones(), pattern) if z not in tpu.known_zones]
         with deadline(self._clock, _OFFER_SECONDS):
             answers = prompt_answers(self._clock, offers, zones, _STRAGGLER_SECONDS)
-        return [zone for zone in zones if answers.get(zone)]
+        # A slow zone may have the type. It comes last, where it holds up no other.
+        return [z for z in zones if answers.get(z)] + [z for z in zones if z not in answers]
 
     def findings(self, order: Order) -> Iterable[Finding]:
         return checks.findings(self.api, TpuDescription.of(order.description), order.ref.zone)
