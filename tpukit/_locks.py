@@ -28,22 +28,23 @@ _RETRY_SECONDS = 0.02
 _OTHER_PROCESS_SECONDS = 300
 _FORK_SECONDS = 30
 
-_locks: weakref.WeakSet[Any] = weakref.WeakSet()
-_events: weakref.WeakSet[Any] = weakref.WeakSet()
+# Not WeakSets: they drop an entry in Python code, and a Ctrl-C that falls in that code is lost.
+_locks: set[weakref.ref[Any]] = set()
+_events: set[weakref.ref[Any]] = set()
 _unforkable: list[int] = []
 
 
 def new_lock() -> threading.RLock:
     """A re-entrant lock that is free in a forked child, unless the forking thread holds it."""
     lock = threading.RLock()
-    _locks.add(lock)
+    _locks.add(weakref.ref(lock, _locks.discard))
     return lock
 
 
 def new_event() -> threading.Event:
     """An event that a forked child can use."""
     event = threading.Event()
-    _events.add(event)
+    _events.add(weakref.ref(event, _events.discard))
     return event
 
 
@@ -150,16 +151,20 @@ def _before_fork() -> None:
         time.sleep(0.001)
 
 
+def _alive(references: set[weakref.ref[Any]]) -> list[Any]:
+    return [each for reference in references.copy() if (each := reference()) is not None]
+
+
 def _in_child() -> None:
     _gate.release()
     _unforkable[:] = [thread for thread in _unforkable if thread == threading.get_ident()]
     # `_at_fork_reinit` is how the standard library resets its own locks.
-    for lock in _locks:
+    for lock in _alive(_locks):
         if lock.acquire(blocking=False):
             lock.release()
         else:
             lock._at_fork_reinit()  # noqa: SLF001
-    for event in _events:
+    for event in _alive(_events):
         was_set = event.is_set()
         threading.Event.__init__(event)  # Gives the event a new, free lock.
         if was_set:

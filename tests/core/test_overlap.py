@@ -1,12 +1,15 @@
 """Calls that run at the same time, and their deadline."""
 
+import gc
 import signal
+import sys
 import threading
 import warnings
 
 import pytest
 
 from tpukit._clock import Clock, SimulatedClock
+from tpukit._locks import new_event, new_lock
 from tpukit._model.notices import warn
 from tpukit._overlap import deadline, or_error, overlap, seconds_left
 from tpukit.errors import CloudError
@@ -63,3 +66,16 @@ def test_ctrl_c_returns_at_once_and_nothing_more_is_sent():
     go_on.set()
     ended.wait()
     assert left == [0, 0]
+
+
+@pytest.mark.parametrize("make", [new_event, new_lock])
+def test_dropping_a_calls_event_or_lock_runs_no_code_that_could_swallow_ctrl_c(make):
+    held, entered = [make()], []
+    gc.disable()
+    sys.setprofile(lambda frame, what, _: what == "call" and entered.append(frame.f_code))
+    try:
+        held.clear()
+    finally:
+        sys.setprofile(None)
+        gc.enable()
+    assert entered == []

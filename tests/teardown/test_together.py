@@ -225,6 +225,9 @@ def test_the_guard_finishes_a_down_that_is_ended_during_a_last_copy(cloud, tmp_p
         owner = owners.script(DOWN_WITH_ENDLESS_COPIES)
         assert owner.stdout.readline() == "copying\n"
         owner.send_signal(end)
+        # Python drops a Ctrl-C that falls in a finaliser, and says so. A user presses it again.
+        eventually(lambda: owner.poll() is not None or "ignored in" in owners.read("stderr.log"))
+        owner.send_signal(end)
         owner.wait()
         eventually(lambda: not cloud.nodes())
     assert ("may still be running" in owners.read("stderr.log")) == (end == signal.SIGINT)
